@@ -1,0 +1,154 @@
+"""metadata.json: which file holds which block of which tensor. docs/checkpoints.md specifies the format.
+
+It is written last, so a folder that has one is a complete checkpoint.
+"""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import xxhash
+
+from mpar import __version__
+from mpar.arrays import Array, raw_bytes
+from mpar.errors import UsageError
+from mpar.files.durable import write_text
+from mpar.files.tensors import CODES, TensorInfo
+from mpar.layout.blocks import Box, tiling_fault
+
+FORMAT, FORMAT_VERSION = "mpar-checkpoint", 1
+METADATA = "metadata.json"
+
+
+class StoredBlock(NamedTuple):
+    name: str
+    box: Box
+    file: str
+    key: str  # in that file
+    checksum: str
+
+
+def checksum(array: Array) -> str:
+    return xxhash.xxh3_64_hexdigest(raw_bytes(array))
+
+
+def _seal(document: Mapping[str, Any]) -> str:
+    return xxhash.xxh3_64_hexdigest(json.dumps({**document, "checksum": None}, sort_keys=True).encode())
+
+
+@dataclass
+class Index:
+    tensors: dict[str, TensorInfo] = field(default_factory=dict)
+    blocks: list[StoredBlock] = field(default_factory=list)
+    values: dict[str, Any] = field(default_factory=dict)  # a state dict's scalars
+    run: dict[str, Any] = field(default_factory=dict)  # a training run's step, options and so on
+
+    def blocks_by_name(self) -> dict[str, list[StoredBlock]]:
+        by_name = defaultdict(list)
+        for block in self.blocks:
+            by_name[block.name].append(block)
+        return by_name
+
+    def fault(self) -> str | None:
+        by_name = self.blocks_by_name()
+        for name, info in self.tensors.items():
+            if fault := tiling_fault(info.shape, [block.box for block in by_name[name]]):
+                return f"{name}: {fault}"
+        for name in {block.file for block in self.blocks}:
+            if not re.fullmatch(r"\w[\w.-]*", name):
+                return f"it names the file {name}, which is outside its folder"
+        return None
+
+    def write(self, folder: Path) -> None:
+        by_name = self.blocks_by_name()
+        tensors = {
+            name: {
+                "shape": info.shape,
+                "dtype": info.dtype.name,
+                "blocks": [
+                    {"offset": b.box.offset, "shape": b.box.shape, "file": b.file, "key": b.key, "checksum": b.checksum}
+                    for b in by_name[name]
+                ],
+            }
+            for name, info in self.tensors.items()
+        }
+        head = {"format": FORMAT, "format_version": FORMAT_VERSION, "mpar_version": __version__}
+        document = {**head, **self.run, "values": self.values, "tensors": tensors}
+        write_text(folder / METADATA, json.dumps({**document, "checksum": _seal(document)}) + "\n")
+
+    @staticmethod
+    def read(folder: Path) -> "Index":
+        return Index.parse(read_document(folder), folder)
+
+    @staticmethod
+    def parse(document: Mapping[str, Any], folder: Path) -> "Index":
+        path = folder / METADATA
+        own = ("format", "format_version", "mpar_version", "values", "tensors", "checksum")
+        try:
+            index = Index(values=dict(document["values"]), run={k: v for k, v in document.items() if k not in own})
+            for name, entry in document["tensors"].items():
+                if entry["dtype"] not in CODES:
+                    raise ValueError(f"{name} has the unknown type {entry['dtype']}")
+                index.tensors[name] = TensorInfo(_integers(entry["shape"]), np.dtype(entry["dtype"]))
+                for b in entry["blocks"]:
+                    box = Box(_integers(b["offset"]), _integers(b["shape"]))
+                    index.blocks.append(StoredBlock(name, box, str(b["file"]), str(b["key"]), str(b["checksum"])))
+        except (KeyError, TypeError, ValueError, AttributeError) as error:
+            raise UsageError(f"{path} is damaged ({type(error).__name__}: {error})") from None
+        fault = index.fault() or (document.get("checksum") != _seal(document) and "its own checksum does not match")
+        if fault:
+            raise UsageError(f"{path} is damaged: {fault}")
+        return index
+
+
+def _integers(values: Iterable[Any]) -> tuple[int, ...]:
+    numbers = tuple(values)
+    if not all(type(n) is int and 0 <= n < 2**62 for n in numbers):
+        raise ValueError(f"{list(numbers)} is not a shape")
+    return numbers
+
+
+def read_document(folder: Path) -> dict[str, Any]:
+    path = folder / METADATA
+    try:
+        document = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{path} is truncated or damaged ({error})") from None
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
+        raise UsageError(f"{path} is damaged, or is not the index of an mpar checkpoint")
+    if document.get("format_version") != FORMAT_VERSION:
+        raise UsageError(
+            f"{path} has format version {document.get('format_version')}, and this mpar reads up to "
+            f"{FORMAT_VERSION}; a newer mpar wrote it"
+        )
+    return document
+
+
+def step_folders(output_dir: Path) -> dict[int, Path]:
+    """The checkpoint-N folders, complete or not, oldest first."""
+    names = (re.fullmatch(r"checkpoint-(\d+)", path.name) for path in output_dir.glob("checkpoint-*"))
+    return dict(sorted((int(name[1]), output_dir / name[0]) for name in names if name))
+
+
+def complete_steps(output_dir: Path) -> list[int]:
+    return [step for step, folder in step_folders(output_dir).items() if (folder / METADATA).exists()]
+
+
+def no_checkpoint(path: Path) -> str:
+    if not path.exists():
+        return f"there is no checkpoint at {path}"
+    return f"{path} is not a complete checkpoint, as it has no {METADATA}, and it holds none"
+
+
+def find_checkpoint(path: Path) -> Path:
+    """A checkpoint, or the newest complete one in an output_dir."""
+    if (path / METADATA).exists():
+        return path
+    if not (steps := complete_steps(path)):
+        raise UsageError(no_checkpoint(path))
+    return path / f"checkpoint-{steps[-1]}"

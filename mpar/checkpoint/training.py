@@ -1,0 +1,94 @@
+"""A training run's state in a checkpoint: which rank writes what under which name, and the way back."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from mpar.arrays import raw_bytes
+from mpar.checkpoint.index import Index
+from mpar.checkpoint.store import load_shards
+from mpar.comm.move import Collection
+from mpar.layout.blocks import Shard
+from mpar.layout.buckets import BucketLayout
+from mpar.optim.bucket import MOMENTS
+from mpar.optim.zero import ZeroAdamW
+
+MASTER = "master/"
+
+
+class Holding(NamedTuple):
+    """Something that a rank writes of one bucket."""
+
+    file: str
+    what: str  # as for `Bucket.shards`
+    prefix: str
+
+
+def holdings(
+    layout: BucketLayout,
+    at: Mapping[str, int],
+    degrees: Mapping[str, int],
+    *,
+    half: bool,
+    moe: bool,
+    sharded_model: bool,
+) -> list[Holding]:
+    """Over all ranks and buckets, these cover each element once."""
+    if not layout.is_first_copy(dict(at)):
+        return []
+
+    def file(stem: str, *axes: str) -> str:
+        labels = {"tp": "tp", "pp": "pp", "sharding": "shard", "dp": "moe"}
+        suffix = "_".join(f"{labels[axis]}{at[axis]:02}" for axis in (*axes, *["dp"] * moe) if degrees[axis] > 1)
+        return ".".join(filter(None, (stem, suffix, "safetensors")))
+
+    state = (*MOMENTS, "master") if half else MOMENTS
+    found = [Holding(file("optimizer", "tp", "pp", "sharding"), what, f"{what}/") for what in state]
+    if not sharded_model and at["sharding"] == 0:
+        found.append(Holding(file("model_state", "tp", "pp"), "data", ""))
+    elif sharded_model and not half:  # 16-bit weights are just the master weights, rounded
+        found.append(Holding(file("model_state", "tp", "pp", "sharding"), "weights", ""))
+    return found
+
+
+def files_to_save(
+    optimizer: ZeroAdamW, degrees: Mapping[str, int], *, moe: bool, sharded_model: bool
+) -> dict[str, list[Shard]]:
+    files: dict[str, list[Shard]] = {}
+    half = optimizer.ops.dtype != optimizer.ops.wide_dtype
+    for bucket in optimizer.buckets:
+        for file, what, prefix in holdings(
+            bucket.layout, bucket.at, degrees, half=half, moe=moe, sharded_model=sharded_model
+        ):
+            files.setdefault(file, []).extend(bucket.shards(what, prefix))
+    return files
+
+
+def best_weights(index: Index, name: str) -> str:
+    """The name under which a weight is stored most precisely."""
+    return MASTER + name if MASTER + name in index.tensors else name
+
+
+def load_state(optimizer: ZeroAdamW, folder: Path, index: Index, moments: Sequence[str] = MOMENTS) -> int:
+    """Each rank takes what it will update; the sharding group then hands the weights round. Returns bytes read."""
+    wanted = [shard._replace(name=best_weights(index, shard.name)) for shard in optimizer.shards("master")]
+    wanted += [shard for what in moments for shard in optimizer.shards(what, f"{what}/")]
+    if any(bucket.has_master for bucket in optimizer.buckets):
+        # The master weights will replace these. They are read so that damage to their files is noticed.
+        wanted += [shard for shard in optimizer.shards("weights") if shard.name in index.tensors]
+    nbytes = load_shards(optimizer.axes.world, folder, index, wanted)
+    optimizer.publish()
+    return nbytes
+
+
+def digest(optimizer: ZeroAdamW) -> str | None:
+    """SHA-256 of the whole weights and moments: in order of name, each name, a zero byte, and the values. On rank 0."""
+    shards = optimizer.shards("master", once=True)
+    shards += [shard for what in MOMENTS for shard in optimizer.shards(what, f"{what}/", once=True)]
+    collection, sha = Collection(optimizer.axes.world, shards), hashlib.sha256()
+    for name in sorted(collection.tensors):
+        if (whole := collection.whole(name)) is not None:
+            sha.update(name.encode() + b"\0")
+            sha.update(raw_bytes(whole))
+    return sha.hexdigest() if optimizer.axes.world.rank == 0 else None

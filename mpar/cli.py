@@ -1,0 +1,61 @@
+"""What all commands share: flags with hyphens or underscores, one message for an error, exit statuses."""
+
+import argparse
+import os
+import sys
+from collections.abc import Callable, Sequence
+from typing import NoReturn
+
+from mpar.errors import MparError, UsageError, describe, nearest
+from mpar.launch import launched_as
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, prog: str, description: str | None = None, **settings: object) -> None:
+        formatter = argparse.RawDescriptionHelpFormatter
+        super().__init__(prog, description=description, allow_abbrev=False, formatter_class=formatter)
+        self.commands: dict[str, Parser] = {}
+
+    def command(self, name: str, text: str) -> "Parser":
+        if not self.commands:
+            self._subcommands = self.add_subparsers(dest="command", required=True, metavar="COMMAND")
+        self.commands[name] = self._subcommands.add_parser(name, help=text, description=text)
+        return self.commands[name]
+
+    def parse(self, argv: Sequence[str] | None) -> argparse.Namespace:
+        words = []
+        for word in sys.argv[1:] if argv is None else argv:
+            flag, equals, value = word.partition("=")
+            words.append(f"--{flag[2:].replace('-', '_')}{equals}{value}" if word.startswith("--") else word)
+        arguments, unknown = self.parse_known_args(words)
+        if unknown:
+            known = self.commands.get(getattr(arguments, "command", ""), self)._option_string_actions
+            word = unknown[0].partition("=")[0]
+            raise UsageError(f"unknown {'flag' if word.startswith('-') else 'argument'} {word}{nearest(word, known)}")
+        return arguments
+
+    def print_help(self, file: object = None) -> None:
+        if launched_as()[2] == 0:
+            super().print_help()
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message} (see {self.prog} --help)")
+
+
+def wants_help(argv: Sequence[str] | None) -> bool:
+    return bool({"-h", "--help"} & set(sys.argv[1:] if argv is None else argv))
+
+
+def run_command(main: Callable[[Sequence[str] | None], int], argv: Sequence[str] | None = None) -> int:
+    """Exit status: 0 success, 1 a failed run or a difference found, 2 bad usage or bad input."""
+    try:
+        return main(argv)
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except (MparError, OSError) as error:
+        message, status = describe(error)
+    except KeyboardInterrupt:
+        message, status = "interrupted", 130
+    print(f"mpar: {message}", file=sys.stderr)
+    return status

@@ -1,0 +1,1 @@
+"""Groups of ranks, the transports under them, and the record of their calls."""

@@ -1,0 +1,87 @@
+"""Choosing where arrays live and what carries them. Every rank reaches the same choice."""
+
+import importlib
+import os
+import warnings
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from mpar.comm.group import Group
+from mpar.comm.values import all_gather_json
+from mpar.errors import UsageError
+
+
+@dataclass(frozen=True)
+class Device:
+    xp: Any = np  # numpy or cupy
+    transport: str = "mpi"  # or "nccl", or "staged"
+    description: str = "NumPy on the CPU, MPI"
+    identity: str = ""  # of the GPU
+    memory: int = 0
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.xp is not np
+
+    def synchronize(self) -> None:
+        if self.is_gpu:
+            self.xp.cuda.runtime.deviceSynchronize()
+
+
+def _find_gpu(local_rank: int) -> dict[str, Any]:
+    """Select this rank's GPU and describe it, or say under "absent" why there is none."""
+    try:
+        cupy = importlib.import_module("cupy")
+    except ImportError:
+        return {"absent": "CuPy is not installed (it comes with the extra `cuda12` or `cuda13`)"}
+    try:
+        count = cupy.cuda.runtime.getDeviceCount()
+    except RuntimeError as error:
+        return {"absent": f"CUDA finds no GPU ({error})"}
+    if not count:
+        return {"absent": "CUDA finds no GPU"}
+    cupy.cuda.Device(local_rank % count).use()  # before NCCL starts, which binds to the current device
+    properties = cupy.cuda.runtime.getDeviceProperties(local_rank % count)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # without libnccl the import succeeds, with a warning
+        nccl = importlib.import_module("cupy.cuda.nccl")
+    return {
+        "name": properties["name"].decode(),
+        # Indices say nothing once CUDA_VISIBLE_DEVICES differs by rank. NCCL, for its part, takes ranks
+        # with different host ids to be on different GPUs.
+        "identity": properties["uuid"].hex() + os.environ.get("NCCL_HOSTID", ""),
+        "memory": properties["totalGlobalMem"],
+        "nccl": bool(nccl.available),
+    }
+
+
+def choose_device(everyone: Group, local_rank: int, device: str, comm: str) -> Device:
+    if device == "cpu":
+        if comm == "nccl":
+            raise UsageError("--comm nccl needs GPU arrays; drop it or --device cpu", everywhere=True)
+        return Device()
+    found = all_gather_json(everyone, _find_gpu(local_rank), why="compare GPUs")
+    for rank, gpu in enumerate(found):
+        if "absent" in gpu:
+            if device == "auto" and comm != "nccl":
+                return Device(description=f"{Device.description} ({gpu['absent'].split(' (')[0]})")
+            asked = "--device cuda" if device == "cuda" else "--comm nccl"
+            raise UsageError(f"{asked} needs a GPU, but on rank {rank} {gpu['absent']}", everywhere=True)
+
+    obstacle = ""
+    identity, users = Counter(gpu["identity"] for gpu in found).most_common(1)[0]
+    if users > 1:
+        sharers = [rank for rank, gpu in enumerate(found) if gpu["identity"] == identity]
+        obstacle = f"ranks {sharers[0]} and {sharers[1]} share a GPU, which NCCL refuses"
+    elif not all(gpu["nccl"] for gpu in found):
+        obstacle = "the NCCL library is not installed (it comes with the extra `cuda12` or `cuda13`)"
+    if obstacle and comm == "nccl":
+        raise UsageError(f"--comm nccl: {obstacle}. --comm mpi stages through the host instead", everywhere=True)
+
+    mine, staged = found[everyone.rank], bool(obstacle) or comm == "mpi"
+    path = f"MPI staged through the host ({obstacle or '--comm mpi'})" if staged else "NCCL"
+    transport, description = "staged" if staged else "nccl", f"CuPy on {mine['name']}, {path}"
+    return Device(importlib.import_module("cupy"), transport, description, mine["identity"], mine["memory"])

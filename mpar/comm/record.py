@@ -1,0 +1,87 @@
+"""The record of what a rank does. Traces, timers, checks and hang reports all read it."""
+
+import contextlib
+import os
+import sys
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import TYPE_CHECKING, NamedTuple
+
+from mpar.arrays import Array
+
+if TYPE_CHECKING:
+    from mpar.comm.group import Group
+
+EVERY_MEMBER = -1  # in Call.needs
+_NOT_CALLERS = (os.path.dirname(__file__) + os.sep, contextlib.__file__)
+
+
+class Transfer(NamedTuple):
+    """One message of an exchange."""
+
+    peer: int  # its position in the group
+    shape: tuple[int, ...]
+    dtype: str
+    nbytes: int
+
+
+@dataclass(eq=False)
+class Call:
+    op: str
+    group: "Group"
+    why: str
+    shape: tuple[int, ...] = ()
+    dtype: str = ""
+    nbytes: int = 0  # the payload that this rank hands over
+    root: int | None = None
+    sends: tuple[Transfer, ...] = ()
+    recvs: tuple[Transfer, ...] = ()
+    payload: tuple[Array, ...] = ()  # the arrays handed over; watchers may look only in `call_started`
+    source: str = ""
+    # What the call waits for: (world rank, one of that rank's counters, the value it has to reach).
+    needs: list[tuple[int, str, int]] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        ranks = self.group.ranks
+        words = [self.op]
+        if self.dtype:
+            words.append(f"{self.dtype}{list(self.shape)}")
+        if self.root is not None:
+            words.append(f"root {ranks[self.root]}")
+        words += [f"{t.dtype}{list(t.shape)} to rank {ranks[t.peer]}" for t in self.sends]
+        words += [f"{t.dtype}{list(t.shape)} from rank {ranks[t.peer]}" for t in self.recvs]
+        return f'{" ".join(words)} on {self.group.name} "{self.why}"'
+
+
+class Span(NamedTuple):
+    """A stretch of work, such as one micro-batch's forward pass. Spans nest."""
+
+    name: str
+    step: int | None = None
+    micro: int | None = None
+    chunk: int | None = None
+
+
+class Watcher:
+    """Override what you want to see, and append the watcher to `world.monitor.watchers`."""
+
+    def call_started(self, call: Call) -> None:
+        """A call is started, then posted to the transport; later it is awaited, and then finished."""
+
+    def call_posted(self, call: Call) -> None: ...
+
+    def call_awaited(self, call: Call) -> None: ...
+
+    def call_finished(self, call: Call) -> None: ...
+
+    def span_started(self, span: Span) -> None: ...
+
+    def span_finished(self, span: Span) -> None: ...
+
+
+def calling_line() -> str:
+    """`folder/file.py:line` of the nearest caller outside this package."""
+    frame: FrameType = sys._getframe(1)
+    while frame.f_back and frame.f_code.co_filename.startswith(_NOT_CALLERS):
+        frame = frame.f_back
+    return f"{'/'.join(frame.f_code.co_filename.split(os.sep)[-2:])}:{frame.f_lineno}"

@@ -1,0 +1,1 @@
+"""Sources of samples, and which sample goes where."""

@@ -1,0 +1,83 @@
+"""Preparing data once. Large results go to a cache folder, from which all ranks and later jobs map them."""
+
+import hashlib
+import io
+import json
+import os
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple, TypeAlias
+
+import numpy as np
+
+from mpar.arrays import Array, raw_bytes
+from mpar.files.durable import replacing, write_text
+from mpar.files.progress import progress
+
+CACHE_FROM_BYTES = 4 * 2**20  # smaller inputs are prepared in memory, by each rank
+VERSION = 1  # of what builders write
+
+# A builder yields (column, values) to append, and reports the bytes of input it has got through.
+Builder: TypeAlias = Callable[[Callable[[int], object]], Iterator[tuple[str, Array]]]
+
+
+class Prepared(NamedTuple):
+    columns: dict[str, Array]
+    fingerprint: str
+
+
+def cache_folder() -> Path:
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mpar"
+    try:
+        home.mkdir(parents=True, exist_ok=True)
+        if os.access(home, os.W_OK):
+            return home
+    except OSError:
+        pass
+    fallback = Path(tempfile.gettempdir()) / f"mpar-{os.getuid()}"  # homes are often read-only on compute nodes
+    fallback.mkdir(mode=0o700, exist_ok=True)
+    return fallback
+
+
+def prepare(paths: Sequence[Path], settings: Any, dtypes: Mapping[str, str], build: Builder) -> Prepared:
+    """Columns of the given types, built from `paths`. `settings` is all else that the result depends on."""
+    stats = [path.stat() for path in paths]
+    total = sum(stat.st_size for stat in stats)
+    if total < CACHE_FROM_BYTES:
+        buffers = {column: io.BytesIO() for column in dtypes}
+        fingerprint = _write(build(lambda done: None), buffers, dtypes)
+        return Prepared({c: np.frombuffer(buffer.getvalue(), dtypes[c]) for c, buffer in buffers.items()}, fingerprint)
+
+    from filelock import FileLock
+
+    inputs = [(str(p.resolve()), s.st_size, s.st_mtime_ns, s.st_ctime_ns) for p, s in zip(paths, stats, strict=True)]
+    stem = cache_folder() / hashlib.sha256(json.dumps([VERSION, inputs, settings]).encode()).hexdigest()[:32]
+    done, files = stem.with_suffix(".json"), {column: stem.with_suffix(f".{column}") for column in dtypes}
+
+    def sizes() -> list[int]:
+        return [path.stat().st_size if path.exists() else -1 for path in files.values()]
+
+    with FileLock(stem.with_suffix(".lock")):  # the first to get here builds, and the others find it done
+        if not done.exists() or json.loads(done.read_text())["sizes"] != sizes():
+            for leftover in stem.parent.glob(f".{stem.name}.*.partial"):
+                leftover.unlink()
+            with ExitStack() as stack:
+                outputs = {column: stack.enter_context(replacing(path)) for column, path in files.items()}
+                advance = stack.enter_context(progress(f"preparing {paths[0].name}", total))
+                fingerprint = _write(build(advance), outputs, dtypes)
+            write_text(done, json.dumps({"fingerprint": fingerprint, "sizes": sizes(), "inputs": inputs}))
+    columns = {
+        c: np.memmap(p, dtypes[c], "r") if p.stat().st_size else np.empty(0, dtypes[c]) for c, p in files.items()
+    }
+    return Prepared(columns, json.loads(done.read_text())["fingerprint"])
+
+
+def _write(pieces: Iterator[tuple[str, Array]], outputs: Mapping[str, BinaryIO], dtypes: Mapping[str, str]) -> str:
+    digests = {column: hashlib.sha256() for column in dtypes}
+    for column, values in pieces:
+        data = raw_bytes(values.astype(dtypes[column], copy=False))
+        outputs[column].write(data)
+        digests[column].update(data)
+    return hashlib.sha256(b"".join(digest.digest() for digest in digests.values())).hexdigest()

@@ -1,0 +1,38 @@
+"""Progress on long work with files: a bar on a terminal, and otherwise a line now and then."""
+
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+QUIET_SECONDS = 2.0  # work that is done by then shows nothing
+LINE_SECONDS = 5.0
+
+
+@contextmanager
+def progress(label: str, total_bytes: int) -> Iterator[Callable[[int], object]]:
+    """Yields a function to call with each further count of bytes done."""
+    if sys.stderr.isatty():
+        from tqdm import tqdm
+
+        with tqdm(desc=label, total=total_bytes, unit="B", unit_scale=True, delay=QUIET_SECONDS, leave=False) as bar:
+            yield bar.update
+        return
+    done, due = 0, time.monotonic() + QUIET_SECONDS
+
+    def advance(nbytes: int) -> None:
+        nonlocal done, due
+        done += nbytes
+        if time.monotonic() > due:
+            due = time.monotonic() + LINE_SECONDS
+            print(f"{label}: {done / max(total_bytes, 1):.0%} of {size_text(total_bytes)}", file=sys.stderr, flush=True)
+
+    yield advance
+
+
+def size_text(nbytes: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if nbytes < 999.5:
+            return f"{nbytes:.3g} {unit}"
+        nbytes /= 1000
+    return f"{nbytes:.3g} TB"

@@ -1,0 +1,93 @@
+"""Text as people save it: UTF-8 or UTF-16, with or without a BOM, with any line ending."""
+
+import codecs
+import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TextIO
+
+from mpar.errors import UsageError
+
+MAX_SETTINGS_BYTES = 16 * 2**20  # of a file of options, or a model's config
+MAX_NESTING = 32
+
+
+def _encoding(path: Path) -> str:
+    with path.open("rb") as file:
+        head = file.read(4096)
+    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return "utf-32"
+    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    for name, high, low in (("utf-16-le", head[1::2], head[::2]), ("utf-16-be", head[::2], head[1::2])):
+        if high.count(0) > len(high) / 2 and not low.count(0):  # no BOM, but every other byte is zero
+            return name
+    if 0 in head:
+        raise UsageError(f"{path} holds zero bytes, so it is not text. If it is UTF-16, save it with a BOM")
+    return "utf-8-sig"
+
+
+@contextmanager
+def open_text(path: Path) -> Iterator[TextIO]:
+    """Lines end in \\n, whatever the file has."""
+    encoding = _encoding(path)
+    try:
+        with path.open(encoding=encoding) as file:
+            yield file
+    except UnicodeDecodeError as error:
+        line = 1
+        with path.open(encoding=encoding, errors="replace") as file:
+            while (text := file.read(2**20)) and "\ufffd" not in text:
+                line += text.count("\n")
+        line += text.partition("\ufffd")[0].count("\n")
+        name = encoding.removesuffix("-sig").upper()
+        raise UsageError(
+            f"{path}, line {line}: byte 0x{error.object[error.start]:02x} is not {name}; save the file as UTF-8"
+        ) from None
+
+
+def read_settings(path: Path) -> str:
+    if path.stat().st_size > MAX_SETTINGS_BYTES:
+        raise UsageError(f"{path} is larger than {MAX_SETTINGS_BYTES >> 20} MiB, the limit for a file of settings")
+    with open_text(path) as file:
+        return file.read()
+
+
+def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    result: dict[str, Any] = {}
+    for key, value in pairs:
+        if result.setdefault(key, value) != value:
+            raise ValueError(f"{key} is given twice, with different values")
+    return result
+
+
+def parse_json(text: str, path: Path, line: int | None = None) -> dict[str, Any]:
+    """A JSON object: the whole of `path`, or one `line` of it."""
+    where = f"{path}, line {line}" if line else str(path)
+    try:
+        if text.count("[") + text.count("{") > MAX_NESTING and _nesting(text) > MAX_NESTING:
+            raise ValueError(f"values are nested more than {MAX_NESTING} deep")
+        value = json.loads(text, object_pairs_hook=_unique_keys)
+    except json.JSONDecodeError as error:
+        raise UsageError(f"{path}, line {line or error.lineno}: not JSON: {error.msg} (column {error.colno})") from None
+    except ValueError as error:
+        raise UsageError(f"{where}: {error}") from None
+    if not isinstance(value, dict):
+        raise UsageError(f"{where}: expected a JSON object, {{...}}, and found {type(value).__name__}")
+    return value
+
+
+def _nesting(text: str) -> int:
+    depth = deepest = 0
+    for token in re.finditer(r'"(?:[^"\\]+|\\.)*"?|[][{}]', text):
+        depth += (token[0] in "[{") - (token[0] in "]}")
+        deepest = max(deepest, depth)
+        if deepest > MAX_NESTING:
+            break
+    return deepest
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    return parse_json(read_settings(path), path)

@@ -1,0 +1,1 @@
+"""Who holds what. Pure arithmetic: nothing here communicates or allocates a tensor."""

@@ -1,0 +1,103 @@
+"""A model's shape, read from a Hugging Face config. What mpar does not implement is refused by name."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+from mpar.errors import UsageError, either
+
+# Keys that do not touch training's arithmetic. Dropout rates are among them: --dropout sets those.
+INERT = """architectures bos_token_id eos_token_id pad_token_id transformers_version torch_dtype dtype use_cache
+    task_specific_params id2label label2id n_ctx n_special predict_special_tokens is_llama_config pretraining_tp
+    gradient_checkpointing output_past output_attentions output_hidden_states return_dict reorder_and_upcast_attn
+    attn_pdrop embd_pdrop resid_pdrop attention_dropout router_aux_loss_coef output_router_logits"""
+INERT_PREFIXES = ("_", "summary_")
+
+# Features that mpar lacks, with the value that means "off".
+UNSUPPORTED: dict[str, object] = {
+    "add_cross_attention": False,
+    "attn_logit_softcapping": None,
+    "auto_map": None,
+    "final_logit_softcapping": None,
+    "is_causal": True,
+    "is_encoder_decoder": False,
+    "partial_rotary_factor": 1,
+    "per_layer_config": None,
+    "pruned_heads": {},
+    "quantization_config": None,
+    "rope_interleaved": False,
+    "router_jitter_noise": 0,
+}
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    family: str
+    layers: int
+    hidden: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    ffn: int
+    vocab: int
+    positions: int  # the longest sequence
+    eps: float
+    std: float
+    tied: bool
+    attention_bias: bool = True
+    mlp_bias: bool = True
+    scale_by_head_dim: bool = True
+    scale_by_layer: bool = False
+    rope: Mapping[str, Any] = field(default_factory=dict)
+    padding_id: int | None = None
+    experts: int = 0
+    top_k: int = 0
+    raw: Mapping[str, Any] = field(default_factory=dict, compare=False)  # the config.json
+    unknown: tuple[str, ...] = field(default=(), compare=False)  # its keys that mean nothing to this family
+
+
+class Fields:
+    """Typed reads from a config, which remember the keys that were asked for."""
+
+    def __init__(self, raw: Mapping[str, Any], where: str) -> None:
+        self.raw, self.where, self.seen = raw, where, {"model_type", *INERT.split(), *UNSUPPORTED}
+        for key, off in UNSUPPORTED.items():
+            if raw.get(key) not in (None, off):
+                self.refuse(key, "mpar does not implement it")
+
+    def refuse(self, key: str, reason: str) -> NoReturn:
+        raise UsageError(f"{self.where}: {key} = {json.dumps(self.raw.get(key))[:80]}: {reason}")
+
+    def get(self, *keys: str) -> tuple[str, Any]:
+        """The first of several spellings that has a value."""
+        self.seen.update(keys)
+        return next(((key, self.raw[key]) for key in keys if self.raw.get(key) is not None), (keys[0], None))
+
+    def count(self, default: int, *keys: str) -> int:
+        key, value = self.get(*keys)
+        if value is not None and (type(value) is not int or value < 1):
+            self.refuse(key, "expected a whole number, at least 1")
+        return default if value is None else int(value)
+
+    def number(self, default: float | None, key: str) -> float:
+        value: Any = self.get(key)[1]
+        value = default if value is None else value
+        if type(value) not in (int, float) or not 0 < value < float("inf"):
+            self.refuse(key, "expected a positive number")
+        return float(value)
+
+    def flag(self, default: bool, key: str) -> bool:
+        value = self.get(key)[1]
+        if value is not None and type(value) is not bool:
+            self.refuse(key, "expected true or false")
+        return default if value is None else bool(value)
+
+    def one_of(self, choices: tuple[str, ...], *keys: str) -> str:
+        key, value = self.get(*keys)
+        if value is not None and value not in choices:
+            self.refuse(key, f"mpar implements only {either(choices)}")
+        return str(value or choices[0])
+
+    def unknown(self) -> tuple[str, ...]:
+        return tuple(key for key in self.raw if key not in self.seen and not key.startswith(INERT_PREFIXES))

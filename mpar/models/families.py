@@ -1,0 +1,61 @@
+"""The model families side by side: reading a config, building layers, and writing a config back."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from mpar import nn
+from mpar.errors import UsageError, either
+from mpar.layout.params import ParamSpec
+from mpar.models import gpt2, llama
+from mpar.models.config import Fields, ModelConfig
+
+
+class Family(NamedTuple):
+    read_config: Callable[[Fields], ModelConfig]
+    architecture: str
+    prefix: str  # of the tensors' names; files of the model without its head leave it out
+    dropout_keys: tuple[str, ...]
+
+
+FAMILIES = {
+    "gpt2": Family(gpt2.read_config, "GPT2LMHeadModel", "transformer.", ("attn_pdrop", "embd_pdrop", "resid_pdrop")),
+    "llama": Family(llama.read_config, "LlamaForCausalLM", "model.", ("attention_dropout",)),
+    "mixtral": Family(llama.read_config, "MixtralForCausalLM", "model.", ("attention_dropout",)),
+}
+
+
+def read_config(raw: Mapping[str, Any], where: str) -> ModelConfig:
+    kind = raw.get("model_type")
+    if not isinstance(kind, str) or kind not in FAMILIES:
+        raise UsageError(f"{where}: model_type = {kind}: mpar implements only {either(FAMILIES)}")
+    fields = Fields(raw, where)
+    config = FAMILIES[kind].read_config(fields)
+    return replace(config, raw=raw, unknown=fields.unknown())
+
+
+def exported_config(config: ModelConfig, dtype: str, dropout: float | None = None) -> dict[str, Any]:
+    """The config.json to put beside weights of type `dtype`."""
+    family = FAMILIES[config.family]
+    raw = {**config.raw, "architectures": [family.architecture], "dtype": dtype, "torch_dtype": dtype}
+    return raw if dropout is None else raw | dict.fromkeys(family.dropout_keys, dropout)
+
+
+def build_layers(
+    config: ModelConfig, ctx: nn.Context, blocks: range, *, recompute: bool = False, balance: float = 0.0
+) -> list[nn.Layer]:
+    """These blocks, with the embedding if they begin the model and the head if they end it."""
+    model = gpt2.GPT2(config, ctx) if config.family == "gpt2" else llama.Llama(config, ctx, balance)
+    layers = [model.embedding()] if blocks.start == 0 else []
+    layers += [nn.Recomputed(model.block(index)) if recompute else model.block(index) for index in blocks]
+    return [*layers, model.head()] if blocks.stop == config.layers else layers
+
+
+def specs_of(layers: list[nn.Layer]) -> list[ParamSpec]:
+    return [parameter.spec for parameter in nn.Sequential(*layers).parameters()]
+
+
+def declarations(config: ModelConfig, blocks: range | None = None, sequence_parallel: bool = False) -> list[ParamSpec]:
+    """The parameters of some blocks (default: the whole model), with every expert. Nothing is allocated."""
+    ctx = nn.Context(sequence_parallel=sequence_parallel)
+    return specs_of(build_layers(config, ctx, range(config.layers) if blocks is None else blocks))

@@ -1,0 +1,83 @@
+"""GPT-2: learned positions, LayerNorm, GELU, and weights stored as [in, out]."""
+
+import math
+
+from mpar import nn
+from mpar.models.config import Fields, ModelConfig
+
+
+def read_config(fields: Fields) -> ModelConfig:
+    hidden, heads = (fields.count(768, "hidden_size", "n_embd"), fields.count(12, "num_attention_heads", "n_head"))
+    if hidden % heads:
+        fields.refuse("n_head", f"{heads} heads do not divide the hidden size, {hidden}")
+    fields.one_of(("gelu_new", "gelu_pytorch_tanh"), "activation_function")
+    return ModelConfig(
+        family="gpt2",
+        layers=fields.count(12, "num_hidden_layers", "n_layer"),
+        hidden=hidden,
+        heads=heads,
+        kv_heads=heads,
+        head_dim=hidden // heads,
+        ffn=fields.count(4 * hidden, "n_inner"),
+        vocab=fields.count(50257, "vocab_size"),
+        positions=fields.count(1024, "max_position_embeddings", "n_positions"),
+        eps=fields.number(1e-5, "layer_norm_epsilon"),
+        std=fields.number(0.02, "initializer_range"),
+        tied=fields.flag(True, "tie_word_embeddings"),
+        scale_by_head_dim=fields.flag(True, "scale_attn_weights"),
+        scale_by_layer=fields.flag(False, "scale_attn_by_inverse_layer_idx"),
+    )
+
+
+class GPT2:
+    def __init__(self, config: ModelConfig, ctx: nn.Context) -> None:
+        self.config, self.ctx = config, ctx
+
+    def embedding(self) -> nn.Layer:
+        c, ctx = self.config, self.ctx
+        tokens = nn.VocabParallelEmbedding(ctx, "transformer.wte", c.vocab, c.hidden, std=c.std)
+        return nn.Sequential(
+            nn.Sequential(tokens, name="transformer.wte"),
+            nn.PositionEmbedding(ctx, "transformer.wpe", c.positions, c.hidden, std=c.std),
+            nn.Dropout(ctx, "transformer.drop"),
+            name="transformer.drop",
+        )
+
+    def block(self, index: int) -> nn.Layer:
+        c, ctx, at = self.config, self.ctx, f"transformer.h.{index}"
+        out_std = c.std / math.sqrt(2 * c.layers)  # so that the residual stream does not grow with depth
+        scale = (1 / math.sqrt(c.head_dim) if c.scale_by_head_dim else 1.0) / (index + 1 if c.scale_by_layer else 1)
+        attention = nn.Attention(
+            ctx,
+            f"{at}.attn.attn_dropout",
+            nn.ColumnParallelLinear(ctx, c.hidden, [(f"{at}.attn.c_attn", c.hidden)] * 3, in_out=True, std=c.std),
+            nn.RowParallelLinear(ctx, f"{at}.attn.c_proj", c.hidden, c.hidden, in_out=True, std=out_std),
+            heads=c.heads,
+            scale=scale,
+        )
+        mlp = nn.MLP(
+            ctx,
+            nn.ColumnParallelLinear(ctx, c.hidden, [(f"{at}.mlp.c_fc", c.ffn)], in_out=True, std=c.std),
+            nn.RowParallelLinear(ctx, f"{at}.mlp.c_proj", c.ffn, c.hidden, in_out=True, std=out_std),
+        )
+        return nn.Sequential(
+            nn.Residual(
+                nn.LayerNorm(ctx, f"{at}.ln_1", c.hidden, c.eps),
+                nn.Sequential(attention, nn.Dropout(ctx, f"{at}.attn.resid_dropout"), name=f"{at}.attn"),
+            ),
+            nn.Residual(
+                nn.LayerNorm(ctx, f"{at}.ln_2", c.hidden, c.eps),
+                nn.Sequential(mlp, nn.Dropout(ctx, f"{at}.mlp.dropout"), name=f"{at}.mlp"),
+            ),
+            name=at,
+        )
+
+    def head(self) -> nn.Layer:
+        c, ctx = self.config, self.ctx
+        table = "transformer.wte" if c.tied else "lm_head"
+        logits = nn.ColumnParallelLinear(ctx, c.hidden, [(table, c.vocab)], bias=False, std=c.std)
+        return nn.Sequential(
+            nn.Sequential(nn.LayerNorm(ctx, "transformer.ln_f", c.hidden, c.eps), name="transformer.ln_f"),
+            nn.Sequential(logits, name="lm_head"),
+            nn.VocabParallelCrossEntropy(ctx, c.vocab),
+        )

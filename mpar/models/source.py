@@ -1,0 +1,127 @@
+"""What `--model` names, and its initial weights. A rank reads, or draws, only the boxes it asks for."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from mpar.arrays import Array, assign
+from mpar.errors import UsageError, nearest, some
+from mpar.files import hub
+from mpar.files.tensors import TensorFile
+from mpar.files.text import read_json
+from mpar.layout.blocks import Box, Shard
+from mpar.layout.params import ParamSpec, tensor_shapes
+from mpar.models.config import ModelConfig
+from mpar.models.families import FAMILIES, declarations, read_config
+from mpar.models.presets import PRESETS
+from mpar.ops import random
+
+# Constants that older files store beside the weights.
+BUFFERS = (".attn.bias", ".attn.masked_bias", ".rotary_emb.inv_freq")
+
+
+class ModelSource(NamedTuple):
+    config: ModelConfig
+    folder: Path | None = None  # with its weights; None for random ones
+
+
+def find_model(name: str, weights: bool = True) -> ModelSource:
+    """A preset, a config.json, a Hugging Face folder or a hub id. Without `weights`, only its config is fetched."""
+    if name in PRESETS:
+        return ModelSource(read_config(PRESETS[name], name))
+    path = Path(name).expanduser()
+    if path.is_file():
+        return ModelSource(read_config(read_json(path), name))
+    if not path.is_dir():
+        hint = nearest(name, PRESETS) if "/" not in name and name != "gpt2" else ""
+        if hint or not hub.looks_like_hub_id(name):
+            raise UsageError(f"--model {name} is not a file, a folder or a preset ({', '.join(PRESETS)}){hint}")
+        if weights:
+            path = hub.hub_folder(name, hub.MODEL_FILES + hub.TOKENIZER_FILES, _has_all_weights)
+        else:
+            path = hub.hub_folder(name, ("config.json",), lambda folder: (folder / "config.json").exists())
+    config = path / "config.json"
+    if (path / "metadata.json").exists() and not config.exists():
+        raise UsageError(
+            f"{path} is a checkpoint; --resume continues it, and `mpar checkpoint export` makes it a model"
+        )
+    return ModelSource(read_config(read_json(config), str(config)), path)
+
+
+def weight_files(folder: Path) -> list[Path]:
+    index = folder / "model.safetensors.index.json"
+    if (folder / "model.safetensors").exists() or not index.exists():
+        return [folder / "model.safetensors"]
+    names = read_json(index).get("weight_map")
+    if not isinstance(names, dict) or not all(isinstance(n, str) and Path(n).name == n for n in names.values()):
+        raise UsageError(f"{index}: weight_map must map each tensor to a file in the same folder")
+    return [folder / name for name in sorted(set(names.values()))]
+
+
+def _has_all_weights(folder: Path) -> bool:
+    return all(path.exists() for path in [folder / "config.json", *weight_files(folder)])
+
+
+class Weights(Protocol):
+    slab: int  # elements to ask for at a time
+
+    def read(self, name: str, shape: tuple[int, ...], box: Box) -> Array: ...
+
+
+class StoredWeights:
+    """The safetensors files of a Hugging Face folder, checked against its config."""
+
+    slab = 2**22
+
+    def __init__(self, folder: Path, config: ModelConfig) -> None:
+        paths, shapes = weight_files(folder), tensor_shapes(declarations(config))
+        if paths == [folder / "model.safetensors"] and not paths[0].exists():
+            raise UsageError(
+                f"{folder} has no model.safetensors, and mpar reads no pickled weights. "
+                f"For random weights, pass --model {folder / 'config.json'}"
+            )
+        self.places: dict[str, tuple[TensorFile, str]] = {}
+        for file in map(TensorFile, paths):
+            for key, info in file.tensors.items():
+                name = key if key in shapes else FAMILIES[config.family].prefix + key
+                if key.endswith(BUFFERS) or (config.tied and key == "lm_head.weight"):
+                    continue
+                if name not in shapes:
+                    raise UsageError(f"{file.path} holds {key}, which the model in its config.json does not have")
+                if info.shape != shapes[name] or "float" not in info.dtype.name:
+                    found = f"{info.dtype.name}{list(info.shape)}"
+                    raise UsageError(
+                        f"{file.path}: {key} is {found}, but config.json needs floats {list(shapes[name])}"
+                    )
+                self.places[name] = (file, key)
+        if missing := [name for name in shapes if name not in self.places]:
+            raise UsageError(f"{folder} lacks {some(missing, 3)}")
+
+    def read(self, name: str, shape: tuple[int, ...], box: Box) -> Array:
+        file, key = self.places[name]
+        return file.read(key, box)
+
+
+class RandomWeights:
+    slab = 2**15  # stays in the cache
+
+    def __init__(self, specs: Sequence[ParamSpec], seed: int) -> None:
+        self.specs, self.seed = {part.name: spec for spec in specs for part in spec.parts}, seed
+
+    def read(self, name: str, shape: tuple[int, ...], box: Box) -> Array:
+        spec = self.specs[name]
+        if not spec.std:
+            return np.full(box.shape, spec.mean, np.float32)
+        return random.normal(random.key(self.seed, "weights", name), shape, box, spec.std) + np.float32(spec.mean)
+
+
+def fill(shards: Sequence[Shard], weights: Weights) -> None:
+    for shard in shards:
+        box = shard.box
+        step = max(1, weights.slab * box.shape[0] // box.size)
+        for start in range(box.offset[0], box.offset[0] + box.shape[0], step):
+            part = box.along(0, range(start, min(start + step, box.offset[0] + box.shape[0])))
+            values = weights.read(shard.name, shard.shape, part)
+            assign(shard.data[part.within(box)], values.astype(shard.data.dtype, copy=False))

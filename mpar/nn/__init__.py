@@ -1,0 +1,47 @@
+"""Layers, each with its forward, its hand-written backward, and its collectives in plain sight.
+
+    y, saved = layer.forward(x, batch)
+    dx = layer.backward(saved, dy, batch)        # and the parameters' gradients are added to
+
+A layer keeps no activations, so any number of micro-batches can be in flight, and recomputing is just a
+second forward. It leaves x and dy as they are, and `saved` serves one backward.
+
+Shapes show what is split: [batch, seq, hidden/tp]. "seq/sp" is seq/tp under sequence parallelism and
+the whole sequence otherwise.
+"""
+
+from mpar.nn.attention import Attention
+from mpar.nn.batch import IGNORE, MicroBatch
+from mpar.nn.block import Recomputed, Residual, Sequential
+from mpar.nn.dropout import Dropout
+from mpar.nn.embedding import PositionEmbedding, VocabParallelEmbedding
+from mpar.nn.layer import Context, Layer, Parameter
+from mpar.nn.linear import ColumnParallelLinear, RowParallelLinear
+from mpar.nn.loss import VocabParallelCrossEntropy
+from mpar.nn.mlp import MLP
+from mpar.nn.moe import MixtureOfExperts
+from mpar.nn.norm import LayerNorm, RMSNorm
+from mpar.nn.rotary import Rotary
+
+__all__ = [
+    "IGNORE",
+    "MLP",
+    "Attention",
+    "ColumnParallelLinear",
+    "Context",
+    "Dropout",
+    "Layer",
+    "LayerNorm",
+    "MicroBatch",
+    "MixtureOfExperts",
+    "Parameter",
+    "PositionEmbedding",
+    "RMSNorm",
+    "Recomputed",
+    "Residual",
+    "Rotary",
+    "RowParallelLinear",
+    "Sequential",
+    "VocabParallelCrossEntropy",
+    "VocabParallelEmbedding",
+]

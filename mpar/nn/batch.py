@@ -1,0 +1,38 @@
+"""What layers are told about the micro-batch in hand."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from mpar.arrays import Array
+
+IGNORE = -100  # a position with no target
+
+
+def unobserved(name: str, array: Array) -> None:
+    """The default for `MicroBatch.observe`."""
+
+
+@dataclass
+class MicroBatch:
+    """Some consecutive rows of a step's global batch. The token arrays are on the host."""
+
+    inputs: Array  # [batch, seq]
+    targets: Array  # [batch, seq]: the token that follows each input, or IGNORE
+    target_count: int  # in the global batch: the loss is the sum over those, divided by this
+    loss: Array  # float64 [1] on the device; layers add this rank's part of the loss to it
+    step: int = 1
+    first_row: int = 0  # in the global batch
+    global_rows: int = 1
+    lengths: Array = None  # [batch]: positions before the padding; None if there is none
+    sample_ids: Array = None  # [batch]: places in the data set
+    grad_scale: float = 1.0  # backward gives the gradient of grad_scale * loss
+    training: bool = True
+    observe: Callable[[str, Array], None] = unobserved  # sees `act/<module>` and `dact/<module>`
+
+    @property
+    def length(self) -> int:
+        return int(self.inputs.shape[1])
+
+    @property
+    def rows(self) -> range:
+        return range(self.first_row, self.first_row + len(self.inputs))

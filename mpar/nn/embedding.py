@@ -1,0 +1,62 @@
+"""Embeddings. The token table is split by rows: each rank looks up the ids it has, and zeros for the rest."""
+
+import numpy as np
+
+from mpar.arrays import Array
+from mpar.layout.params import ParamSpec, Part
+from mpar.nn.batch import MicroBatch
+from mpar.nn.layer import Context, Layer
+from mpar.nn.linear import SEQ
+
+
+def local_ids(ids: Array, own: range) -> Array:
+    """Each id's place in this rank's share of the vocabulary, or -1."""
+    return np.where((ids >= own.start) & (ids < own.stop), ids - own.start, -1)
+
+
+class VocabParallelEmbedding(Layer):
+    """batch.inputs -> [batch, seq/sp, hidden]. As in PyTorch, looking up `padding_id` gives no gradient."""
+
+    def __init__(
+        self, ctx: Context, name: str, vocab: int, hidden: int, *, std: float = 0.02, padding_id: int | None = None
+    ) -> None:
+        self.ctx, self.ops, self.tp = ctx, ctx.ops, ctx.tp
+        self.own, self.padding_id = ctx.tp.share(vocab), padding_id
+        self.weight = ctx.declare(ParamSpec((Part.whole(f"{name}.weight", (vocab, hidden)),), 0, std=std))
+
+    def forward(self, x: None, batch: MicroBatch) -> tuple[Array, None]:
+        xp, ids = self.ops.xp, local_ids(batch.inputs, self.own).ravel()
+        tokens = np.flatnonzero(ids >= 0)
+        rows = xp.zeros((ids.size, self.weight.shape[1]), self.ops.dtype)
+        if tokens.size:
+            rows[xp.asarray(tokens)] = self.weight.data[xp.asarray(ids[tokens])]
+        partial = rows.reshape(*batch.inputs.shape, -1)
+        if self.ctx.sequence_parallel:
+            return self.tp.reduce_scatter(partial, axis=SEQ, why="collect the embeddings"), None
+        return self.tp.all_reduce(partial, why="collect the embeddings"), None
+
+    def backward(self, saved: None, dy: Array, batch: MicroBatch) -> None:
+        if self.ctx.sequence_parallel:  # this rank's rows were used all along the sequence
+            dy = self.tp.all_gather(dy, axis=SEQ, length=batch.length, why="gather the embeddings' gradient")
+        ids = local_ids(batch.inputs, self.own)
+        if self.padding_id is not None:
+            ids[batch.inputs == self.padding_id] = -1
+        self.ops.add_rows(self.weight.grad, ids, dy)
+
+
+class PositionEmbedding(Layer):
+    """Adds a learned row for each position to [batch, seq/sp, hidden]."""
+
+    def __init__(self, ctx: Context, name: str, positions: int, hidden: int, *, std: float = 0.02) -> None:
+        self.ctx = ctx
+        self.weight = ctx.replicated(f"{name}.weight", (positions, hidden), std=std)
+
+    def forward(self, x: Array, batch: MicroBatch) -> tuple[Array, None]:
+        own = self.ctx.positions(batch)
+        return x + self.weight.data[own.start : own.stop], None
+
+    def backward(self, saved: None, dy: Array, batch: MicroBatch) -> Array:
+        own = self.ctx.positions(batch)
+        grad = self.weight.grad[own.start : own.stop].reshape(-1)
+        self.ctx.ops.add_token_sum(grad, dy.reshape(len(dy), grad.size))  # over the batch alone
+        return dy

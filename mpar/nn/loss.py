@@ -1,0 +1,37 @@
+"""Cross-entropy over a split vocabulary. The logits stay where they are: three numbers a token travel."""
+
+from typing import Any
+
+from mpar.arrays import Array
+from mpar.nn.batch import IGNORE, MicroBatch
+from mpar.nn.embedding import local_ids
+from mpar.nn.layer import Context, Layer
+
+
+class VocabParallelCrossEntropy(Layer):
+    """Takes logits [batch, seq, vocab/tp] and adds to batch.loss. Backward overwrites the logits.
+
+    Each token's loss is divided by the global batch's count of targets. So the loss and the gradients
+    are plain sums over micro-batches and replicas, however unevenly the targets fall.
+    """
+
+    def __init__(self, ctx: Context, vocab: int) -> None:
+        self.ops, self.tp, self.vocab = ctx.ops, ctx.tp, vocab
+
+    def forward(self, logits: Array, batch: MicroBatch) -> tuple[None, Any]:
+        ops, tp = self.ops, self.tp
+        columns = local_ids(batch.targets, tp.share(self.vocab))
+        peak = tp.all_reduce(ops.largest_logit(logits), op="max", why="find each token's largest logit")
+        partial = ops.partial_exp_sum(logits, peak, self.vocab)
+        total = ops.collapse(tp.all_reduce(partial, why="sum the softmax's denominator"))
+        target = tp.all_reduce(ops.target_logit(logits, columns), why="fetch the target's logit")
+        counted = (batch.targets != IGNORE).reshape(-1, 1) / max(batch.target_count, 1)
+        weight = ops.xp.asarray(counted.astype(ops.wide_dtype))
+        if tp.rank == 0:  # every tp rank has the same losses, and they count once
+            ops.add_loss(batch.loss, (ops.log(total) + (peak - target)) * weight, batch.target_count)
+        return None, (logits, columns, peak, total, weight)
+
+    def backward(self, saved: Any, dy: None, batch: MicroBatch) -> Array:
+        # No message: with the denominator known, a logit's gradient depends on that logit alone.
+        logits, columns, peak, total, weight = saved
+        return self.ops.logits_grad(logits, columns, peak, total, weight * batch.grad_scale)

@@ -1,0 +1,27 @@
+"""The feed-forward layer. The activation is elementwise, so it works on each rank's columns as they are."""
+
+from typing import Any
+
+from mpar.arrays import Array
+from mpar.nn.batch import MicroBatch
+from mpar.nn.layer import Context, Layer
+from mpar.nn.linear import ColumnParallelLinear, RowParallelLinear
+
+
+class MLP(Layer):
+    """[batch, seq/sp, hidden] -> the same. GELU; or, if `gated`, SwiGLU, with gate and up fused in `up`."""
+
+    def __init__(self, ctx: Context, up: ColumnParallelLinear, down: RowParallelLinear, gated: bool = False) -> None:
+        self.ops, self.up, self.down = ctx.ops, up, down
+        self.activation = ctx.ops.swiglu if gated else ctx.ops.gelu
+
+    def forward(self, x: Array, batch: MicroBatch) -> tuple[Array, Any]:
+        inner, for_up = self.up.forward(x, batch, add_bias=False)  # the activation adds it in the same pass
+        inner, slope = self.activation(inner, self.up.bias and self.up.bias.data)  # [batch, seq, ffn/tp]
+        y, for_down = self.down.forward(inner, batch)
+        return y, (for_up, slope, for_down)
+
+    def backward(self, saved: Any, dy: Array, batch: MicroBatch) -> Array:
+        for_up, slope, for_down = saved
+        dinner = self.ops.activation_backward(slope, self.down.backward(for_down, dy, batch))
+        return self.up.backward(for_up, dinner, batch)

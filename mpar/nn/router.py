@@ -1,0 +1,62 @@
+"""Mixtral's router: which experts a token goes to, and with what weights."""
+
+from typing import Any
+
+import numpy as np
+
+from mpar.arrays import Array
+from mpar.layout.params import ParamSpec, Part
+from mpar.nn.batch import MicroBatch
+from mpar.nn.layer import Context, Layer
+
+
+class Router(Layer):
+    """[batch, seq, hidden] -> (experts on the host, their weights), each [batch, seq, top_k].
+
+    Every tp rank routes the whole sequence, with the same result, so nothing is sent.
+
+    With `balance`, each sequence adds to the loss `balance * experts * sum(f * p)` over the number of
+    sequences, where f is an expert's picks per token and p its mean probability. It is taken per
+    sequence because no layout divides one.
+    """
+
+    def __init__(
+        self, ctx: Context, name: str, hidden: int, experts: int, top_k: int, *, std: float, balance: float
+    ) -> None:
+        self.ops, self.tp, self.experts, self.top_k, self.balance = ctx.ops, ctx.tp, experts, top_k, balance
+        self.weight = ctx.declare(ParamSpec((Part.whole(f"{name}.weight", (experts, hidden)),), std=std))
+
+    def forward(self, x: Array, batch: MicroBatch) -> tuple[tuple[Array, Array], Any]:
+        ops, xp = self.ops, self.ops.xp
+        logits = ops.wide(ops.matmul(x, self.weight.data.T))
+        probs = ops.exp(logits - logits.max(axis=-1, keepdims=True))
+        probs /= ops.sum(probs)
+        # The host needs the choice to size the messages. A tie goes to the lower index.
+        chosen = np.argsort(-self.tp.read(probs), axis=-1, kind="stable")[..., : self.top_k]
+        top = xp.take_along_axis(probs, xp.asarray(chosen), axis=-1)
+        weights, pressure = top / ops.sum(top), None
+        if self.balance and batch.training:
+            pressure = xp.asarray(self._pressure(chosen, batch).astype(ops.wide_dtype))
+            if self.tp.rank == 0:
+                ops.add_loss(batch.loss, ops.dot(probs, pressure), batch.global_rows * batch.length)
+        return (chosen, weights), (x, probs, chosen, weights, pressure)
+
+    def backward(self, saved: Any, dweights: Array, batch: MicroBatch) -> Array:
+        x, probs, chosen, weights, pressure = saved
+        ops, xp = self.ops, self.ops.xp
+        # The weights are a softmax over the chosen logits alone.
+        dlogits = xp.zeros_like(probs)
+        xp.put_along_axis(dlogits, xp.asarray(chosen), weights * (dweights - ops.dot(weights, dweights)), axis=-1)
+        if pressure is not None:
+            dlogits += probs * (pressure - ops.dot(probs, pressure)) * batch.grad_scale
+        dlogits = ops.narrow(dlogits)
+        ops.add_weight_grad(self.weight.grad, dlogits, x)
+        return ops.matmul(dlogits, self.weight.data)
+
+    def _pressure(self, chosen: Array, batch: MicroBatch) -> Array:
+        """[batch, seq, experts]: the balance loss is the sum of this times the probabilities."""
+        lengths = np.full(len(chosen), batch.length) if batch.lengths is None else batch.lengths
+        real = (np.arange(batch.length) < lengths[:, None])[..., None]
+        picks = ((chosen[..., None] == np.arange(self.experts)).any(axis=2) & real).sum(axis=1, keepdims=True)
+        squares = np.maximum(lengths * lengths, 1)[:, None, None]
+        return real * picks / squares * (self.balance * self.experts / batch.global_rows)

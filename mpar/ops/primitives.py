@@ -1,0 +1,133 @@
+"""Every sum and every exponential in mpar is one of these.
+
+Arrays are stored in `dtype` and computed on in `wide_dtype`, which is float32 for the 16-bit types:
+operands are rounded, sums are not, and a result is rounded once. That is how a GPU works too.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from mpar.arrays import Array, DType, widened
+from mpar.comm.group import Group
+
+CACHE_BYTES = 128 * 1024  # of one array in a run of elementwise passes, so that a few fit in L2
+
+
+def rows_of(x: Array) -> Array:
+    """[..., width] as [rows, width]. Either may be zero."""
+    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+
+
+class Primitives:
+    def __init__(self, dtype: DType | str = "float32", xp: Any = np) -> None:
+        self.xp = xp
+        self.dtype: DType = np.dtype(dtype)
+        self.wide_dtype = widened(self.dtype)
+
+    def wide(self, x: Array) -> Array:
+        return x.astype(self.wide_dtype, copy=False)
+
+    def narrow(self, x: Array) -> Array:
+        return x.astype(self.dtype, copy=False)
+
+    def chunks(self, rows: int, width: int, nbytes: int = CACHE_BYTES) -> Iterator[slice]:
+        """Runs of rows that stay in a CPU's cache from one pass to the next. A GPU takes all at once."""
+        step = max(1, nbytes // max(1, width * self.wide_dtype.itemsize) if self.xp is np else rows)
+        return (slice(start, start + step) for start in range(0, rows, step))
+
+    # Products.
+
+    def product(self, a: Array, b: Array) -> Array:
+        """a @ b, wide, for matrices or equal stacks of them."""
+        return self.wide(a) @ self.wide(b)
+
+    def matmul(self, a: Array, b: Array, *, split: Group | None = None, length: int | None = None) -> Array:
+        """[..., k] @ [k, n].
+
+        With `split`, that group shares out an inner dimension of `length`. The result is then a partial
+        sum: add it over the group, and pass the total to `finish`.
+        """
+        result = self.product(rows_of(a), b).reshape(*a.shape[:-1], b.shape[-1])
+        return result if split else self.narrow(result)
+
+    def collapse(self, total: Array) -> Array:
+        """The wide value of partial sums that have been added over their group."""
+        return total
+
+    def finish(self, total: Array) -> Array:
+        return self.narrow(self.collapse(total))
+
+    # Sums over the last axis, which is kept with length 1.
+
+    def sum(self, x: Array) -> Array:
+        return (rows_of(x) @ self.xp.ones(x.shape[-1], x.dtype)).reshape(*x.shape[:-1], 1)
+
+    def dot(self, a: Array, b: Array) -> Array:
+        return np.vecdot(a, b)[..., None] if self.xp is np else self.sum(a * b)
+
+    def partial_sum(self, x: Array, length: int) -> Array:
+        """This rank's part of a sum of `length` values between 0 and 1. See `collapse`."""
+        return self.sum(x)
+
+    def partial_squares(self, arrays: Sequence[Array], split: Group, length: int) -> Array:
+        """This rank's part of the sum of squares of `length` values, as float64 [1]. See `collapse`."""
+        total = self.xp.zeros(1, np.float64)
+        for flat in arrays:
+            for part in self.chunks(flat.size, 1):
+                wide = self.wide(flat[part])
+                total += self.xp.dot(wide, wide)
+        return total
+
+    # Sums over the batch. They add to a gradient, which goes on to be summed over micro-batches and ranks.
+
+    def add_weight_grad(self, grad: Array, a: Array, b: Array, lengths: Sequence[int] | None = None) -> None:
+        """grad[m, n] += a^T b, for a [batch, seq, m] and b [batch, seq, n].
+
+        Or a and b are rows of sequences laid end to end, and `lengths` says how many each one has.
+        """
+        a, b = self.wide(rows_of(a)), self.wide(rows_of(b))
+        for part in self.chunks(len(grad), grad.shape[1], nbytes=2**23):  # never a second copy of a large gradient
+            self._accumulate(grad[part], a[:, part].T @ b)
+
+    def add_token_sum(self, grad: Array, x: Array, times: Array = None) -> None:
+        """grad[width] += the sum over tokens of x [..., width], or of x * times."""
+        x = self.wide(rows_of(x))
+        if times is None:
+            self._accumulate(grad, self.xp.ones(len(x), x.dtype) @ x)
+        else:
+            self._accumulate(grad, self.xp.einsum("ij,ij->j", x, self.wide(rows_of(times))))
+
+    def add_rows(self, grad: Array, ids: Array, x: Array) -> None:
+        """grad[ids[i]] += x[i] for each token i whose id is not -1. `ids` is on the host."""
+        xp, width = self.xp, grad.shape[1]
+        tokens = np.flatnonzero(ids >= 0)
+        if not tokens.size:
+            return
+        rows, slots = np.unique(ids.ravel()[tokens], return_inverse=True)
+        sums = xp.zeros((rows.size, width), self.wide_dtype)
+        cells = xp.asarray(slots)[:, None] * width + xp.arange(width)
+        xp.add.at(sums.reshape(-1), cells.reshape(-1), self.wide(rows_of(x)[xp.asarray(tokens)]).reshape(-1))
+        rows = xp.asarray(rows)
+        grad[rows] = (sums + self.wide(grad[rows])).astype(grad.dtype, copy=False)
+
+    def add_loss(self, total: Array, terms: Array, count: int) -> None:
+        """total, float64 [1], += the sum of `terms`. The whole batch has `count` that are not zero."""
+        total += terms.sum(dtype=np.float64)
+
+    def _accumulate(self, grad: Array, term: Array) -> None:
+        if grad.dtype == term.dtype:
+            grad += term
+        else:
+            grad[...] = term + self.wide(grad)
+
+    # Elementwise.
+
+    def exp(self, x: Array) -> Array:
+        """In place."""
+        return self.xp.exp(x, out=x)
+
+    def log(self, x: Array) -> Array:
+        return self.xp.log(x)

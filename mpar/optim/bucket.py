@@ -1,0 +1,80 @@
+"""A bucket's arrays. Parameters and their gradients are views of its two flat buffers."""
+
+import math
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from mpar.arrays import Array, DType, assign, to_host
+from mpar.layout.blocks import Shard
+from mpar.layout.buckets import BucketLayout
+from mpar.nn import Parameter
+from mpar.ops import Ops
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+class Bucket:
+    """`ops` computes the model and `update_ops` the update; they differ when the optimizer is offloaded."""
+
+    def __init__(
+        self,
+        layout: BucketLayout,
+        parameters: Mapping[str, Parameter],
+        at: Mapping[str, int],
+        tp: int,
+        ops: Ops,
+        update_ops: Ops,
+        grad_dtype: DType,
+    ) -> None:
+        self.layout, self.kind, self.at, self.tp = layout, layout.kind, at, tp
+        self.ops, self.update_ops, self.grad_dtype = ops, update_ops, grad_dtype
+        self.parameters = [parameters[spec.name] for spec in layout.specs]
+        self.owned = layout.owned(at["sharding"])
+        self.data = ops.xp.zeros(layout.size, ops.dtype)
+        self.grad: Array = None
+        for parameter, view in self._views(self.data):
+            parameter.data = view
+        # Optimizer state exists only for the owned stretch. That is all ZeRO-1 is.
+        self.state = {name: update_ops.xp.zeros(len(self.owned), ops.wide_dtype) for name in MOMENTS}
+        self.has_master = ops.dtype != ops.wide_dtype or update_ops.xp is not ops.xp
+        self.master = update_ops.xp.zeros(len(self.owned), ops.wide_dtype) if self.has_master else self.own(self.data)
+
+    def own(self, flat: Array) -> Array:
+        return flat[self.owned.start : self.owned.stop]
+
+    def allocate_grad(self) -> None:
+        if self.grad is None:
+            self.grad = self.ops.xp.zeros(self.layout.size, self.grad_dtype)
+            for parameter, view in self._views(self.grad):
+                parameter.grad = view
+
+    def clear_grad(self, release: bool) -> None:
+        if not release:
+            self.grad.fill(0)
+            return
+        self.grad = None
+        for parameter in self.parameters:
+            parameter.grad = None
+
+    def grad_for_update(self) -> Array:
+        return to_host(self.own(self.grad)) if self.update_ops.xp is np else self.own(self.grad)
+
+    def round_master(self) -> None:
+        """Make the owned weights the rounded master weights."""
+        if self.has_master:
+            assign(self.own(self.data), self.master.astype(self.data.dtype, copy=False))
+
+    def shards(self, what: str, prefix: str = "") -> list[Shard]:
+        """Views, by checkpoint name. "data" is all the weights; "weights", "master", "grad" and a moment are owned."""
+        if what == "data":
+            flat, stretch = self.data, range(self.layout.size)
+        elif what in ("weights", "grad"):
+            flat, stretch = self.own(self.data if what == "weights" else self.grad), self.owned
+        else:
+            flat, stretch = self.master if what == "master" else self.state[what], self.owned
+        return [block.shard(flat, prefix) for block in self.layout.blocks(self.tp, self.at["tp"], stretch)]
+
+    def _views(self, flat: Array) -> Iterator[tuple[Parameter, Array]]:
+        for parameter, offset in zip(self.parameters, self.layout.offsets, strict=False):
+            yield parameter, flat[offset : offset + math.prod(parameter.shape)].reshape(parameter.shape)

@@ -1,0 +1,60 @@
+"""From each rank's own gradients to those of the global batch, on the ranks that will use them."""
+
+from collections.abc import Iterator, Sequence
+
+from mpar.comm.axes import Axes
+from mpar.comm.monitor import Pending
+from mpar.nn import Layer
+from mpar.optim.bucket import Bucket
+
+
+class Reducer:
+    """With `overlap`, a bucket's reduction starts when its last gradient is ready, and backward goes on."""
+
+    def __init__(self, buckets: Sequence[Bucket], layers: Sequence[Layer], axes: Axes, overlap: bool) -> None:
+        self.buckets, self.axes, self.overlap = buckets, axes, overlap
+        home = {parameter: bucket for bucket in buckets for parameter in bucket.parameters}
+        self._buckets_of = {layer: list(dict.fromkeys(home[p] for p in layer.parameters())) for layer in layers}
+        self._layers_of = {bucket: {x for x in layers if bucket in self._buckets_of[x]} for bucket in buckets}
+        self._final: set[Layer] = set()
+        self._started: dict[Bucket, tuple[Pending | None, Iterator[Pending]]] = {}
+
+    def _reduction(self, bucket: Bucket) -> Iterator[Pending]:
+        """The calls for one bucket, each to be awaited before the next. All are sums: the loss holds the mean."""
+        axes, kind, owner = self.axes, bucket.kind, bucket.layout.owner
+        if kind.tied:  # first: after the sharded reduction, the two stages would hold different stretches
+            yield axes.tie.start_all_reduce(bucket.grad, why="sum the tied weight's gradients")
+        if kind.partial_over_tp:
+            yield axes.tp.start_all_reduce(bucket.grad, why="sum gradients over the sequence's shares")
+        if owner is None:
+            yield axes.sharding.start_reduce_scatter(bucket.grad, why="sum gradients onto their owners")
+        else:
+            yield axes.sharding.start_reduce(bucket.grad, owner, why="sum gradients onto their owners")
+        if bucket.owned and not kind.expert:  # an expert's tokens all came to it, so it has no dp replica
+            yield axes.dp.start_all_reduce(bucket.own(bucket.grad), why="sum gradients over the replicas")
+
+    def _start(self, bucket: Bucket) -> None:
+        calls = (pending for pending in self._reduction(bucket) if pending.call)  # a group of one makes none
+        self._started[bucket] = (next(calls, None), calls)
+
+    def prepare(self, layer: Layer) -> None:
+        for bucket in self._buckets_of[layer]:
+            bucket.allocate_grad()
+
+    def finished(self, layer: Layer) -> None:
+        self._final.add(layer)
+        for bucket in self._buckets_of[layer]:
+            # A tied bucket waits for the schedule's end, as the other stage still needs this one's messages.
+            if self.overlap and not bucket.kind.tied and self._layers_of[bucket] <= self._final:
+                self._start(bucket)
+
+    def finish(self) -> None:
+        for bucket in self.buckets:
+            if bucket not in self._started:
+                self._start(bucket)
+            first, rest = self._started.pop(bucket)
+            if first:
+                first.wait()
+            for pending in rest:
+                pending.wait()
+        self._final.clear()

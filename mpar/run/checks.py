@@ -1,0 +1,70 @@
+"""The part of `--check` that looks at numbers: where a NaN first appears, and replicas that have drifted."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from mpar.arrays import Array, module_of, to_host
+from mpar.checkpoint.index import checksum
+from mpar.comm.record import Call, Watcher
+from mpar.comm.values import all_gather_json, together
+from mpar.errors import MparError, some
+from mpar.nn import MicroBatch
+from mpar.trainer import Observer, Trainer
+
+
+def _is_finite(x: Array) -> bool:
+    return bool(module_of(x).isfinite(x).all())
+
+
+class NumberChecker(Watcher, Observer):
+    def __init__(self, trainer: Trainer) -> None:
+        self.trainer, self.tp = trainer, trainer.axes.tp
+        self.overflow_is_routine = trainer.progress.loss_scale is not None
+        self._handed_over = False  # this rank has put a bad value into a sum since the last activation
+
+    def run_started(self, trainer: Trainer) -> None:
+        trainer.world.monitor.watchers.append(self)
+
+    def call_started(self, call: Call) -> None:
+        if call.group is self.tp and call.op in ("all_reduce", "reduce_scatter") and "float" in call.dtype:
+            self._handed_over |= not _is_finite(call.payload[0])
+
+    def see(self, batch: MicroBatch, name: str, array: Array) -> None:
+        handed_over, self._handed_over = self._handed_over, False
+        if self.overflow_is_routine and name.startswith("dact/"):
+            return
+        # After an all-reduce every tp rank has the NaN. Those that put one in are where it came from.
+        mine = np.array([[handed_over, not _is_finite(array)]], np.int32)
+        put_in, have = self.tp.host.all_gather(mine, why="look for NaNs").T
+        if have.any():
+            ranks = [self.tp.ranks[position] for position in np.flatnonzero(put_in if put_in.any() else have)]
+            kind, _, module = name.partition("/")
+            raise MparError(
+                f"the first NaN or infinity is in the {'output' if kind == 'act' else 'gradient of the output'} of "
+                f"{module}, produced on rank {some(ranks)}, at step {batch.step}, rows {batch.rows[0]}-{batch.rows[-1]}"
+            )
+
+    def gradients_ready(self, trainer: Trainer, batches: Sequence[MicroBatch]) -> None:
+        with together(trainer.world.host, "look for NaNs"):
+            for shard in reversed(trainer.optimizer.shards("grad")):
+                if not self.overflow_is_routine and not _is_finite(shard.data):
+                    raise MparError(
+                        f"the first NaN or infinity is in the gradient of {shard.name}, at step {batches[0].step}"
+                    )
+
+    def step_finished(self, trainer: Trainer, metrics: dict[str, Any]) -> None:
+        mine = {f"{s.name} {s.offset}": checksum(to_host(s.data)) for s in trainer.optimizer.shards("data")}
+        copies: dict[str, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
+        for rank, theirs in enumerate(all_gather_json(trainer.world.host, mine, why="compare the replicas")):
+            for block, value in theirs.items():
+                copies[block][value].append(rank)
+        for block, versions in copies.items():
+            if len(versions) > 1:
+                camps = " against ".join(f"rank {some(ranks, 8)}" for ranks in sorted(versions.values(), key=len))
+                name = block.partition(" ")[0]
+                raise MparError(
+                    f"replicas of {name} have drifted apart by step {metrics['step']}: {camps}", everywhere=True
+                )

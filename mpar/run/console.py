@@ -1,0 +1,149 @@
+"""What a person sees: the layout, progress, and a closing summary."""
+
+import os
+import sys
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from mpar.files.progress import size_text
+from mpar.job import Job
+from mpar.layout.mesh import replica_index
+from mpar.run.setup import Run
+from mpar.trainer import Observer, Trainer
+
+LAUNCHER_NAMES = ("mpirun", "mpiexec", "prterun", "orterun", "srun")
+LINE_SECONDS = 30.0  # plain lines come at least this often
+MESH_ROWS = 16
+
+
+def on_terminal() -> bool:
+    """Is a person watching? A launcher pipes its ranks' output, so on Linux this asks about the launcher's."""
+    pid = os.getppid()
+    try:
+        for _ in range(4):
+            if Path(f"/proc/{pid}/comm").read_text().startswith(LAUNCHER_NAMES):
+                return os.readlink(f"/proc/{pid}/fd/1").startswith(("/dev/pts/", "/dev/tty"))
+            if not Path(f"/proc/{pid}/comm").read_text().startswith(("hydra", "prted", "orted")):
+                break
+            pid = int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1])
+    except OSError:
+        pass
+    return sys.stdout.isatty()
+
+
+def count_text(count: float) -> str:
+    return size_text(count).replace(" ", "").removesuffix("B").replace("G", "B")
+
+
+def job_lines(job: Job) -> dict[str, str]:
+    model, options = job.model, job.options
+    experts = f", {model.experts} experts" * bool(model.experts)
+    details = [f"ZeRO-1 {job.layout()['zero']}"] * (job.degrees.sharding > 1) + [str(options.schedule)] * (
+        job.degrees.pp > 1
+    )
+    return {
+        "model": f"{options.model}: {model.family}, {model.layers} layers, hidden {model.hidden}{experts}, "
+        f"{count_text(job.size)} parameters, {'exact ' * options.exact}{job.dtype.name}",
+        "batch": f"{job.global_batch} samples of {job.seq_len} tokens = {job.degrees.replicas} replicas "
+        f"x {job.micro_batches} micro-batches x {job.micro_batch}",
+        "layout": ", ".join([str(job.degrees), *details]),
+    }
+
+
+def mesh_lines(job: Job) -> list[str]:
+    """A row for each data replica and a column for each stage. A cell is a tp group."""
+
+    def span(values: range | tuple[int, ...]) -> str:
+        regular = len(values) > 2 and tuple(values) == tuple(range(values[0], values[-1] + 1))
+        return f"{values[0]}-{values[-1]}" if regular else ",".join(map(str, values))
+
+    mesh, stages = job.mesh, range(job.degrees.pp)
+    rows = {-1: ["", *(f"layers {','.join(span(b) for b in job.parts_of(stage).values())}" for stage in stages)]}
+    for rank in mesh.ranks:
+        at = mesh.coords(rank)
+        if at["tp"] == 0 and (replica := replica_index(mesh, rank)) < MESH_ROWS:
+            row = rows.setdefault(replica, [f"dp {at['dp']} shard {at['sharding']}", *[""] * len(stages)])
+            row[1 + at["pp"]] = f"rank{'s' * (job.degrees.tp > 1)} {span(mesh.group(rank, 'tp'))}"
+    widths = [max(map(len, column)) for column in zip(*rows.values(), strict=True)]
+    lines = ["   ".join(map(str.ljust, rows[number], widths)).rstrip() for number in sorted(rows)]
+    return lines + [f"and {job.degrees.replicas - MESH_ROWS} more replicas"] * (job.degrees.replicas > MESH_ROWS)
+
+
+def timer_line(timers: Mapping[str, float]) -> str:
+    return "ms: " + " | ".join(f"{name} {seconds * 1000:.1f}" for name, seconds in timers.items())
+
+
+class Console(Observer):
+    """For rank 0."""
+
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        self._bar: Any = None
+        self._last_line = self._first_step = 0.0
+
+    def run_started(self, trainer: Trainer) -> None:
+        job, world, lines = trainer.job, trainer.world, job_lines(trainer.job)
+        layout = lines.pop("layout") + " (picked by mpar)" * (self.run.picked_layout and world.size > 1)
+        lines["data"] = f"{job.options.data}: {len(trainer.data):,} samples"
+        lines["device"] = world.device.description
+        if self.run.resume:
+            lines["resume"] = f"{self.run.resume.folder}, " + (
+                f"after step {trainer.progress.step}" if trainer.progress.step else "weights only"
+            )
+        lines["layout"] = f"{layout}; connected in {trainer.connect_seconds * 1000:.0f} ms"
+        text = [f"{label:8}{line}" for label, line in lines.items()]
+        text += [" " * 8 + line for line in mesh_lines(job)] * (world.size > 1)
+        print("\n".join(text + [f"note    {notice}" for notice in self.run.notices]), flush=True)
+        self._first_step, self._last_line = trainer.progress.step + 1, time.monotonic()
+        if on_terminal():
+            from tqdm import tqdm
+
+            form = "step {n_fmt}/{total_fmt} {bar:20} {desc}  {remaining} left"
+            self._bar = tqdm(
+                total=job.options.max_steps, initial=trainer.progress.step, file=sys.stdout, bar_format=form, ncols=100
+            )
+
+    def step_finished(self, trainer: Trainer, metrics: dict[str, Any]) -> None:
+        step, options = metrics["step"], trainer.job.options
+        norm = "overflow, step skipped" if metrics["grad_norm"] is None else f"norm {metrics['grad_norm']:.3f}"
+        state = f"loss {metrics['loss']:.4f}  {norm}  lr {metrics['learning_rate']:.2e}  {metrics['tokens_per_second']:,.0f} tokens/s"
+        due = step % (options.logging_steps or max(options.max_steps // 10, 1)) == 0 or step in (
+            self._first_step,
+            trainer.last_step,
+        )
+        due |= not options.logging_steps and time.monotonic() > self._last_line + LINE_SECONDS
+        counter, lines = f"step {step:{len(str(options.max_steps))}}/{options.max_steps}", []
+        if self._bar is not None:
+            self._bar.set_description_str(state, refresh=False)
+            self._bar.update()
+        elif due:
+            lines.append(f"{counter}  {state}")
+        if "eval_loss" in metrics:
+            lines.append(f"{counter}  evaluation loss {metrics['eval_loss']:.4f}")
+        if due and "timers" in metrics:
+            lines.append(f"{counter}  {timer_line(metrics['timers'])}")
+        for line in lines:
+            (print if self._bar is None else self._bar.write)(line)
+            self._last_line = time.monotonic()
+        sys.stdout.flush()
+
+    def run_finished(self, trainer: Trainer) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+
+def summary_lines(summary: Mapping[str, Any], output_dir: Path) -> list[str]:
+    state = "done" if summary["finished"] else "stopped"
+    lines = {
+        state: f"step {summary['step']} in {summary['seconds']:.1f} s, loss {summary['first_loss']:.4f} -> {summary['loss']:.4f}",
+        "speed": f"{summary['tokens_per_second']:,.0f} tokens/s, {summary['samples_per_second']:,.1f} samples/s, "
+        f"{summary['flops_per_second'] / 1e9:,.1f} GFLOP/s; peak memory of a rank {size_text(summary['peak_memory_bytes'])}",
+        "output": str(output_dir) + (f", with {Path(summary['checkpoint']).name}" if summary["checkpoint"] else ""),
+    }
+    if summary.get("timers"):
+        lines["timers"] = f"mean {timer_line(summary['timers'])}"
+    if summary.get("digest"):
+        lines["digest"] = summary["digest"]
+    return [f"{label:8}{line}" for label, line in lines.items()]

@@ -1,0 +1,115 @@
+"""Continuing from a checkpoint: the options it supplies, what has changed since, and its state."""
+
+import secrets
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from mpar.checkpoint import store
+from mpar.checkpoint.index import METADATA, Index, no_checkpoint
+from mpar.checkpoint.training import load_state
+from mpar.comm.group import Group
+from mpar.config import RESUMED_TOPICS
+from mpar.errors import UsageError, some
+from mpar.flags import FIELDS, typed
+from mpar.job import Job
+from mpar.layout.params import tensor_shapes
+from mpar.models.config import ModelConfig
+from mpar.models.families import declarations, read_config
+from mpar.optim.bucket import MOMENTS
+from mpar.optim.schedule import LossScale
+from mpar.trainer import Trainer
+
+
+def new_run_id() -> str:
+    return secrets.token_hex(8)
+
+
+def run_record(trainer: Trainer, run_id: str, paths: Mapping[str, str]) -> dict[str, Any]:
+    """What a checkpoint keeps beside the tensors. `paths` has the options that name files, made absolute."""
+    job, progress = trainer.job, trainer.progress
+    return {
+        "run_id": run_id,
+        "step": progress.step,
+        "samples": progress.samples,
+        "adam_updates": trainer.optimizer.updates,
+        "loss_scale": progress.loss_scale and asdict(progress.loss_scale),
+        "options": asdict(job.options) | dict(paths),
+        "layout": job.layout(),
+        "model_config": job.model.raw,
+        "data_fingerprint": trainer.data.fingerprint,
+    }
+
+
+def saved_model(index: Index, folder: Path) -> ModelConfig:
+    if "model_config" not in index.run:
+        raise UsageError(f"{folder} holds a state dict, not a training run")
+    return read_config(index.run["model_config"], str(folder / METADATA))
+
+
+@dataclass
+class Resume:
+    folder: Path
+    index: Index
+
+    @staticmethod
+    def find(group: Group, given: Mapping[str, Any]) -> "Resume | None":
+        path = given.get("resume_from_checkpoint")
+        if path is None:
+            return None
+        if not path and "output_dir" not in given:
+            raise UsageError("--resume needs a path, or an --output_dir to look in", everywhere=True)
+        folder = store.locate(group, Path(path or given["output_dir"]).expanduser())
+        if path and folder is None:
+            raise UsageError(no_checkpoint(Path(path)), everywhere=True)
+        return Resume(folder, store.open_index(group, folder)) if folder else None
+
+    @property
+    def saved(self) -> dict[str, Any]:
+        saved_model(self.index, self.folder)
+        options = self.index.run["options"]
+        return typed({name: options.get(name) for name in FIELDS}, f"{self.folder / METADATA}: ")
+
+    def options(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """`given`, with the omitted model, data and optimizer options taken from the checkpoint."""
+        taken = {name: value for name, value in self.saved.items() if FIELDS[name].metadata["topic"] in RESUMED_TOPICS}
+        if given.get("exact"):
+            del taken["dtype"]
+        elif given.get("dtype", "float64") != "float64":
+            del taken["exact"]
+        if "tokenizer" not in given and (self.folder / "tokenizer.json").exists():
+            taken["tokenizer"] = str(self.folder / "tokenizer.json")
+        options = taken | dict(given)
+        if "global_batch_size" not in given and "per_device_train_batch_size" in given:
+            options.pop("gradient_accumulation_steps", None)  # derived anew, to keep the global batch
+        return options
+
+    def check_model(self, model: ModelConfig) -> list[str]:
+        saved = saved_model(self.index, self.folder)
+        fields = [key for key in vars(saved) if key not in ("raw", "unknown") and vars(saved)[key] != vars(model)[key]]
+        changes = some(f"{key} {vars(saved)[key]} -> {vars(model)[key]}" for key in fields)
+        if tensor_shapes(declarations(saved)) != tensor_shapes(declarations(model)):
+            raise UsageError(f"--model is not the model in {self.folder}: {changes}. Leave it out to take that one")
+        return [f"the model has changed since the checkpoint: {changes}"] if fields else []
+
+    def changes(self, job: Job, fingerprint: str) -> list[str]:
+        now, notices = asdict(job.options), []
+        if fingerprint != self.index.run["data_fingerprint"]:
+            notices.append("the data has changed since the checkpoint; its place in the sample order is kept")
+        compared = [name for name in self.saved if name not in ("model", "data", "tokenizer", "eval_data")]
+        changed = [n for n in compared if FIELDS[n].metadata["topic"] in RESUMED_TOPICS and now[n] != self.saved[n]]
+        if changed:
+            words = ", ".join(f"{name} {self.saved[name]} -> {now[name]}" for name in changed)
+            notices.append(f"options have changed since the checkpoint: {words}")
+        return notices
+
+    def restore(self, trainer: Trainer) -> None:
+        run, weights_only = self.index.run, trainer.job.options.ignore_load_lr_and_optim
+        load_state(trainer.optimizer, self.folder, self.index, moments=() if weights_only else MOMENTS)
+        if weights_only:
+            return
+        trainer.progress.step, trainer.progress.samples = run["step"], run["samples"]
+        trainer.optimizer.updates = run["adam_updates"]
+        if trainer.progress.loss_scale and run["loss_scale"]:
+            trainer.progress.loss_scale = LossScale(**run["loss_scale"])

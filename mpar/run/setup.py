@@ -1,0 +1,99 @@
+"""From the options a user gave to a trainer that is ready for its first step.
+
+Whatever can be wrong with the input is found here, by all ranks together, before anything is written.
+"""
+
+import contextlib
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from mpar import fit
+from mpar.comm.values import broadcast_json, together
+from mpar.comm.world import World
+from mpar.config import Options
+from mpar.data.sources import BUILT_IN, open_dataset
+from mpar.data.tokenizer import BYTES, Tokenizer, find_tokenizer
+from mpar.errors import UsageError
+from mpar.flags import Given
+from mpar.job import Job, make_job
+from mpar.models.source import ModelSource, RandomWeights, StoredWeights, find_model
+from mpar.run.memory import check_memory
+from mpar.run.resume import Resume, new_run_id, saved_model
+from mpar.trainer import Trainer
+
+
+@dataclass
+class Run:
+    trainer: Trainer
+    tokenizer: Tokenizer
+    resume: Resume | None
+    run_id: str
+    picked_layout: bool
+    notices: list[str]
+
+    def absolute_paths(self) -> dict[str, str]:
+        """For a resume from another working directory."""
+        options = self.trainer.job.options
+        names = {"data": options.data, "eval_data": options.eval_data}
+        paths = {
+            key: str(Path(name).expanduser().absolute()) for key, name in names.items() if name and name not in BUILT_IN
+        }
+        return paths | {"tokenizer": str(self.tokenizer.path.absolute()) if self.tokenizer.path else BYTES}
+
+
+def set_up(world: World, given: Given) -> Run:
+    everyone, notices = world.host, list(given.notices)
+    resume = Resume.find(everyone, given.values)
+    with together(everyone, "read the options"):
+        options = Options(**(resume.options(given.values) if resume else given.values))
+    world.configure(device=options.device, comm=options.comm, hang_timeout=options.hang_timeout, check=options.check)
+    if options.offload_optimizer and not world.device.is_gpu:
+        notices.append("--offload_optimizer has no effect on the CPU")
+
+    # A node's first rank goes ahead, so that a hub model is downloaded once and the others find it cached.
+    for my_turn in (world.local_rank == 0, world.local_rank > 0):
+        with together(everyone, "find the model"):
+            if my_turn:
+                source = _model(options, resume, notices)
+                tokenizer = find_tokenizer(options.tokenizer, source.folder)
+    with together(everyone, "check the job and its data"):
+        job = _job(options, source, world.size, resume)
+        stored = StoredWeights(source.folder, job.model) if source.folder and not resume else None
+        data = open_dataset(options.data, tokenizer, job.model.vocab, job.seq_len)
+        eval_data = None
+        if options.eval_data:
+            eval_data = open_dataset(options.eval_data, tokenizer, job.model.vocab, job.seq_len, for_eval=True)
+    first = broadcast_json(everyone, [new_run_id(), data.fingerprint], 0, why="name the run and compare the data")
+    with together(everyone, "compare the data"):
+        if data.fingerprint != first[1]:
+            raise UsageError(f"{options.data} is not the same data here as on rank 0")
+    check_memory(world, job)
+
+    trainer = Trainer(world, job, data, eval_data)
+    if resume:
+        resume.restore(trainer)
+        notices += resume.changes(job, data.fingerprint) if trainer.progress.step else []
+    else:
+        trainer.load_weights(stored or RandomWeights(job.specs, options.seed))
+    run_id = resume.index.run["run_id"] if resume and trainer.progress.step else first[0]
+    return Run(trainer, tokenizer, resume, run_id, not fit.layout_is_given(options), [*job.notices, *notices])
+
+
+def _model(options: Options, resume: Resume | None, notices: list[str]) -> ModelSource:
+    if not resume:
+        return find_model(options.model)
+    if options.model == resume.saved["model"] and not Path(options.model).exists():
+        return ModelSource(saved_model(resume.index, resume.folder))  # its files are no longer needed
+    config = find_model(options.model, weights=False).config
+    notices += resume.check_model(config)
+    return ModelSource(config)
+
+
+def _job(options: Options, source: ModelSource, ranks: int, resume: Resume | None) -> Job:
+    if resume and not options.per_device_train_batch_size and not options.gradient_accumulation_steps:
+        with contextlib.suppress(UsageError):  # the micro-batch of before, if it still fits
+            micro_batch = resume.saved["per_device_train_batch_size"]
+            job = make_job(replace(options, per_device_train_batch_size=micro_batch), source.config, ranks)
+            if job.degrees == fit.fit_degrees(options, source.config, ranks):
+                return job
+    return make_job(options, source.config, ranks, pretrained=source.folder is not None)

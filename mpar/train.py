@@ -1,0 +1,72 @@
+"""Train a transformer on the ranks that an MPI launcher started, or alone as one rank.
+
+mpirun -n 8 python -m mpar.train
+mpirun -n 4 python -m mpar.train --model openai-community/gpt2 --tp 2 --pp 2 --data book.txt
+"""
+
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from mpar import launch
+from mpar.cli import Parser, run_command, wants_help
+
+if TYPE_CHECKING:  # NumPy may load only after `launch.join` has shared out the cores, hence the late imports
+    from mpar.comm.world import World
+    from mpar.flags import Given
+    from mpar.trainer import Observer
+
+
+def read_flags(argv: Sequence[str] | None) -> "Given":
+    from mpar.flags import add_options, given_options
+
+    parser = Parser("mpar train", __doc__)
+    add_options(parser)
+    return given_options(parser.parse(argv))
+
+
+def train(world: "World", given: "Given", extra: Sequence["Observer"] = ()) -> None:
+    from mpar.comm.values import together
+    from mpar.run.checks import NumberChecker
+    from mpar.run.console import Console
+    from mpar.run.records import Records, TensorBoard
+    from mpar.run.saver import Saver, claim_output_dir
+    from mpar.run.setup import set_up
+    from mpar.run.timers import Timers
+
+    run = set_up(world, given)
+    trainer, options, observers = run.trainer, run.trainer.job.options, run.trainer.observers
+    if trainer.progress.step >= trainer.last_step:
+        world.say(
+            f"nothing to do: the checkpoint is at step {trainer.progress.step}, and the run ends at {trainer.last_step}"
+        )
+        return
+    timers = None
+    with together(world.host, "attach the observers"):
+        if trainer.job.features.timers or options.enable_optimizer_timer:
+            timers = Timers(world.device, trainer.job.features.timers, options.enable_optimizer_timer)
+            observers.append(timers)
+        if options.check:
+            observers.append(NumberChecker(trainer))
+        if options.logging_dir and world.rank == 0:
+            observers.append(TensorBoard(options.logging_dir))
+    saver = Saver(run, claim_output_dir(run))
+    # A step's line is written before its checkpoint, so that a resumed run never lacks one.
+    observers += [*extra, *[Console(run)] * (world.rank == 0), Records(saver, timers), saver]
+    trainer.train()
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    if wants_help(argv):
+        read_flags(["--help"])
+    with launch.join() as world:
+        from mpar.comm.values import together
+
+        with together(world.host, "read the flags"):
+            given = read_flags(argv)
+        train(world, given)
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(run_command(main))
