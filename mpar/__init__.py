@@ -1,3 +1,36 @@
-"""mpar: the reference implementation of hybrid-parallel transformer training."""
+"""mpar: the reference implementation of hybrid-parallel transformer training.
+
+Importing it starts no MPI, touches no GPU and loads no NumPy: the names below are imported on first use.
+docs/api.md describes them.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from mpar.comm.group import Group as Group
+    from mpar.comm.world import World as World
+    from mpar.errors import MparError as MparError
+    from mpar.errors import UsageError as UsageError
+    from mpar.launch import connect as connect
+    from mpar.layout.blocks import Shard as Shard
+    from mpar.layout.mesh import Mesh as Mesh
+
+_HOMES = {
+    "Group": "comm.group",
+    "Mesh": "layout.mesh",
+    "MparError": "errors",
+    "Shard": "layout.blocks",
+    "UsageError": "errors",
+    "World": "comm.world",
+    "connect": "launch",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'mpar' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"mpar.{_HOMES[name]}"), name)

@@ -72,7 +72,7 @@ class Options:
     eval_steps: int | None = _option("data", None, "evaluate every N steps, and always after the last", least=1)
     max_eval_samples: int | None = _option("data", None, "evaluate on only the first N samples", least=1)
 
-    max_steps: int = _option("optimizer", 100, "steps in the whole run", least=1)
+    max_steps: int = _option("optimizer", 60, "steps in the whole run", least=1)
     learning_rate: float | None = _option(
         "optimizer", None, "the peak rate (default: 1e-3 from random weights, 5e-5 from loaded ones)", least=0
     )

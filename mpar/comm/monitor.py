@@ -12,7 +12,7 @@ from mpar.comm.record import EVERY_MEMBER, Call, Span, Watcher, calling_line
 from mpar.comm.transport import Request
 
 RUN_AHEAD = 256  # calls queued on a GPU before the host waits, with a deadline, for the oldest
-SPIN_SECONDS = 100  # poll flat out for this long, then sleep between polls
+LONGEST_NAP = 1e-3  # seconds between polls
 ALARM_SECONDS = 0.05
 
 
@@ -79,10 +79,12 @@ class Monitor:
         next_alarm = ALARM_SECONDS
         while not done():
             waited = time.monotonic() - began
-            if waited < SPIN_SECONDS or not self.crowded:
+            if not self.crowded:
                 os.sched_yield()
-            else:
-                time.sleep(1e-4)
+            elif done():  # MPI moves a collective one round for each poll
+                return
+            else:  # yielding is not enough: Linux shares a core evenly between the ranks' sessions
+                time.sleep(min(waited / 4, LONGEST_NAP))
             if waited > next_alarm and self.alarm:
                 next_alarm = waited + ALARM_SECONDS
                 self.alarm.check(call, waited)

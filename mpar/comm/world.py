@@ -2,7 +2,7 @@
 
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
@@ -32,7 +32,7 @@ class World:
         self.device = Device()
         self._comm = comm
         self._groups: dict[tuple[str, tuple[int, ...]], Group] = {}
-        self._nccl: list[Any] = []  # communicators, in the order made
+        self._destructors: list[Callable[[], None]] = []  # of communicators, in the order made
         self._stream: Any = None
         self._lifeline: Lifeline | None = None
         if self.size > 1:
@@ -69,6 +69,7 @@ class World:
         from mpar.comm.mpi import MpiTransport
 
         comm = self._comm.Create_group(self._comm.group.Incl(ranks))
+        self._destructors.append(comm.Free)
         return Group(name, ranks, comm.rank, self.monitor, MpiTransport(comm))
 
     def _device_group(self, host: Group) -> Group:
@@ -82,7 +83,7 @@ class World:
         self._stream = self._stream or self.device.xp.cuda.Stream(non_blocking=True)
         host.barrier(why="meet before NCCL starts, which has no deadline")
         nccl = NcclTransport(host.transport.comm, self._stream)
-        self._nccl.append(nccl.comm)
+        self._destructors.append(nccl.comm.destroy)
         if self._lifeline:
             self._lifeline.before_abort.append(nccl.comm.abort)
         return Group(host.name, host.ranks, host.rank, self.monitor, nccl, host)
@@ -94,8 +95,8 @@ class World:
 
     def close(self) -> None:
         self.host.barrier(why="end the job")
-        while self._nccl:  # destroying is collective, so all ranks do it in one order
-            self._nccl.pop(0).destroy()
+        while self._destructors:  # destroying is collective, so all ranks do it in one order
+            self._destructors.pop(0)()
 
     def __enter__(self) -> "World":
         return self

@@ -108,7 +108,8 @@ class Console(Observer):
     def step_finished(self, trainer: Trainer, metrics: dict[str, Any]) -> None:
         step, options = metrics["step"], trainer.job.options
         norm = "overflow, step skipped" if metrics["grad_norm"] is None else f"norm {metrics['grad_norm']:.3f}"
-        state = f"loss {metrics['loss']:.4f}  {norm}  lr {metrics['learning_rate']:.2e}  {metrics['tokens_per_second']:,.0f} tokens/s"
+        state = f"loss {metrics['loss']:.4f}  {norm}  lr {metrics['learning_rate']:.2e}"
+        state += f"  {metrics['tokens_per_second']:,.0f} tokens/s"
         due = step % (options.logging_steps or max(options.max_steps // 10, 1)) == 0 or step in (
             self._first_step,
             trainer.last_step,
@@ -136,10 +137,12 @@ class Console(Observer):
 
 def summary_lines(summary: Mapping[str, Any], output_dir: Path) -> list[str]:
     state = "done" if summary["finished"] else "stopped"
+    losses = f"loss {summary['first_loss']:.4f} -> {summary['loss']:.4f}"
     lines = {
-        state: f"step {summary['step']} in {summary['seconds']:.1f} s, loss {summary['first_loss']:.4f} -> {summary['loss']:.4f}",
+        state: f"step {summary['step']} in {summary['seconds']:.1f} s, {losses}",
         "speed": f"{summary['tokens_per_second']:,.0f} tokens/s, {summary['samples_per_second']:,.1f} samples/s, "
-        f"{summary['flops_per_second'] / 1e9:,.1f} GFLOP/s; peak memory of a rank {size_text(summary['peak_memory_bytes'])}",
+        f"{summary['flops_per_second'] / 1e9:,.1f} GFLOP/s",
+        "memory": f"{size_text(summary['peak_memory_bytes'])} at the peak, on the fullest rank",
         "output": str(output_dir) + (f", with {Path(summary['checkpoint']).name}" if summary["checkpoint"] else ""),
     }
     if summary.get("timers"):

@@ -1,0 +1,45 @@
+# `make run` and `make test` work on a machine with only Python and make: they set up .venv first.
+PYTHON ?= python3
+VENV ?= .venv
+RANKS ?= 8
+ARGS ?=
+
+# The machine's own MPI if it has one, else the mpich wheel; and CuPy with NCCL if it has a GPU.
+CUDA_MAJOR := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: \([0-9]*\).*/\1/p')
+CUDA_EXTRA := $(if $(CUDA_MAJOR),$(if $(filter 12,$(CUDA_MAJOR)),cuda12,cuda13))
+comma := ,
+EXTRAS := hub$(if $(shell command -v mpirun),,$(comma)mpich)$(if $(CUDA_EXTRA),$(comma)$(CUDA_EXTRA))
+
+BIN := $(abspath $(VENV))/bin
+RUN := PATH="$(BIN):$$PATH"
+
+# Open MPI must be told that it may run more ranks than cores, or as root. MPICH ignores these.
+export OMPI_MCA_rmaps_base_oversubscribe := 1
+export PRTE_MCA_rmaps_default_mapping_policy := :oversubscribe
+export OMPI_ALLOW_RUN_AS_ROOT := 1
+export OMPI_ALLOW_RUN_AS_ROOT_CONFIRM := 1
+
+.PHONY: run test lint clean
+
+run: $(VENV)/.run
+	$(RUN) mpirun -n $(RANKS) "$(BIN)/python" -m mpar.train $(ARGS)
+
+test: $(VENV)/.dev
+	$(RUN) python -m pytest $(ARGS)
+
+lint: $(VENV)/.dev
+	$(RUN) ruff check .
+	$(RUN) ruff format --check .
+	$(RUN) mypy
+
+clean:
+	rm -rf "$(VENV)" build *.egg-info
+
+$(VENV)/.run: setup.cfg
+	$(PYTHON) -m venv "$(VENV)"
+	"$(BIN)/python" -m pip install --quiet -e ".[$(EXTRAS)]"
+	touch "$@"
+
+$(VENV)/.dev: $(VENV)/.run
+	"$(BIN)/python" -m pip install --quiet -e ".[dev]"
+	touch "$@"

@@ -1,0 +1,35 @@
+"""`mpar <command>`, the same as `python -m mpar.<command>`."""
+
+import importlib
+import sys
+from collections.abc import Sequence
+
+from mpar import __version__
+from mpar.cli import run_command
+from mpar.errors import UsageError, either, nearest
+
+COMMANDS = {
+    "train": ("mpar.train", "train a model, alone or under mpirun"),
+}
+
+
+def _dispatch(argv: Sequence[str] | None) -> int:
+    name, *rest = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    if name in ("-h", "--help"):
+        print("usage: mpar COMMAND [--help]\n")
+        print("\n".join(f"  {command:12}{text}" for command, (_, text) in COMMANDS.items()))
+    elif name == "--version":
+        print(f"mpar {__version__}")
+    elif name in COMMANDS:
+        return int(importlib.import_module(COMMANDS[name][0]).main(rest))
+    else:
+        raise UsageError(f"the command is {either(COMMANDS)}, not {name}{nearest(name, COMMANDS)}")
+    return 0
+
+
+def main() -> int:
+    return run_command(_dispatch)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

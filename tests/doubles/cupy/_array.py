@@ -1,0 +1,174 @@
+import operator
+from types import SimpleNamespace
+
+import ml_dtypes
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+
+from cupy._device import allocate, state
+
+UFUNCS = ("add", "divide", "exp", "frexp", "isfinite", "log", "maximum", "multiply", "rint", "sqrt", "subtract")
+BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+
+
+def unwrap(value, write=False):
+    if isinstance(value, ndarray):
+        state.touch(*(byte_bounds(value._array) if state.in_use else (0, 0)), write)
+        return value._array
+    if isinstance(value, np.ndarray):
+        raise TypeError("Unsupported type <class 'numpy.ndarray'>")
+    if isinstance(value, list | tuple) and any(isinstance(item, ndarray | np.ndarray) for item in value):
+        return type(value)(unwrap(item) for item in value)
+    return value
+
+
+def wrap(value):
+    if isinstance(value, tuple):
+        return tuple(map(wrap, value))
+    return ndarray(allocate(np.asarray(value))) if isinstance(value, np.ndarray | np.generic) else value
+
+
+def call(function, arguments, given, keywords):
+    if unknown := set(given) - set(keywords):
+        raise TypeError(f"{function.__name__}() got an unexpected keyword argument {unknown.pop()!r}")
+    out = given.get("out")
+    result = function(*map(unwrap, arguments), **{key: unwrap(value, key == "out") for key, value in given.items()})
+    return wrap(result) if out is None else out
+
+
+class Ufunc:
+    def __init__(self, ufunc):
+        self.ufunc = ufunc
+
+    def __call__(self, *arguments, **given):
+        if any(isinstance(argument, list | tuple) for argument in arguments):
+            raise TypeError("Unsupported type <class 'list'>")
+        return call(self.ufunc, arguments, given, ("out", "dtype"))
+
+    def at(self, a, indices, b):
+        if a.dtype == BFLOAT16:
+            raise TypeError("cupy.add.at does not support bfloat16")
+        self.ufunc.at(unwrap(a, write=True), _index(a, indices), unwrap(b))
+
+
+def matmul(a, b, out=None):
+    if max(a.ndim, b.ndim) > 2 and BFLOAT16 in (a.dtype, b.dtype):
+        raise TypeError("data type 'E' not understood")
+    result = call(np.matmul, (a, b), {} if out is None else {"out": out}, ("out",))
+    return result.astype(BFLOAT16) if a.dtype == b.dtype == BFLOAT16 else result
+
+
+def _index(array, index, assigning=False):
+    """CuPy wraps an index that is out of range, and assigns through repeated ones in any order. Here both raise."""
+    items = tuple(
+        unwrap(item) if isinstance(item, ndarray) else item for item in (index if type(index) is tuple else (index,))
+    )
+    picks = [item for item in items if isinstance(item, np.ndarray) and item.dtype.kind in "iu"]
+    assert all((pick >= 0).all() for pick in picks), "a negative index array"
+    if assigning and picks:
+        cells = np.stack([pick.ravel() for pick in np.broadcast_arrays(*picks)], axis=1)
+        assert len(np.unique(cells, axis=0)) == len(cells), "assignment through repeated indices is undefined"
+    return items
+
+
+class ndarray:
+    __slots__ = ("_array",)
+    __array_ufunc__ = None
+    __hash__ = None
+
+    def __init__(self, array):
+        self._array = array
+
+    shape = property(lambda self: self._array.shape)
+    strides = property(lambda self: self._array.strides)
+    ndim = property(lambda self: self._array.ndim)
+    size = property(lambda self: self._array.size)
+    nbytes = property(lambda self: self._array.nbytes)
+    itemsize = property(lambda self: self._array.itemsize)
+    dtype = property(lambda self: self._array.dtype)
+    T = property(lambda self: ndarray(self._array.T))
+    data = property(lambda self: SimpleNamespace(ptr=self._array.ctypes.data))
+    flags = property(lambda self: SimpleNamespace(c_contiguous=self._array.flags.c_contiguous))
+
+    def __array__(self, dtype=None, copy=None):
+        raise TypeError("Implicit conversion to a NumPy array is not allowed. Please use `.get()`")
+
+    def __len__(self):
+        return len(self._array)
+
+    def __iter__(self):
+        return (self[index] for index in range(len(self)))
+
+    def get(self):
+        state.synchronisations += 1
+        return unwrap(self).copy(order="C")
+
+    def __bool__(self):
+        return bool(self.get())
+
+    def __float__(self):
+        return float(self.get())
+
+    def __getitem__(self, index):
+        return wrap(self._array[_index(self, index)])
+
+    def __setitem__(self, index, value):
+        index = _index(self, index, assigning=True)
+        if state.in_use:
+            unwrap(ndarray(np.asarray(self._array[index])), write=True)
+        state.work += 1
+        self._array[index] = unwrap(value)
+
+    def fill(self, value):
+        unwrap(self, write=True).fill(value)
+
+    def astype(self, dtype, copy=True):
+        return self if not copy and self.dtype == dtype else wrap(unwrap(self).astype(dtype))
+
+    def copy(self):
+        return wrap(unwrap(self).copy())
+
+    def __matmul__(self, other):
+        return matmul(self, other)
+
+    def __neg__(self):
+        return wrap(-unwrap(self))
+
+    def __abs__(self):
+        return wrap(abs(unwrap(self)))
+
+
+def _view(name):
+    return lambda self, *arguments: wrap(getattr(self._array, name)(*arguments))
+
+
+def _reduction(name):
+    def reduce(self, **given):
+        wide = self.astype(np.float32) if self.dtype == BFLOAT16 else self  # CuPy accumulates in float
+        result = call(getattr(np, name), (wide,), given, ("axis", "keepdims", "dtype"))
+        return result.astype(BFLOAT16) if self.dtype == BFLOAT16 and name != "all" and "dtype" not in given else result
+
+    return reduce
+
+
+def _operator(function, reflected=False, in_place=False):
+    def apply(self, other):
+        if isinstance(other, list | tuple):
+            raise TypeError("Unsupported type <class 'list'>")
+        mine, theirs = unwrap(self, write=in_place), unwrap(other)
+        result = function(theirs, mine) if reflected else function(mine, theirs)
+        return self if in_place else wrap(result)
+
+    return apply
+
+
+for _name in ("reshape", "transpose", "swapaxes", "ravel", "view"):
+    setattr(ndarray, _name, _view(_name))
+for _name in ("sum", "max", "min", "all"):
+    setattr(ndarray, _name, _reduction(_name))
+for _name in ("lt", "le", "gt", "ge", "eq", "ne"):
+    setattr(ndarray, f"__{_name}__", _operator(getattr(operator, _name)))
+for _name in ("add", "sub", "mul", "truediv", "xor", "lshift", "rshift"):
+    setattr(ndarray, f"__{_name}__", _operator(getattr(operator, _name)))
+    setattr(ndarray, f"__r{_name}__", _operator(getattr(operator, _name), reflected=True))
+    setattr(ndarray, f"__i{_name}__", _operator(getattr(operator, f"i{_name}"), in_place=True))

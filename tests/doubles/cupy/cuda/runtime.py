@@ -1,0 +1,26 @@
+"""DOUBLE_GPUS is the number of GPUs on the node."""
+
+import os
+
+from cupy._device import state
+
+CUDA_R_32F, CUDA_R_64F, CUDA_R_16F, CUDA_R_16BF = 0, 1, 2, 14
+
+
+class CUDARuntimeError(RuntimeError):
+    pass
+
+
+def getDeviceCount():
+    count = int(os.environ.get("DOUBLE_GPUS", "8"))
+    if not count:
+        raise CUDARuntimeError("cudaErrorNoDevice: no CUDA-capable device is detected")
+    return count
+
+
+def getDeviceProperties(device):
+    return {"name": b"Double", "uuid": bytes([device + 1] * 16), "totalGlobalMem": 2**34, "major": 9, "minor": 0}
+
+
+def deviceSynchronize():
+    state.synchronisations += 1

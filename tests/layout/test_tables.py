@@ -1,0 +1,89 @@
+"""mpar's layout arithmetic against tables that Paddle computed."""
+
+import numpy as np
+
+from mpar.data.datasets import Windows
+from mpar.data.loader import Dealer, sample_order
+from mpar.fit import fit_split
+from mpar.layout.blocks import shard_range
+from mpar.layout.buckets import assign_owners, group_by_size, plan_buckets
+from mpar.layout.mesh import default_order, replica_index, training_mesh
+from mpar.layout.params import ParamSpec, Part
+from mpar.pipeline.schedule import Compute, build_schedule
+
+
+def ours(axis):
+    return "tp" if axis == "mp" else axis
+
+
+def test_topology(tables):
+    for case in tables["topology"]["cases"]:
+        mesh = training_mesh({ours(a): n for a, n in case["degrees"].items()}, [ours(a) for a in case["order"]])
+        assert [list(mesh.coords(rank).values()) for rank in mesh.ranks] == case["coords"]
+        for axis, groups in case["groups"].items():
+            assert [list(group) for group in mesh.groups(ours(axis))] == groups
+
+
+def test_default_orders():
+    assert default_order(tp=2, sharding=2, moe=True) == ("sharding", "pp", "dp", "tp")
+    assert default_order(tp=1, sharding=1, moe=False) == ("pp", "dp", "sharding", "tp")
+    assert default_order(tp=1, sharding=2, moe=False) == ("dp", "sharding", "pp", "tp")
+
+
+def test_replica_index_ignores_the_order():
+    mesh = training_mesh({"dp": 2, "sharding": 3, "pp": 1, "tp": 1}, ["sharding", "pp", "dp", "tp"])
+    assert [replica_index(mesh, rank) for rank in range(6)] == [0, 3, 1, 4, 2, 5]
+
+
+def test_v1_owners(tables):
+    cases = [case for case in tables["sharding_v1"]["cases"] if case["sorted"]]
+    assert len(cases) == 18
+    for case in cases:
+        assert assign_owners(case["sizes"], [0] * case["group_size"]) == case["owner"]
+
+
+def test_v2_offsets(tables):
+    for case in tables["sharding_v2_layout"]["cases"]:
+        specs = [ParamSpec((Part.whole(str(i), (size,)),)) for i, size in enumerate(case["sizes"])]
+        settings = {"tied": (), "spread_experts": False, "tp": 1, "split_param": True, "limit": 2**40}
+        (bucket,) = plan_buckets(
+            specs, sharding=case["group_size"], itemsize=np.dtype(case["dtype"]).itemsize, **settings
+        )
+        assert list(bucket.offsets) == [*case["index"], case["buffer_size"]]
+        for rank, pieces in enumerate(case["slices"]):
+            covered = [piece for piece in pieces if piece]
+            assert bucket.owned(rank) == range(covered[0][0], covered[-1][1])
+
+
+def test_v2_grouping(tables):
+    for case in tables["sharding_v2_grouping"]["cases"]:
+        nbytes = [size * np.dtype(dtype).itemsize for size, dtype in zip(case["sizes"], case["dtypes"], strict=True)]
+        assert group_by_size(nbytes, case["dtypes"], case["limit_bytes"]) == case["buffers"]
+
+
+def test_uneven_shares(tables):
+    for case in tables["uneven_split"]["cases"]:
+        assert [len(shard_range(case["size"], case["parts"], r)) for r in range(case["parts"])] == case[
+            "clamped_chunks"
+        ]
+
+
+def test_layers_per_stage(tables):
+    for case in tables["pipeline_uniform_segments"]["cases"]:
+        assert [0, *(part.stop for part in fit_split((), case["items"], case["stages"], 1))] == case["bounds"]
+
+
+def test_1f1b_order(tables):
+    for case in tables["schedule_1f1b"]["cases"]:
+        schedule = build_schedule("1f1b", case["stages"], 1, case["micro_batches"])
+        assert ["".join(f"{step};" for step in steps if isinstance(step, Compute)) for steps in schedule] == case[
+            "schedule"
+        ]
+
+
+def test_samples_are_dealt_in_turn(tables):
+    case = tables["data_sampler"]["cases"][0]
+    data, ids = Windows([np.arange(17)], 1, ""), sample_order(0, 16, 16, None)
+    for replica, expected in enumerate(case["batches"]):
+        batches = Dealer(1, case["batch_size"], replica, case["replicas"], "run").micro_batches(data, ids, 1, None)
+        assert [batch.inputs.ravel().tolist() for batch in batches] == expected

@@ -1,0 +1,102 @@
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+BIN = Path(sys.executable).parent
+WITH_DOUBLES = {"PYTHONPATH": f"{ROOT / 'tests/doubles'}{os.pathsep}{ROOT}"}
+
+# Open MPI must be told that it may run more ranks than cores, or as root.
+PERMISSIVE = {
+    "OMPI_MCA_rmaps_base_oversubscribe": "1",
+    "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
+    "OMPI_ALLOW_RUN_AS_ROOT": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+}
+
+
+def environment(extra=None):
+    env = {**os.environ, **PERMISSIVE, "PYTHONPATH": str(ROOT), "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}"}
+    return {name: value for name, value in (env | (extra or {})).items() if value is not None}
+
+
+def mpirun():
+    return shutil.which("mpirun", path=environment()["PATH"])
+
+
+def command(ranks, *arguments):
+    """`ranks` of None runs Python with no launcher."""
+    return [*([mpirun(), "-n", str(ranks)] if ranks else []), sys.executable, *map(str, arguments)]
+
+
+def start(words, env=None, cwd=None):
+    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    return subprocess.Popen(words, **pipes, text=True, env=environment(env), cwd=cwd, start_new_session=True)
+
+
+def finish(process, timeout=120):
+    try:
+        out, err = process.communicate(timeout=timeout)
+    except subprocess.TimeoutExpired:
+        process.terminate()  # a launcher passes this on to its ranks
+        try:
+            out, err = process.communicate(timeout=5)
+        except subprocess.TimeoutExpired:
+            os.killpg(process.pid, signal.SIGKILL)
+            out = err = ""
+        raise AssertionError(f"still running after {timeout} s: {process.args}\n{out[-3000:]}\n{err[-3000:]}") from None
+    return subprocess.CompletedProcess(process.args, process.returncode, out, err)
+
+
+def python(ranks, *arguments, env=None, cwd=None, timeout=120, status=0):
+    """Run Python on `ranks` ranks. `status` is the exit status to expect, or None for any."""
+    done = finish(start(command(ranks, *arguments), env, cwd), timeout)
+    assert status in (None, done.returncode), f"status {done.returncode}\n{done.stdout[-3000:]}\n{done.stderr[-6000:]}"
+    return done
+
+
+def script(ranks, folder, source, *arguments, **settings):
+    path = folder / "script.py"
+    path.write_text(source)
+    return python(ranks, path, *arguments, **({"cwd": folder} | settings))
+
+
+def flags(**options):
+    return [word for key, value in options.items() for word in (f"--{key}", str(value))]
+
+
+def train(ranks, folder, *, env=None, status=0, timeout=120, **options):
+    words = flags(**({"output_dir": folder} | options))
+    return python(ranks, "-m", "mpar.train", *words, env=env, status=status, timeout=timeout)
+
+
+def metrics(folder):
+    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+def summary(folder):
+    return json.loads((folder / "summary.json").read_text())
+
+
+def messages(done):
+    """What mpar itself said on stderr. Launchers add lines of their own."""
+    return [line for line in done.stderr.splitlines() if line.startswith("mpar: ")]
+
+
+def wait_for_step(process, folder, step, timeout=60):
+    path, deadline = folder / "metrics.jsonl", time.monotonic() + timeout
+    while not path.exists() or path.read_text().count("\n") < step:
+        if process.poll() is not None or time.monotonic() > deadline:
+            raise AssertionError(f"step {step} never came: {finish(process, 1)}")
+        time.sleep(0.02)
+
+
+def processes_with(word):
+    """The ids and command lines of running processes that have `word` among their arguments."""
+    lines = subprocess.run(["ps", "-ww", "-eo", "pid,args"], capture_output=True, text=True, check=True).stdout
+    return [line.split(maxsplit=1) for line in lines.splitlines() if word in line]

@@ -1,0 +1,85 @@
+"""The test models are awkward on purpose: a prime vocabulary, widths that split unevenly, no zero bias."""
+
+import json
+
+import numpy as np
+from safetensors.numpy import save_file
+
+from mpar.layout.params import tensor_shapes
+from mpar.models.families import declarations, read_config
+
+_TOKENS = {"vocab_size": 61, "bos_token_id": None, "eos_token_id": None}
+_GPT2 = {"model_type": "gpt2", **_TOKENS, "n_layer": 4, "n_embd": 48, "n_head": 12, "n_inner": 50, "n_positions": 80}
+_LLAMA = {
+    **_TOKENS,
+    "model_type": "llama",
+    "num_hidden_layers": 4,
+    "hidden_size": 24,
+    "num_attention_heads": 12,
+    "num_key_value_heads": 6,
+    "head_dim": 4,
+    "intermediate_size": 37,
+    "max_position_embeddings": 80,
+    "rope_theta": 100.0,
+}
+CONFIGS = {
+    "gpt2": _GPT2,
+    "gpt2-untied": {**_GPT2, "tie_word_embeddings": False, "scale_attn_by_inverse_layer_idx": True},
+    "gpt2-deep": {**_GPT2, "n_layer": 12, "n_embd": 12, "n_head": 2, "n_inner": 13},
+    "llama": {**_LLAMA, "attention_bias": True, "mlp_bias": True, "pad_token_id": 3},
+    "llama-tied": {
+        **_LLAMA,
+        "tie_word_embeddings": True,
+        "rope_scaling": {
+            "rope_type": "llama3",
+            "factor": 8.0,
+            "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0,
+            "original_max_position_embeddings": 16,
+        },
+    },
+    "mixtral": {**_LLAMA, "model_type": "mixtral", "num_local_experts": 4, "intermediate_size": 11},
+}
+
+# Clipping bites, and the decay and the warm-up show.
+TRAINING = {
+    "seq_len": 9,
+    "global_batch_size": 24,
+    "max_steps": 5,
+    "learning_rate": 0.01,
+    "lr_scheduler_type": "cosine",
+    "weight_decay": 0.1,
+    "adam_epsilon": 1e-4,
+    "max_grad_norm": 0.05,
+    "dtype": "float64",
+    "device": "cpu",
+}
+
+
+def random_weights(config, seed=0):
+    rng, weights = np.random.default_rng(seed), {}
+    for name, shape in tensor_shapes(declarations(read_config(config, "test"))).items():
+        is_gain = len(shape) == 1 and name.endswith("weight")
+        weights[name] = ((rng.integers(-256, 257, shape) / 1024) + is_gain).astype(np.float32)
+    return weights
+
+
+def write_model(folder, config, weights=None):
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    save_file(random_weights(config) if weights is None else weights, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
+def write_samples(path, samples):
+    path.write_text("".join(json.dumps(sample) + "\n" for sample in samples))
+    return path
+
+
+def ragged_samples(count=50, longest=9, seed=1):
+    """Of every length, with a third of the labels masked, and some with no target at all."""
+    rng, samples = np.random.default_rng(seed), []
+    for _ in range(count):
+        ids = rng.integers(0, 61, rng.integers(1, longest + 1))
+        samples.append({"input_ids": ids.tolist(), "labels": np.where(rng.random(ids.size) < 0.3, -100, ids).tolist()})
+    return samples

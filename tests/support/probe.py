@@ -1,0 +1,86 @@
+import sys
+
+import numpy as np
+
+from mpar.arrays import to_host
+from mpar.checkpoint.index import checksum
+from mpar.comm.move import Collection
+from mpar.comm.record import Watcher
+from mpar.trainer import Observer
+
+
+class Probe(Observer, Watcher):
+    """Records one rank's view of a run: each step's calls, spans and samples, its arrays, and whole tensors."""
+
+    def __init__(self):
+        self.seen = {
+            "tensors": {},
+            "events": {},
+            "samples": {},
+            "lengths": {},
+            "synchronisations": {},
+            "grads_held": [],
+        }
+        self.events = None
+
+    def run_started(self, trainer):
+        self.trainer, self.first_step = trainer, trainer.progress.step + 1
+        trainer.world.monitor.watchers.append(self)
+
+    def _note(self, event, **details):
+        if self.events is not None:
+            self.events.append({"event": event, **details})
+
+    def _synchronisations(self):
+        return getattr(getattr(sys.modules.get("cupy"), "_state", None), "synchronisations", 0)
+
+    def span_started(self, span):
+        if span.name == "step":
+            self.events = self.seen["events"][span.step] = []
+            self.before = self._synchronisations()
+        self._note("span", name=span.name, micro=span.micro, chunk=span.chunk)
+        if span.name == "forward":
+            self.seen["grads_held"].append(any(bucket.grad is not None for bucket in self.trainer.optimizer.buckets))
+
+    def span_finished(self, span):
+        self._note("end of span", name=span.name, micro=span.micro)
+        if span.name == "step":
+            self.events, self.seen["synchronisations"][span.step] = None, self._synchronisations() - self.before
+
+    def call_started(self, call):
+        details = {key: getattr(call, key) for key in ("op", "why", "nbytes", "dtype", "shape")}
+        self._note("start", group=call.group.name, id=id(call), **details)
+
+    def call_awaited(self, call):
+        self._note("wait", id=id(call))
+
+    def gradients_ready(self, trainer, batches):
+        step = batches[0].step
+        self.seen["samples"][step] = {row: int(i) for b in batches for row, i in zip(b.rows, b.sample_ids, strict=True)}
+        self.seen["lengths"][step] = [batch.length for batch in batches]
+        arrays = [(b.data, b.grad, *b.state.values(), *[b.master] * b.has_master) for b in trainer.optimizer.buckets]
+        self.seen["persistent_bytes"] = sum(array.nbytes for bucket in arrays for array in bucket)
+        if step == self.first_step:
+            events, self.events = self.events, None
+            self._collect(trainer.optimizer.shards("grad", "grad/", once=True), 1 / batches[0].grad_scale)
+            self.events = events
+
+    def run_finished(self, trainer):
+        optimizer = trainer.optimizer
+        for what, prefix in (("master", "param/"), ("exp_avg", "exp_avg/"), ("exp_avg_sq", "exp_avg_sq/")):
+            self._collect(optimizer.shards(what, prefix, once=True))
+            self.seen[what] = {(s.name, s.box): checksum(to_host(s.data)) for s in optimizer.shards(what)}
+        self.seen["data"] = {(s.name, s.box): checksum(to_host(s.data)) for s in optimizer.shards("data")}
+        self.seen["state_on_host"] = all(isinstance(b.state["exp_avg"], np.ndarray) for b in optimizer.buckets)
+        self.seen["updates"] = optimizer.updates
+        self.seen["padding_is_zero"] = all(
+            np.count_nonzero(to_host(b.state[name])) == sum(np.count_nonzero(to_host(s.data)) for s in b.shards(name))
+            for b in optimizer.buckets
+            for name in b.state
+        )
+
+    def _collect(self, shards, factor=1):
+        collection = Collection(self.trainer.axes.world, shards)
+        for name in collection.tensors:
+            if (whole := collection.whole(name)) is not None:
+                self.seen["tensors"][name] = whole if factor == 1 else whole.astype(float) * factor

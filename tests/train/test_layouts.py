@@ -1,0 +1,83 @@
+"""Every layout computes what one rank computes: in float64, to 1e-10, with dropout and clipping on."""
+
+import pytest
+
+from tests.support.compare import assert_same_run, drifted
+from tests.support.launch import WITH_DOUBLES
+from tests.support.runs import run_all
+
+V2 = {"sharding_parallel_config": "split_param"}
+LAYOUTS = {
+    "tp4": ("gpt2", {"ranks": 4, "tp": 4}),
+    "tp3": ("llama", {"ranks": 3, "tp": 3}),
+    "pp3-uneven": ("llama", {"ranks": 3, "pp": 3}),
+    "pp2-split": ("gpt2-untied", {"ranks": 2, "pp_split": "3,1", "schedule": "gpipe"}),
+    "dp3": ("gpt2", {"ranks": 3, "tp": 1, "micro_batch_size": 1}),
+    "shard3-v1": ("llama-tied", {"ranks": 3, "shard": 3}),
+    "shard3-v2-small-buckets": ("gpt2", {"ranks": 3, "shard": 3, "bucket_bytes": 20000, **V2}),
+    "picked": ("gpt2", {"ranks": 8}),
+    "tp2-pp2-shard2-v2": ("llama", {"ranks": 8, "tp": 2, "pp": 2, "shard": 2, **V2}),
+    "tp2-pp2-dp2-tied": ("llama-tied", {"ranks": 8, "tp": 2, "pp": 2}),
+    "tp3-pp2": ("gpt2-untied", {"ranks": 6, "tp": 3, "pp": 2, "micro_batch_size": 3}),
+    "pp2-shard3-v2-tied": ("llama-tied", {"ranks": 6, "pp": 2, "shard": 3, **V2}),
+    "pp4-shard2-v2-tied": ("gpt2", {"ranks": 8, "pp": 4, "shard": 2, **V2}),
+    "pp4-shard2-v1-tied": ("gpt2", {"ranks": 8, "pp": 4, "shard": 2}),
+    "dp2-shard2-tp2-reordered": ("gpt2", {"ranks": 8, "tp": 2, "shard": 2, "order": "tp,sharding,pp,dp"}),
+    "dp2-shard4-v2": ("llama", {"ranks": 8, "shard": 4, **V2}),
+    **{
+        f"pp4-{schedule}-{count}-micro-batches": (
+            "gpt2",
+            {"ranks": 4, "pp": 4, "schedule": schedule, "gradient_accumulation_steps": count},
+        )
+        for schedule in ("1f1b", "gpipe")
+        for count in (1, 2, 3, 4, 6)
+    },
+}
+ON_DOUBLES = {
+    "nccl-v1": ("gpt2", {"ranks": 8, "device": "auto"}),
+    "nccl-v2": ("llama", {"ranks": 8, "tp": 2, "pp": 2, "shard": 2, "device": "cuda", **V2}),
+    "staged": ("llama-tied", {"ranks": 8, "tp": 2, "pp": 2, "shard": 2, "device": "cuda", "comm": "mpi", **V2}),
+}
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory, base, ragged):
+    common = {"dropout": 0.1, "eval_data": ragged, "eval_steps": 3}
+    alone = {model: (model, {"ranks": 1}) for model, _ in LAYOUTS.values()}
+    runs = {name: base(model, **common, **options) for name, (model, options) in (alone | LAYOUTS | ON_DOUBLES).items()}
+    return run_all(tmp_path_factory.mktemp("layouts"), runs, env=WITH_DOUBLES)
+
+
+@pytest.mark.parametrize("name", [*LAYOUTS, *ON_DOUBLES])
+def test_layout_matches_one_rank(results, name):
+    result, reference = results[name], results[(LAYOUTS | ON_DOUBLES)[name][0]]
+    assert_same_run(result, reference)
+    assert not drifted(result)  # replicas and tied copies are the same bits
+    assert all(rank["padding_is_zero"] for rank in result.ranks)
+
+
+def test_clipping_bites_at_a_tenth_of_the_norm(results):
+    assert all(line["grad_norm"] > 0.5 for line in results["gpt2"].metrics)
+
+
+def test_the_layout_picked_for_8_ranks_uses_three_axes(results):
+    layout = results["picked"].summary["layout"]
+    assert [layout[axis] for axis in ("tp", "pp", "sharding", "dp")] == [2, 2, 2, 1]
+
+
+def test_the_doubles_took_the_gpu_paths(results):
+    assert results["nccl-v1"].summary["device"] == "CuPy on Double, NCCL"
+    assert "staged through the host" in results["staged"].summary["device"]
+
+
+def test_logits_are_never_gathered(results):
+    calls = results["tp4"].calls(group="tp")
+    assert {call["op"] for call in calls} == {"all_reduce", "all_reduce_max"}
+    assert {call["shape"][-1] for call in calls} == {48, 1}  # the hidden size, or one number for each token
+
+
+def test_zero_forms_use_their_own_collectives(results):
+    assert {call["op"] for call in results["shard3-v1"].calls(group="sharding")} == {"reduce", "broadcast"}
+    v2 = results["shard3-v2-small-buckets"].calls(group="sharding")
+    assert {call["op"] for call in v2} == {"reduce_scatter", "all_gather"}
+    assert len(v2) > 2 * len(results["pp2-shard3-v2-tied"].calls(group="sharding"))
