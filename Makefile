@@ -19,7 +19,7 @@ export PRTE_MCA_rmaps_default_mapping_policy := :oversubscribe
 export OMPI_ALLOW_RUN_AS_ROOT := 1
 export OMPI_ALLOW_RUN_AS_ROOT_CONFIRM := 1
 
-.PHONY: run test lint clean
+.PHONY: run test lint bench kernels gpu-check clean
 
 run: $(VENV)/.run
 	$(RUN) mpirun -n $(RANKS) "$(BIN)/python" -m mpar.train $(ARGS)
@@ -32,6 +32,16 @@ lint: $(VENV)/.dev
 	$(RUN) ruff format --check .
 	$(RUN) mypy
 
+bench: $(VENV)/.dev
+	$(RUN) python tools/bench.py $(ARGS)
+
+gpu-check: $(VENV)/.dev
+	$(RUN) python tools/gpu_check.py
+
+# The real CuPy and NVRTC need no GPU for this. They get a venv of their own, so as not to meet the test doubles.
+kernels: $(VENV)/.kernels
+	PYTHONPATH=. "$(VENV)/kernels/bin/python" tools/check_kernels.py
+
 clean:
 	rm -rf "$(VENV)" build *.egg-info
 
@@ -42,4 +52,10 @@ $(VENV)/.run: setup.cfg
 
 $(VENV)/.dev: $(VENV)/.run
 	"$(BIN)/python" -m pip install --quiet -e ".[dev]"
+	touch "$@"
+
+$(VENV)/.kernels: Makefile
+	$(PYTHON) -m venv "$(VENV)/kernels"
+	"$(VENV)/kernels/bin/python" -m pip install --quiet ml_dtypes cupy-cuda13x==14.2.0 \
+		nvidia-cuda-nvrtc==13.0.88 nvidia-cuda-runtime==13.0.96
 	touch "$@"

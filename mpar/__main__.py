@@ -10,6 +10,8 @@ from mpar.errors import UsageError, either, nearest
 
 COMMANDS = {
     "train": ("mpar.train", "train a model, alone or under mpirun"),
+    "checkpoint": ("mpar.checkpoint.__main__", "inspect, verify, reshard, export or convert a checkpoint"),
+    "golden": ("mpar.golden.__main__", "write a golden pack, or compare another stack's tensors with one"),
 }
 
 

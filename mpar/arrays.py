@@ -10,6 +10,7 @@ Array: TypeAlias = Any  # numpy.ndarray or cupy.ndarray
 DType: TypeAlias = np.dtype[Any]
 
 BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)  # from here on, np.dtype("bfloat16") works too
+SIGNIFICANT_BITS = {"float64": 53, "float32": 24, "bfloat16": 8, "float16": 11}
 
 
 def module_of(x: Array) -> Any:

@@ -4,13 +4,13 @@ import argparse
 import math
 import re
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, NamedTuple, get_args, get_origin, get_type_hints
 
 from mpar.cli import Parser
-from mpar.config import Options
+from mpar.config import RESUMED_TOPICS, Options
 from mpar.errors import UsageError, either, nearest
 from mpar.files.text import read_json, read_settings
 from mpar.foreign import translate
@@ -32,13 +32,13 @@ class Given(NamedTuple):
     notices: list[str]
 
 
-def add_options(parser: Parser, topics: Sequence[str] | None = None) -> None:
-    """Add the training flags, or those of some topics."""
+def add_options(parser: Parser, only: Collection[str] = ()) -> None:
+    """Add the training flags, or only some."""
     groups: dict[str, Any] = {}
     for name, field in FIELDS.items():
         meta, listed = field.metadata, get_origin(TYPES[name]) is tuple
         topic = {"batch": "data", "device": "numerics"}.get(meta["topic"], meta["topic"])
-        if topics and topic not in topics:
+        if only and name not in only:
             continue
         settings: dict[str, Any] = {"dest": name, "default": argparse.SUPPRESS, "help": meta["help"], "metavar": "X"}
         if TYPES[name] is bool or "bare" in meta:
@@ -51,10 +51,17 @@ def add_options(parser: Parser, topics: Sequence[str] | None = None) -> None:
             settings["help"] += f" (default: {str(field.default).lower()})"
         groups[topic] = groups.get(topic) or parser.add_argument_group(topic)
         groups[topic].add_argument(*(f"--{spelling}" for spelling in (name, *meta["aliases"])), **settings)
-    if not topics:
+    if not only:
         parser.add_argument("--config", metavar="FILE", help="JSON or TOML with the same names; flags win over it")
         for flag in DTYPE_FLAGS:
             parser.add_argument(f"--{flag}", nargs="?", const=True, default=argparse.SUPPRESS, help=argparse.SUPPRESS)
+
+
+def resumed(saved: Mapping[str, Any], where: str) -> dict[str, Any]:
+    """Of the options that a checkpoint or a pack records, those that define the training and not its layout."""
+    return typed(
+        {n: saved.get(n) for n, field in FIELDS.items() if field.metadata["topic"] in RESUMED_TOPICS}, f"{where}: "
+    )
 
 
 def given_options(arguments: argparse.Namespace) -> Given:

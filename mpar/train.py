@@ -6,6 +6,7 @@ mpirun -n 4 python -m mpar.train --model openai-community/gpt2 --tp 2 --pp 2 --d
 
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from mpar import launch
@@ -50,6 +51,10 @@ def train(world: "World", given: "Given", extra: Sequence["Observer"] = ()) -> N
             observers.append(NumberChecker(trainer))
         if options.logging_dir and world.rank == 0:
             observers.append(TensorBoard(options.logging_dir))
+    if options.golden:
+        from mpar.golden.recorder import PackWriter
+
+        extra = [*extra, PackWriter(run, Path(options.golden).expanduser())]
     saver = Saver(run, claim_output_dir(run))
     # A step's line is written before its checkpoint, so that a resumed run never lacks one.
     observers += [*extra, *[Console(run)] * (world.rank == 0), Records(saver, timers), saver]

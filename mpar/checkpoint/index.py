@@ -19,6 +19,7 @@ from mpar.arrays import Array, raw_bytes
 from mpar.errors import UsageError
 from mpar.files.durable import write_text
 from mpar.files.tensors import CODES, TensorInfo
+from mpar.files.text import read_versioned
 from mpar.layout.blocks import Box, tiling_fault
 
 FORMAT, FORMAT_VERSION = "mpar-checkpoint", 1
@@ -114,19 +115,7 @@ def _integers(values: Iterable[Any]) -> tuple[int, ...]:
 
 
 def read_document(folder: Path) -> dict[str, Any]:
-    path = folder / METADATA
-    try:
-        document = json.loads(path.read_bytes())
-    except (ValueError, RecursionError) as error:
-        raise UsageError(f"{path} is truncated or damaged ({error})") from None
-    if not isinstance(document, dict) or document.get("format") != FORMAT:
-        raise UsageError(f"{path} is damaged, or is not the index of an mpar checkpoint")
-    if document.get("format_version") != FORMAT_VERSION:
-        raise UsageError(
-            f"{path} has format version {document.get('format_version')}, and this mpar reads up to "
-            f"{FORMAT_VERSION}; a newer mpar wrote it"
-        )
-    return document
+    return read_versioned(folder / METADATA, FORMAT, FORMAT_VERSION)
 
 
 def step_folders(output_dir: Path) -> dict[int, Path]:

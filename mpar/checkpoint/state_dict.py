@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from mpar.arrays import Array
+from mpar.arrays import Array, to_host
 from mpar.checkpoint import store
-from mpar.checkpoint.index import METADATA, Index, no_checkpoint
+from mpar.checkpoint.index import METADATA, Index, checksum, no_checkpoint
 from mpar.comm.group import Group
 from mpar.comm.move import Collection
 from mpar.comm.values import all_gather_json, together
@@ -59,7 +59,7 @@ def _separate(state: Mapping[Any, Any]) -> tuple[list[Shard], dict[str, Any]]:
 
 
 def save(state: Mapping[Any, Any], path: str | Path, group: Group | None = None, *, overwrite: bool = False) -> None:
-    """All ranks of `group` call this. Of a box that several hold, the lowest rank's copy is written."""
+    """All ranks of `group` call this. A box that several hold must be the same on each, and is written once."""
     group, folder = group or Group(), Path(path)
     with together(group, "look at the state"):
         if (folder / METADATA).exists() and not overwrite:
@@ -67,11 +67,15 @@ def save(state: Mapping[Any, Any], path: str | Path, group: Group | None = None,
         shards, values = _separate(state)
     collection = Collection(group, shards)
     index = Index(tensors=dict(collection.tensors))
-    theirs = all_gather_json(group, values, why="collect the scalars")
-    with together(group, "compare the scalars"):
-        for name, value in (item for values in theirs for item in values.items()):
-            if json.dumps(index.values.setdefault(name, value)) != json.dumps(value) or name in index.tensors:
+    # Copies are compared too: ranks that each number their experts from zero would lose all but one rank's.
+    copies = {f"{s.name} at {list(s.offset)}": checksum(to_host(s.data)) for s in shards if s.data.size}
+    theirs = all_gather_json(group, (values, copies), why="compare the scalars and the copies")
+    agreed: dict[str, Any] = {}
+    with together(group, "agree that nothing conflicts"):
+        for name, value in (item for values, copies in theirs for item in (values | copies).items()):
+            if json.dumps(agreed.setdefault(name, value)) != json.dumps(value) or name in index.tensors:
                 raise UsageError(f"the ranks hold different values under {name}; give each its own key")
+    index.values = {name: value for values, _ in theirs for name, value in values.items()}
     own = [shards[number] for number in collection.boxes_held_by(group.rank)]
     store.Save(group, folder, {f"state.rank{group.rank:02}.safetensors": own}, index).commit()
 

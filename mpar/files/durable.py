@@ -16,25 +16,45 @@ def sync_folder(folder: Path) -> None:
         os.close(descriptor)
 
 
+class Draft:
+    """A file that is written beside its final name. As a context, it is removed unless it was published."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self._scratch = path, path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
+
+    @contextmanager
+    def open(self) -> Iterator[BinaryIO]:
+        try:
+            with open(os.open(self._scratch, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
+                yield file
+        except OSError as error:
+            self.__exit__()  # a full disk gets its space back
+            if error.filename in (None, str(self._scratch)):
+                raise OSError(error.errno, error.strerror, str(self.path)) from None
+            raise
+
+    def publish(self, sync: bool = True) -> None:
+        """With `sync`, both the bytes and the name are on the disk afterwards."""
+        with self.open() as file:
+            if sync:
+                os.fsync(file.fileno())
+            self._scratch.replace(self.path)
+            if sync:
+                sync_folder(self.path.parent)
+
+    def __enter__(self) -> "Draft":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._scratch.unlink(missing_ok=True)
+
+
 @contextmanager
 def replacing(path: Path, sync: bool = True) -> Iterator[BinaryIO]:
-    """Write beside `path`, then rename. With `sync`, both the bytes and the name are on the disk after."""
-    scratch = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
-    try:
-        with scratch.open("xb") as file:
+    with Draft(path) as draft:
+        with draft.open() as file:
             yield file
-            if sync:
-                file.flush()
-                os.fsync(file.fileno())
-        scratch.replace(path)
-        if sync:
-            sync_folder(path.parent)
-    except OSError as error:
-        if error.filename in (None, str(scratch)):
-            raise OSError(error.errno, error.strerror, str(path)) from None
-        raise
-    finally:
-        scratch.unlink(missing_ok=True)
+        draft.publish(sync)
 
 
 def write_text(path: Path, text: str, sync: bool = True) -> None:

@@ -7,17 +7,17 @@ writes a file only from all its tensors at once, and cannot read into an array t
 import json
 import math
 import struct
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from mpar.arrays import Array, DType, raw_bytes
 from mpar.errors import UsageError
-from mpar.files.durable import replacing
+from mpar.files.durable import Draft
+from mpar.files.progress import progress
 from mpar.layout.blocks import Box, Shape
 
 DTYPES = {
@@ -35,6 +35,15 @@ class TensorInfo(NamedTuple):
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
+
+
+class Tensors(Protocol):
+    """Named tensors in some file or folder."""
+
+    path: Path
+    tensors: dict[str, TensorInfo]
+
+    def read(self, key: str) -> Array: ...
 
 
 class TensorFile:
@@ -72,29 +81,47 @@ class TensorFile:
         return out
 
 
-@contextmanager
-def tensor_writer(
-    path: Path, tensors: Mapping[str, TensorInfo], sync: bool = True
-) -> Iterator[Callable[[str, Array], None]]:
-    """Declare a file's tensors, then write them one by one, in any order. It appears only when whole."""
-    header: dict[str, object] = {"__metadata__": {"format": "pt"}}  # transformers looks for this
-    starts, end = {}, 0
-    for key, info in sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize):  # keeps all aligned
-        if info.dtype.name not in CODES:
-            raise UsageError(f"{key} has type {info.dtype.name}, which safetensors cannot hold")
-        starts[key], end = end, end + info.nbytes
-        header[key] = {"dtype": CODES[info.dtype.name], "shape": info.shape, "data_offsets": [starts[key], end]}
-    text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
-    with replacing(path, sync) as file:
-        file.write(struct.pack("<Q", len(text)) + text)
+class TensorWriter:
+    """A file whose tensors are declared first, and then written one by one, in any order.
 
-        def write(key: str, array: Array) -> None:
-            if (tuple(array.shape), array.dtype) != tensors[key]:
-                raise ValueError(f"{key} was declared as {tensors[key]}, but is {array.dtype}{list(array.shape)}")
-            file.seek(8 + len(text) + starts.pop(key))
+    It holds nothing open in between, so thousands can be under way. It gets its name only in `finish`.
+    """
+
+    def __init__(self, path: Path, tensors: Mapping[str, TensorInfo]) -> None:
+        self.tensors, self._starts = tensors, {}
+        header: dict[str, object] = {"__metadata__": {"format": "pt"}}  # transformers looks for this
+        end = 0
+        for key, (shape, dtype) in sorted(
+            tensors.items(), key=lambda item: -item[1].dtype.itemsize
+        ):  # keeps all aligned
+            if dtype.name not in CODES or not dtype.isnative:
+                raise UsageError(f"{key} has type {dtype}, which safetensors cannot hold")
+            self._starts[key], end = end, end + tensors[key].nbytes
+            header[key] = {"dtype": CODES[dtype.name], "shape": shape, "data_offsets": [self._starts[key], end]}
+        text = json.dumps(header, separators=(",", ":")).encode()
+        text += b" " * (-len(text) % 8)
+        self._data_start, self.draft = 8 + len(text), Draft(path)
+        with self.draft.open() as file:
+            file.write(struct.pack("<Q", len(text)) + text)
+
+    def write(self, key: str, array: Array) -> None:
+        if (tuple(array.shape), array.dtype) != self.tensors[key]:
+            raise ValueError(f"{key} was declared as {self.tensors[key]}, but is {array.dtype}{list(array.shape)}")
+        with self.draft.open() as file:
+            file.seek(self._data_start + self._starts.pop(key))
             file.write(raw_bytes(array))
 
-        yield write
-        if starts:
-            raise ValueError(f"{path}: {next(iter(starts))} was declared and never written")
+    def finish(self) -> None:
+        if self._starts:
+            raise ValueError(f"{self.draft.path}: {next(iter(self._starts))} was declared and never written")
+        self.draft.publish()
+
+
+def write_tensors(path: Path, tensors: Mapping[str, TensorInfo], read: Callable[[str], Array]) -> None:
+    """`read` is asked for each tensor once, in order."""
+    writer = TensorWriter(path, tensors)
+    with writer.draft, progress(f"writing {path.name}", sum(info.nbytes for info in tensors.values())) as advance:
+        for key, info in tensors.items():
+            writer.write(key, read(key))
+            advance(info.nbytes)
+        writer.finish()

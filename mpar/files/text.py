@@ -91,3 +91,19 @@ def _nesting(text: str) -> int:
 
 def read_json(path: Path) -> dict[str, Any]:
     return parse_json(read_settings(path), path)
+
+
+def read_versioned(path: Path, format_name: str, version: int) -> dict[str, Any]:
+    """A JSON file that mpar wrote, in a version of its format that this release knows."""
+    try:
+        document = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{path} is truncated or damaged ({error})") from None
+    found = document.get("format_version") if isinstance(document, dict) else None
+    if type(found) is not int or found < 1 or document.get("format") != format_name:
+        raise UsageError(f"{path} is damaged, or is not in the format {format_name}")
+    if found > version:
+        raise UsageError(
+            f"{path} has format version {found}, and this mpar reads up to {version}; a newer one wrote it"
+        )
+    return dict(document)

@@ -34,13 +34,6 @@ def read_config(raw: Mapping[str, Any], where: str) -> ModelConfig:
     return replace(config, raw=raw, unknown=fields.unknown())
 
 
-def exported_config(config: ModelConfig, dtype: str, dropout: float | None = None) -> dict[str, Any]:
-    """The config.json to put beside weights of type `dtype`."""
-    family = FAMILIES[config.family]
-    raw = {**config.raw, "architectures": [family.architecture], "dtype": dtype, "torch_dtype": dtype}
-    return raw if dropout is None else raw | dict.fromkeys(family.dropout_keys, dropout)
-
-
 def build_layers(
     config: ModelConfig, ctx: nn.Context, blocks: range, *, recompute: bool = False, balance: float = 0.0
 ) -> list[nn.Layer]:

@@ -73,6 +73,7 @@ class Records(Observer):
         self._metrics = path.open("a", buffering=1)
         self._summary = {
             "finished": False,
+            "started": time.time(),
             "options": asdict(job.options) | {"output_dir": str(self.folder)},
             "layout": job.layout(),
             "device": trainer.world.device.description,

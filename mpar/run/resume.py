@@ -3,6 +3,7 @@
 import secrets
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +11,8 @@ from mpar.checkpoint import store
 from mpar.checkpoint.index import METADATA, Index, no_checkpoint
 from mpar.checkpoint.training import load_state
 from mpar.comm.group import Group
-from mpar.config import RESUMED_TOPICS
 from mpar.errors import UsageError, some
-from mpar.flags import FIELDS, typed
+from mpar.flags import resumed
 from mpar.job import Job
 from mpar.layout.params import tensor_shapes
 from mpar.models.config import ModelConfig
@@ -65,15 +65,14 @@ class Resume:
             raise UsageError(no_checkpoint(Path(path)), everywhere=True)
         return Resume(folder, store.open_index(group, folder)) if folder else None
 
-    @property
+    @cached_property
     def saved(self) -> dict[str, Any]:
         saved_model(self.index, self.folder)
-        options = self.index.run["options"]
-        return typed({name: options.get(name) for name in FIELDS}, f"{self.folder / METADATA}: ")
+        return resumed(self.index.run["options"], str(self.folder / METADATA))
 
     def options(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """`given`, with the omitted model, data and optimizer options taken from the checkpoint."""
-        taken = {name: value for name, value in self.saved.items() if FIELDS[name].metadata["topic"] in RESUMED_TOPICS}
+        taken = dict(self.saved)
         if given.get("exact"):
             del taken["dtype"]
         elif given.get("dtype", "float64") != "float64":
@@ -81,7 +80,7 @@ class Resume:
         if "tokenizer" not in given and (self.folder / "tokenizer.json").exists():
             taken["tokenizer"] = str(self.folder / "tokenizer.json")
         options = taken | dict(given)
-        if "global_batch_size" not in given and "per_device_train_batch_size" in given:
+        if options["global_batch_size"] == self.saved["global_batch_size"] and "per_device_train_batch_size" in given:
             options.pop("gradient_accumulation_steps", None)  # derived anew, to keep the global batch
         return options
 
@@ -97,8 +96,8 @@ class Resume:
         now, notices = asdict(job.options), []
         if fingerprint != self.index.run["data_fingerprint"]:
             notices.append("the data has changed since the checkpoint; its place in the sample order is kept")
-        compared = [name for name in self.saved if name not in ("model", "data", "tokenizer", "eval_data")]
-        changed = [n for n in compared if FIELDS[n].metadata["topic"] in RESUMED_TOPICS and now[n] != self.saved[n]]
+        paths = ("model", "data", "tokenizer", "eval_data")
+        changed = [name for name, value in self.saved.items() if name not in paths and now[name] != value]
         if changed:
             words = ", ".join(f"{name} {self.saved[name]} -> {now[name]}" for name in changed)
             notices.append(f"options have changed since the checkpoint: {words}")

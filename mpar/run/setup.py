@@ -92,7 +92,7 @@ def _model(options: Options, resume: Resume | None, notices: list[str]) -> Model
 def _job(options: Options, source: ModelSource, ranks: int, resume: Resume | None) -> Job:
     if resume and not options.per_device_train_batch_size and not options.gradient_accumulation_steps:
         with contextlib.suppress(UsageError):  # the micro-batch of before, if it still fits
-            micro_batch = resume.saved["per_device_train_batch_size"]
+            micro_batch = resume.index.run["options"]["per_device_train_batch_size"]
             job = make_job(replace(options, per_device_train_batch_size=micro_batch), source.config, ranks)
             if job.degrees == fit.fit_degrees(options, source.config, ranks):
                 return job

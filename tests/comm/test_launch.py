@@ -10,7 +10,7 @@ import pytest
 from mpar.launch import THREAD_VARIABLES, usable_cores
 from tests.support import launch
 
-QUICK = {"max_steps": 2, "seq_len": 8, "global_batch_size": 4, "save_steps": 0}
+QUICK = {"max_steps": 2, "seq_len": 8, "global_batch_size": 4, "save_steps": 0, "fused_kernels": False}
 
 
 @pytest.mark.parametrize("variable", ["PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS"])

@@ -2,6 +2,7 @@ import json
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -9,6 +10,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 WITH_DOUBLES = {"PYTHONPATH": f"{ROOT / 'tests/doubles'}{os.pathsep}{ROOT}"}
 
 # Open MPI must be told that it may run more ranks than cores, or as root.
@@ -100,3 +102,14 @@ def processes_with(word):
     """The ids and command lines of running processes that have `word` among their arguments."""
     lines = subprocess.run(["ps", "-ww", "-eo", "pid,args"], capture_output=True, text=True, check=True).stdout
     return [line.split(maxsplit=1) for line in lines.splitlines() if word in line]
+
+
+def torchrun(ranks, *arguments):
+    """PyTorch's launcher, on loopback."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    settings = ["--nproc-per-node", ranks, "--master-addr", "127.0.0.1", "--master-port", port]
+    return python(
+        None, "-m", "torch.distributed.run", *settings, *arguments, env={"GLOO_SOCKET_IFNAME": LOOPBACK}, timeout=240
+    )

@@ -13,6 +13,7 @@ from cupy._array import matmul as matmul
 from cupy._array import ndarray as ndarray
 from cupy._device import allocate as _allocate
 from cupy._device import state as _state
+from cupy._kernel import RawKernel as RawKernel
 
 __version__ = "14.2.0+double"
 

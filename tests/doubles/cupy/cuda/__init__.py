@@ -50,3 +50,7 @@ _compute = Stream(null=True)
 
 def get_current_stream():
     return _compute
+
+
+def get_cublas_handle():
+    return 1

@@ -1,0 +1,147 @@
+"""Work on a checkpoint by one process, without MPI and a tensor at a time."""
+
+import shutil
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from mpar.arrays import is_half
+from mpar.checkpoint.files import BlockWriter, Reader
+from mpar.checkpoint.index import Index, find_checkpoint
+from mpar.checkpoint.training import best_weights, holdings
+from mpar.config import Options
+from mpar.errors import UsageError
+from mpar.files.durable import sync_folder
+from mpar.files.hub import TOKENIZER_FILES
+from mpar.files.progress import progress, size_text
+from mpar.files.tensors import TensorInfo, write_tensors
+from mpar.fit import fit_degrees
+from mpar.flags import FIELDS
+from mpar.job import Job, make_job
+from mpar.layout.blocks import Box
+from mpar.layout.params import tensor_shapes
+from mpar.models.export import write_model
+from mpar.models.families import declarations
+from mpar.optim.bucket import MOMENTS
+from mpar.run.resume import Resume, saved_model
+
+
+def open_checkpoint(path: Path) -> Reader:
+    folder = find_checkpoint(path)
+    return Reader(folder, Index.read(folder))
+
+
+def inspect(reader: Reader) -> str:
+    index, run, by_name = reader.index, reader.index.run, reader.index.blocks_by_name()
+    files: dict[str, int] = defaultdict(int)
+    for block in index.blocks:
+        files[block.file] += block.box.size * index.tensors[block.name].dtype.itemsize
+    lines = [f"{reader.path}: {len(index.tensors)} tensors, {size_text(sum(files.values()))} in {len(files)} files"]
+    if run:
+        layout, options = run["layout"], run["options"]
+        degrees = " x ".join(f"{axis} {layout[axis]}" for axis in ("tp", "pp", "sharding", "dp"))
+        lines.append(
+            f"step {run['step']} of {options['max_steps']}, after {run['samples']} samples of {options['data']}"
+        )
+        lines.append(f"model {options['model']} in {options['dtype']}; {degrees}, ZeRO-1 {layout['zero']}")
+    lines += ["", *(f"{size_text(nbytes):>9}  {name}" for name, nbytes in sorted(files.items())), ""]
+    width = max(map(len, index.tensors), default=0)
+    for name, (shape, dtype) in index.tensors.items():
+        lines.append(f"{name:{width}}  {dtype.name}{list(shape)} in {len(by_name[name])} block(s)")
+    return "\n".join(lines + [f"{name} = {value!r}" for name, value in index.values.items()])
+
+
+def verify(reader: Reader) -> str:
+    total = sum(info.nbytes for info in reader.tensors.values())
+    with progress("verifying", total) as advance:
+        for block in reader.index.blocks:
+            advance(reader.block(block).nbytes)
+    return f"{reader.path} is whole: {len(reader.index.blocks)} blocks, {size_text(total)}, and every checksum matches"
+
+
+@contextmanager
+def _new_folder(folder: Path) -> Iterator[None]:
+    """It is removed again if the work fails."""
+    if folder.exists() and any(folder.iterdir()):
+        raise UsageError(f"{folder} is not empty; name a new folder")
+    folder.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as on_error:
+        on_error.callback(shutil.rmtree, folder, ignore_errors=True)
+        yield
+        on_error.pop_all()
+    sync_folder(folder.absolute().parent)
+
+
+def _tokenizer_files(reader: Reader) -> dict[str, bytes]:
+    return {name: (reader.path / name).read_bytes() for name in TOKENIZER_FILES if (reader.path / name).exists()}
+
+
+def export(reader: Reader, out: Path, optimizer: bool) -> str:
+    config = saved_model(reader.index, reader.path)
+    stored = {name: best_weights(reader.index, name) for name in tensor_shapes(declarations(config))}
+    with _new_folder(out):
+        if optimizer:
+            moments = {f"{what}/{name}": reader.tensors[f"{what}/{name}"] for what in MOMENTS for name in stored}
+            write_tensors(out / "optimizer.safetensors", moments, reader.read)
+        weights = {name: reader.tensors[key] for name, key in stored.items()}
+        write_model(out, config, weights, lambda name: reader.read(stored[name]), _tokenizer_files(reader))
+    return f"wrote {out}"
+
+
+def target_job(reader: Reader, given: Mapping[str, Any], ranks: int | None) -> Job:
+    """The saved run on another layout. Only the layout matters here, so the batch is made to fit."""
+    model, saved = saved_model(reader.index, reader.path), Resume(reader.path, reader.index).saved
+    options = Options(**{**saved, "global_batch_size": None, "tensor_parallel_degree": 1, **given})
+    stages = options.pipeline_parallel_degree or len(options.pp_split) or 1
+    ranks = ranks or (options.tensor_parallel_degree or 1) * stages * (options.sharding_parallel_degree or 1)
+    return make_job(replace(options, gradient_accumulation_steps=fit_degrees(options, model, ranks).pp), model, ranks)
+
+
+def planned_files(job: Job) -> dict[str, list[tuple[str, Box]]]:
+    """The blocks of each file that the job's ranks would write."""
+    files: dict[str, list[tuple[str, Box]]] = defaultdict(list)
+    degrees, options, buckets = job.degrees._asdict(), job.options, {}
+    for rank in job.mesh.ranks:
+        at = job.mesh.coords(rank)
+        if at["dp"] and not options.use_moe:
+            continue
+        if (key := (at["pp"], at["dp"])) not in buckets:
+            buckets[key] = job.buckets(at)
+        for layout in buckets[key]:
+            settings = {"half": is_half(job.dtype), "moe": options.use_moe, "sharded_model": options.save_sharded_model}
+            found, owned = holdings(layout, at, degrees, **settings), layout.owned(at["sharding"])
+            blocks = layout.blocks(job.degrees.tp, at["tp"], owned) if found and owned else []
+            for file, what, prefix in found:
+                own = layout.blocks(job.degrees.tp, at["tp"], range(layout.size)) if what == "data" else blocks
+                files[file] += [(prefix + block.name, block.box) for block in own]
+    return {file: blocks for file, blocks in files.items() if blocks}
+
+
+def reshard(reader: Reader, out: Path, job: Job) -> str:
+    files, wide = planned_files(job), reader.tensors[best_weights(reader.index, job.specs[0].name)].dtype
+    shapes = tensor_shapes(job.specs)
+    layout_options = {k: v for k, v in asdict(job.options).items() if FIELDS[k].metadata["topic"] == "layout"}
+    index = Index(
+        run=reader.index.run | {"layout": job.layout(), "options": reader.index.run["options"] | layout_options}
+    )
+    places = defaultdict(list)
+    for file, blocks in files.items():
+        for name, box in blocks:
+            index.tensors[name] = TensorInfo(shapes[name.rpartition("/")[2]], wide if "/" in name else job.dtype)
+            places[name].append((file, box))
+    with _new_folder(out), progress("resharding", sum(info.nbytes for info in index.tensors.values())) as advance:
+        writers = {file: BlockWriter(out / file, blocks, index.tensors) for file, blocks in files.items()}
+        for name, info in index.tensors.items():  # each tensor is read once, and dealt out to all its files
+            whole = reader.read(name if name in reader.tensors else best_weights(reader.index, name))
+            for file, box in places[name]:
+                writers[file].write(name, box, whole[box.within(Box.whole(info.shape))].astype(info.dtype, copy=False))
+            advance(info.nbytes)
+            del whole
+        index.blocks = [block for writer in writers.values() for block in writer.finish()]
+        for name, content in _tokenizer_files(reader).items():
+            (out / name).write_bytes(content)
+        index.write(out)
+    return f"wrote {out}: {job.degrees}, in {len(files)} files"

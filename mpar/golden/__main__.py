@@ -1,0 +1,80 @@
+"""Write a golden pack, or compare another stack's tensors with one.
+
+python -m mpar.golden write pack --model tiny-llama
+python -m mpar.golden compare pack candidate.safetensors
+"""
+
+import argparse
+import json
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from mpar import launch
+from mpar.cli import Parser, run_command, wants_help
+from mpar.errors import MparError
+
+PRECISIONS = ("float32", "float64", "bfloat16", "float16")
+
+
+def _parse(argv: Sequence[str]) -> argparse.Namespace:
+    from mpar.flags import add_options
+
+    parser = Parser("mpar golden", __doc__)
+    write = parser.command(
+        "write", "run the reference (float64, one step, a small batch, unless told) and measure its tolerances"
+    )
+    write.add_argument("folder", metavar="DIR")
+    write.add_argument("--tolerances", nargs="*", choices=PRECISIONS, default=PRECISIONS, help="measure only these now")
+    add_options(write)
+    compare = parser.command("compare", "name the first tensor that rounding cannot explain")
+    compare.add_argument("pack", type=Path, metavar="PACK")
+    compare.add_argument("candidate", type=Path, metavar="CANDIDATE", help="a pack, .safetensors, .npz or a checkpoint")
+    compare.add_argument("--dtype", choices=PRECISIONS, help="the precision in which the candidate was computed")
+    compare.add_argument("--step", type=int, default=1)
+    compare.add_argument("--json", action="store_true")
+    return parser.parse(argv)
+
+
+def _write(argv: Sequence[str]) -> int:
+    with launch.join() as world:
+        from mpar.comm.values import together
+        from mpar.flags import given_options
+        from mpar.golden.pack import Pack, write_manifest
+        from mpar.golden.tolerance import measure
+        from mpar.train import train
+
+        with together(world.host, "read the flags"):
+            arguments = _parse(argv)
+            given = given_options(arguments)
+        defaults = {"dtype": "float64", "max_steps": 1, "save_steps": 0, "output_dir": f"{arguments.folder}/run"}
+        if not {"per_device_train_batch_size", "gradient_accumulation_steps"} & given.values.keys():
+            defaults["global_batch_size"] = 4 * world.size
+        train(world, given._replace(values=defaults | given.values | {"golden": arguments.folder}))
+    if world.rank == 0:
+        pack = Pack(Path(arguments.folder).expanduser())
+        for dtype in arguments.tolerances:
+            print(f"measuring the rounding error of {dtype}", flush=True)
+            try:
+                pack.manifest["tolerances"][dtype] = measure(pack, dtype)
+            except MparError as error:  # as when the model overflows in float16
+                print(f"  this model does not run in {dtype}: {error}")
+            write_manifest(pack.folder, pack.manifest)
+        print(f"wrote {pack.folder}")
+    return 0
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    if list(argv[:1]) == ["write"] and not wants_help(argv):
+        return _write(argv)
+    from mpar.golden.compare import compare
+
+    arguments = _parse(argv)
+    verdict = compare(arguments.pack, arguments.candidate, dtype=arguments.dtype, step=arguments.step)
+    print(json.dumps(verdict.json(), indent=1) if arguments.json else verdict.text())
+    return 0 if verdict.ok else 1
+
+
+if __name__ == "__main__":
+    sys.exit(run_command(main))

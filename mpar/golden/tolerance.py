@@ -1,0 +1,136 @@
+"""Measuring how far honest rounding moves each tensor of a pack, by running the pack again in that precision."""
+
+import math
+import statistics
+from collections import defaultdict
+from dataclasses import replace
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from mpar.arrays import SIGNIFICANT_BITS, Array
+from mpar.comm.move import Collection
+from mpar.comm.world import World
+from mpar.config import Options
+from mpar.data.datasets import Samples
+from mpar.flags import resumed
+from mpar.golden.pack import MANIFEST, Pack
+from mpar.golden.recorder import Recorder
+from mpar.job import make_job
+from mpar.models.source import StoredWeights, find_model
+from mpar.trainer import Trainer
+
+# Other stacks order their sums differently and round in more places. 16-bit errors vary less from one
+# implementation to the next, as they come from the stored values and not from the sums.
+MARGINS = {"float64": 8.0, "float32": 8.0, "bfloat16": 3.0, "float16": 3.0}
+
+METHOD = (
+    "A tensor's error is the 2-norm of its difference from the pack. mpar runs the pack's steps again in the "
+    "candidate's precision, as one micro-batch and as one sequence at a time, with rotary angles in float32; `error` "
+    "is the larger result (for float64, float32's times 2^-29). `tolerance` is `margin` times the largest of: "
+    "`error`; `norm` times the unit roundoff; `norm` times the median relative error of tensors of its kind; for a "
+    "tensor that is mathematically zero, the median error per element of its kind; for grad_norm, the error of the "
+    "whole gradient; for a weight, what its first moment's error could do to Adam's updates so far."
+)
+
+Figures: TypeAlias = dict[str, dict[str, dict[str, float]]]  # by step, then key, then "norm", "error" and so on
+
+
+def distance(a: Array, b: Array | None = None) -> float:
+    """The 2-norm of a - b, in float64 and in little memory."""
+    a, b, total = a.reshape(-1), None if b is None else b.reshape(-1), 0.0
+    with np.errstate(all="ignore"):
+        for start in range(0, a.size, 2**16):
+            piece = a[start : start + 2**16].astype(np.float64)
+            if b is not None:
+                piece -= b[start : start + 2**16].astype(np.float64)
+            total += float(piece @ piece)
+    return math.sqrt(total)
+
+
+class _Errors(Recorder):
+    """Raises each figure to what this run shows."""
+
+    def __init__(self, trainer: Trainer, pack: Pack, figures: Figures, factor: float) -> None:
+        super().__init__(trainer)
+        self.pack, self.figures, self.factor = pack, figures, factor
+
+    def take(self, trainer: Trainer, metrics: dict[str, Any], tensors: Collection) -> None:
+        step, options = metrics["step"], trainer.job.options
+        figures = self.figures.setdefault(str(step), {})
+        for key in self.keys:
+            reference = self.pack.read(step, key)
+            if key not in figures:
+                figures[key] = {"norm": distance(reference), "error": 0.0, "size": reference.size, "adam": 0.0}
+            figures[key]["error"] = max(figures[key]["error"], self.factor * distance(tensors.whole(key), reference))
+            kind, _, name = key.partition("/")
+            if kind == "exp_avg_sq" and (live := reference[reference > 0]).size:
+                # Where a gradient is near zero, Adam turns its rounding error into a large part of a step.
+                noise = figures[f"exp_avg/{name}"]["error"] / math.sqrt(live.size) / (1 - options.adam_beta1**step)
+                size = np.sqrt(live / (1 - options.adam_beta2**step)) + options.adam_epsilon
+                figures[key]["adam"] = metrics["learning_rate"] * distance(np.minimum(noise / size, 2))
+
+
+def _replay(pack: Pack, dtype: str, micro_batch: int, figures: Figures, factor: float = 1.0) -> None:
+    steps = range(1, len(pack.manifest["steps"]) + 1)
+    options = Options(**resumed(pack.options, str(pack.folder / MANIFEST)))
+    options = replace(options, dtype=dtype, exact=False, shuffle=False, golden=str(pack.folder), stop_after=steps[-1])
+    config = find_model(str(pack.folder / "init")).config
+    job = make_job(replace(options, per_device_train_batch_size=micro_batch), config, ranks=1)
+    inputs, labels = (np.concatenate([pack.read(step, key) for step in steps]) for key in ("input_ids", "labels"))
+    lengths = np.concatenate([pack.manifest["steps"][str(step)]["lengths"] for step in steps])
+    trainer = Trainer(World(), job, Samples.from_rows(inputs, labels, lengths, ""))
+    trainer.load_weights(StoredWeights(pack.folder / "init", config))
+    if trainer.progress.loss_scale:  # a skipped step would say nothing about rounding, so stay clear of overflow
+        grads = [key for key in pack.keys if key.startswith(("grad/", "dact/"))]
+        largest = max(np.abs(pack.read(step, key)).max() for step in steps for key in grads)
+        trainer.progress.loss_scale.value = min(2.0**15, 2.0 ** math.floor(math.log2(2.0**11 / max(largest, 1e-9))))
+    trainer.observers.append(_Errors(trainer, pack, figures, factor))
+    trainer.train()
+
+
+def measure(pack: Pack, dtype: str) -> dict[str, Any]:
+    """The manifest's entry for one precision."""
+    figures: Figures = {}
+    batch = pack.options["global_batch_size"]
+    is_plain_float64 = pack.options["dtype"] == "float64" and not pack.options["exact"]
+    if not is_plain_float64:  # the pack has an error of its own
+        _replay(pack, "float64", batch, figures)
+    for micro_batch in {batch, 1}:
+        if dtype != "float64":
+            _replay(pack, dtype, micro_batch, figures)
+        elif is_plain_float64:
+            _replay(pack, "float32", micro_batch, figures, factor=2.0**-29)
+    roundoff, adam = 2.0 ** -SIGNIFICANT_BITS[dtype], defaultdict[str, float](float)
+    steps = {step: _tolerances(found, roundoff, MARGINS[dtype], adam) for step, found in figures.items()}
+    return {"method": METHOD, "margin": MARGINS[dtype], "steps": steps}
+
+
+def _tolerances(
+    figures: dict[str, dict[str, float]], roundoff: float, margin: float, adam: dict[str, float]
+) -> dict[str, dict[str, float]]:
+    """`adam` carries each weight's bound from one step to the next."""
+    kinds = defaultdict(list)
+    for key, found in figures.items():
+        if found["norm"] > found["error"]:
+            kinds[key.partition("/")[0]].append(found)
+    relative = {kind: statistics.median(f["error"] / f["norm"] for f in found) for kind, found in kinds.items()}
+    per_element = {
+        kind: statistics.median(f["error"] / f["size"] ** 0.5 for f in found) for kind, found in kinds.items()
+    }
+    result = {}
+    for key, found in figures.items():
+        (kind, _, name), norm, error = key.partition("/"), found["norm"], found["error"]
+        floors = [error, norm * roundoff, norm * relative.get(kind, 0)]
+        if norm <= error:
+            floors.append(per_element.get(kind, 0) * found["size"] ** 0.5)
+        if kind == "grad_norm":
+            floors.append(math.hypot(*(f["error"] for f in kinds["grad"])))
+        if kind == "param":  # master weights are float32 at the least
+            adam[name] += figures[f"exp_avg_sq/{name}"]["adam"]
+            floors = [error, norm * min(roundoff, 2.0**-24), adam[name]]
+        tolerance = 0.0 if kind in ("input_ids", "labels") else margin * max(floors)
+        result[key] = {
+            label: float(f"{v:.4g}") for label, v in (("norm", norm), ("error", error), ("tolerance", tolerance))
+        }
+    return result

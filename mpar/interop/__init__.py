@@ -1,0 +1,74 @@
+"""Other stacks' files, read without those stacks, as whole tensors under their own names."""
+
+import zipfile
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from mpar.arrays import BFLOAT16, Array
+from mpar.checkpoint.files import Reader
+from mpar.checkpoint.index import METADATA, Index, complete_steps, find_checkpoint
+from mpar.errors import UsageError
+from mpar.files.tensors import TensorFile, TensorInfo, Tensors
+from mpar.interop import paddle, paddlenlp
+
+
+class InMemory:
+    def __init__(self, path: Path, arrays: Mapping[str, Array]) -> None:
+        self.path, self._arrays = path, arrays
+        self.tensors = {key: TensorInfo(array.shape, array.dtype) for key, array in arrays.items()}
+
+    def read(self, key: str) -> Array:
+        return self._arrays[key]
+
+
+class Npz:
+    """np.savez writes bfloat16 as two opaque bytes, which is read as bfloat16 again."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.tensors = path, {}
+        try:
+            with zipfile.ZipFile(path) as archive:
+                keys = [name.removesuffix(".npy") for name in archive.namelist()]
+        except zipfile.BadZipFile:
+            raise UsageError(f"{path} is truncated, or is not a .npz file") from None
+        for key in keys:
+            array = self.read(key)
+            self.tensors[key] = TensorInfo(array.shape, array.dtype)
+
+    def read(self, key: str) -> Array:
+        try:
+            with np.load(self.path, allow_pickle=False) as archive:
+                array = np.asarray(archive[key])
+        except (ValueError, zipfile.BadZipFile, zlib.error, EOFError) as error:
+            raise UsageError(f"{self.path}: {key} is damaged, or is not an array of numbers ({error})") from None
+        if array.dtype.kind not in "biuf" and array.dtype != "V2":
+            raise UsageError(f"{self.path}: {key} is not an array of numbers")
+        return array.view(BFLOAT16) if array.dtype == "V2" else array
+
+
+def open_tensors(path: Path, tp_map: Path | None = None) -> Tensors:
+    """A .safetensors or .npz file, an mpar checkpoint, or any of Paddle's files and folders."""
+    if not path.exists():
+        raise UsageError(f"{path} does not exist")
+    if path.is_dir() and paddlenlp.rank_files(path):
+        return InMemory(path, paddlenlp.read_folder(path, tp_map))
+    if tp_map:
+        raise UsageError(f"--tp_map is for a folder of PaddleNLP's rank-local files, and {path} is not one")
+    if path.is_dir() and any(path.glob("*.metadata")) and not (path / ".metadata").exists():
+        return InMemory(path, paddle.read_state_dict_folder(path))
+    if path.is_dir() and ((path / METADATA).exists() or complete_steps(path)):
+        return Reader(folder := find_checkpoint(path), Index.read(folder))
+    if (path / ".metadata").exists():
+        raise UsageError(f"{path} is a torch.distributed.checkpoint folder; tools/convert_torch_dcp.py reads those")
+    if path.is_dir():
+        raise UsageError(f"{path} is not a complete golden pack, an mpar checkpoint or a Paddle checkpoint")
+    if path.suffix == ".safetensors":
+        return TensorFile(path)
+    if path.suffix == ".npz":
+        return Npz(path)
+    if paddlenlp.coordinates(path):
+        raise UsageError(f"{path} is one rank's part of a checkpoint; name its folder, {path.parent}")
+    return InMemory(path, paddle.read_saved(path).tensors)

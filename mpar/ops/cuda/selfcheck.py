@@ -1,0 +1,120 @@
+"""Each fused op against its plain version, on a small input whose sizes are no multiple of a block."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
+
+from mpar.arrays import SIGNIFICANT_BITS, Array, DType, is_half, to_host
+from mpar.comm.group import Group
+from mpar.errors import MparError
+from mpar.ops import Ops
+from mpar.ops.adamw import AdamStep
+from mpar.ops.attention import Heads
+
+ROWS, WIDTH = (2, 19), 301
+HEADS = Heads(kv=2, group=2, dim=6)
+
+
+class Inputs:
+    """The same random arrays for any ops: values that `dtype` can hold, in the type and place that the ops want."""
+
+    def __init__(self, ops: Ops, dtype: DType, grad_dtype: DType) -> None:
+        self.ops, self.dtype, self.grad_dtype, self.rng = ops, dtype, grad_dtype, np.random.default_rng(0)
+
+    def __call__(self, *shape: int, dtype: DType | None = None) -> Array:
+        return self.ops.xp.asarray(self.rng.normal(size=shape).astype(self.dtype).astype(dtype or self.ops.dtype))
+
+    def wide(self, *shape: int) -> Array:
+        return self(*shape, dtype=self.ops.wide_dtype)
+
+    def grad(self, *shape: int) -> Array:
+        return self(*shape, dtype=self.grad_dtype)
+
+
+def _products(ops: Ops, new: Inputs) -> Sequence[Array]:
+    a, b, stack = new(*ROWS, 11), new(11, 7), new(2, 3, 5, 11)
+    split = ops.finish(ops.matmul(a, new(7, 11).T, split=Group(ranks=(0, 1)), length=22))
+    return ops.matmul(a, b), split, ops.product(stack, new(2, 3, 4, 11).swapaxes(-1, -2))
+
+
+def _gradient_sums(ops: Ops, new: Inputs) -> Sequence[Array]:
+    weight, bias, dy = new.grad(11, 7), new.grad(7), new(*ROWS, 7)
+    ops.add_weight_grad(weight, new(*ROWS, 11), dy)
+    ops.add_token_sum(bias, dy)
+    return weight, bias
+
+
+def _embedding(ops: Ops, new: Inputs) -> Sequence[Array]:
+    ops.add_rows(table := new.grad(9, WIDTH), new.rng.integers(-1, 7, ROWS), new(*ROWS, WIDTH))
+    return (table,)
+
+
+def _norm(centred: bool, ops: Ops, new: Inputs) -> Sequence[Array]:
+    gain, dgain, dbias = new(WIDTH), new.grad(WIDTH), new.grad(WIDTH)
+    y, saved = ops.norm(new(*ROWS, WIDTH), gain, new(WIDTH) if centred else None, 0.1)
+    return y, ops.norm_backward(saved, new(*ROWS, WIDTH), gain, dgain, dbias if centred else None), dgain, dbias
+
+
+def _activation(name: str, ops: Ops, new: Inputs) -> Sequence[Array]:
+    return [array for bias in (new(2 * WIDTH), None) for array in getattr(ops, name)(new(3, 2 * WIDTH), bias)]
+
+
+def _rotary(ops: Ops, new: Inputs) -> Sequence[Array]:
+    ops.rotate(qkv := new(*ROWS, 48), HEADS, new.wide(ROWS[1], 3), new.wide(ROWS[1], 3))
+    return (qkv,)
+
+
+def _softmax(ops: Ops, new: Inputs) -> Sequence[Array]:
+    backward = ops.softmax_backward(new(2, 6, WIDTH), new.wide(2, 6, WIDTH), new.wide(2, 6, 1))
+    return *ops.causal_exp(new.wide(2, 6, WIDTH), 3, 0.5), backward
+
+
+def _cross_entropy(ops: Ops, new: Inputs) -> Sequence[Array]:
+    logits, columns = new(2, 3, WIDTH), np.array([[0, -1, WIDTH - 1], [5, 5, -1]])
+    total = ops.partial_exp_sum(logits, peak := ops.largest_logit(logits), WIDTH)
+    return peak, total, ops.logits_grad(logits, columns, peak, total, new.wide(6, 1))
+
+
+def _adamw(ops: Ops, new: Inputs) -> Sequence[Array]:
+    weights, exp_avg, exp_avg_sq = new.wide(1001), new.wide(1001), abs(new.wide(1001))
+    ops.adamw(weights, new.grad(1001), exp_avg, exp_avg_sq, AdamStep(0.7, 0.9, 0.8, 0.6, 0.3, 0.5, 0.1))
+    return weights, exp_avg, exp_avg_sq
+
+
+CASES: dict[str, Callable[[Ops, Inputs], Sequence[Array]]] = {
+    "matmul": _products,
+    "weight gradient": _gradient_sums,
+    "embedding gradient": _embedding,
+    "LayerNorm": partial(_norm, True),
+    "RMSNorm": partial(_norm, False),
+    "bias with GELU": partial(_activation, "gelu"),
+    "SwiGLU": partial(_activation, "swiglu"),
+    "rotary": _rotary,
+    "causal softmax": _softmax,
+    "cross-entropy": _cross_entropy,
+    "AdamW": _adamw,
+}
+
+
+def share_of_tolerance(name: str, ops: Ops, grad_dtype: DType, plain: Ops) -> float:
+    """The worst element's error over what rounding allows: a few roundings of a 16-bit value, or those of a long sum."""
+    found = CASES[name](ops, Inputs(ops, ops.dtype, grad_dtype))
+    expected = CASES[name](plain, Inputs(plain, ops.dtype, grad_dtype if plain.dtype == ops.dtype else plain.dtype))
+    shares = []
+    for mine, theirs in zip(found, expected, strict=True):
+        tolerance = (4 if is_half(mine.dtype) else 64) * 2.0 ** -SIGNIFICANT_BITS[mine.dtype.name]
+        mine, theirs = to_host(mine).astype(np.float64), theirs.astype(np.float64)
+        shares.append(np.abs(mine - theirs).max() / np.abs(theirs).max() / tolerance)
+    return float(np.max(shares))
+
+
+def check_fused_ops(ops: Ops, grad_dtype: DType) -> None:
+    for name in CASES:
+        try:
+            share = share_of_tolerance(name, ops, grad_dtype, Ops(ops.dtype))
+            fault = None if share <= 1 else f"differs from its plain version by {share:.3g} times the tolerance"
+        except Exception as error:  # NVRTC, cuBLAS and the driver each have their own
+            fault = f"failed ({type(error).__name__}: {error})"
+        if fault:
+            raise MparError(f"the fused GPU op '{name}' {fault}. `--fused_kernels false` selects the plain ops")

@@ -1,0 +1,171 @@
+"""Exact mode: every layout, schedule and option gives the digest of the one-rank run."""
+
+import platform
+import random
+
+import numpy as np
+import pytest
+
+from mpar.config import WORDS, Options
+from mpar.errors import UsageError
+from mpar.flags import typed
+from mpar.job import make_job
+from mpar.models.families import read_config
+from tests.support import launch
+from tests.support.compare import relative_error
+from tests.support.hub import GPT2, SMOLLM, real_model
+from tests.support.models import CONFIGS, write_samples
+from tests.support.runs import run_all
+
+V2 = {"sharding_parallel_config": "split_param"}
+COMMON = {"exact": True, "dropout": 0.1, "max_steps": 2, "global_batch_size": 12, "router_aux_loss_coef": 0.05}
+LAYOUTS = [
+    *(("gpt2", {"ranks": tp, "tp": tp}) for tp in (2, 3, 4)),
+    *(("llama", {"ranks": pp, "pp": pp}) for pp in (2, 3)),
+    *(("llama-tied", {"ranks": 1, "micro_batch_size": size}) for size in (1, 4)),
+    ("gpt2", {"ranks": 4, "pp": 4, "schedule": "gpipe"}),
+    ("gpt2", {"ranks": 3, "tp": 1}),
+    ("llama", {"ranks": 3, "shard": 3}),
+    ("llama", {"ranks": 3, "shard": 3, **V2}),
+    ("llama", {"ranks": 6, "tp": 6, "micro_batch_size": 12}),
+    ("llama-tied", {"ranks": 4, "pp": 2, "shard": 2, **V2}),
+    ("llama-tied", {"ranks": 6, "pp": 2, "tp": 3, "micro_batch_size": 6}),
+    ("gpt2", {"ranks": 8, "tp": 2, "pp": 2, "shard": 2, "micro_batch_size": 3}),
+    ("gpt2", {"ranks": 8, "tp": 2, "shard": 2, "order": "tp,dp,pp,sharding", **V2}),
+    ("random gpt2", {"ranks": 4, "tp": 2, "shard": 2, **V2}),
+    ("random gpt2", {"ranks": 2, "pp_split": "1,3"}),
+    ("random llama", {"ranks": 6, "tp": 3, "shard": 2}),
+    ("random llama", {"ranks": 4, "pp": 2}),
+    ("mixtral", {"ranks": 3, "tp": 1, "use_moe": True}),  # the third rank has no expert
+    ("gpt2", {"ranks": 4, "tp": 2, "shard": 2, "device": "cuda"}),  # through the doubles
+    ("mixtral", {"ranks": 4, "tp": 2, "use_moe": True, "sequence_parallel": True, "device": "cuda"}),
+]
+
+
+def combinations(count):
+    """A seeded sample of layouts, models and options."""
+    rng, found = random.Random(0), []
+    while len(found) < count:
+        model = rng.choice(["gpt2", "llama", "llama-tied", "mixtral", "mixtral"])
+        tp, pp, shard, dp = (
+            rng.choice([1, 2, 2, 3]),
+            rng.choice([1, 2, 2, 4]),
+            rng.choice([1, 2, 3]),
+            rng.choice([1, 2]),
+        )
+        options = {"tp": tp, "pp": pp, "shard": shard, "gradient_accumulation_steps": rng.choice([1, 2, 3, 4])}
+        options |= {"schedule": rng.choice(["1f1b", "gpipe", "interleaved"]), "bucket_bytes": rng.choice([9000, 2**25])}
+        options |= {
+            flag: rng.random() < 0.5 for flag in ("sequence_parallel", "recompute", "use_moe", "offload_optimizer")
+        }
+        options |= {config: " ".join(w for w in words if rng.random() < 0.5) for config, words in WORDS.items()}
+        try:
+            make_job(
+                Options(**typed(COMMON | options | {"seq_len": 9})),
+                read_config(CONFIGS[model], ""),
+                ranks := tp * pp * shard * dp,
+            )
+        except UsageError:
+            continue
+        if 1 < ranks <= 8:
+            found.append((model, {"ranks": ranks, **options}))
+    return found
+
+
+CASES = LAYOUTS + combinations(30)
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory, base, models):
+    def options(model, layout):
+        family = model.removeprefix("random ")
+        return base(family, **(COMMON | layout)) | (
+            {"model": models[family] / "config.json"} if family != model else {}
+        )
+
+    runs = {model: options(model, {"ranks": 1}) for model, _ in CASES}
+    runs |= {
+        f"{model} in float64": options(model, {"ranks": 1, "exact": False}) for model in ("gpt2", "llama", "mixtral")
+    }
+    runs |= {number: options(*case) for number, case in enumerate(CASES)}
+    return run_all(tmp_path_factory.mktemp("exact"), runs, env=launch.WITH_DOUBLES)
+
+
+@pytest.mark.parametrize("number", range(len(CASES)))
+def test_the_same_bits_as_one_rank(results, number):
+    result, reference = results[number], results[CASES[number][0]]
+    assert result.digest == reference.digest, CASES[number]
+    assert all(result.tensors[name].tobytes() == array.tobytes() for name, array in reference.tensors.items())
+    assert [(m["loss"], m["grad_norm"]) for m in result.metrics] == [
+        (m["loss"], m["grad_norm"]) for m in reference.metrics
+    ]
+
+
+def test_the_sample_covers_every_option():
+    sampled = [options for _, options in CASES[len(LAYOUTS) :]]
+    assert all(any(word in options[config] for options in sampled) for config, words in WORDS.items() for word in words)
+    assert sum(options["schedule"] == "interleaved" and options["pp"] > 1 for options in sampled) >= 2
+
+
+def test_different_runs_have_different_digests(results):
+    assert len({results[model].digest for model, _ in CASES}) == len({model for model, _ in CASES})
+
+
+def test_the_work_stays_split(results):
+    assert {call["op"] for call in results[2].calls(group="tp")} == {"all_reduce", "all_reduce_max"}
+    assert results[2].ranks[0]["persistent_bytes"] < 0.4 * results["gpt2"].ranks[0]["persistent_bytes"]
+
+
+@pytest.mark.parametrize("model", ["gpt2", "llama", "mixtral"])
+def test_gradients_are_close_to_float64(results, model):
+    exact, plain = results[model], results[f"{model} in float64"]
+    assert max(relative_error(exact.tensors[k], v) for k, v in plain.tensors.items() if k.startswith("grad/")) < 1e-5
+    assert exact.metrics[0]["grad_norm"] == pytest.approx(plain.metrics[0]["grad_norm"], rel=1e-5)
+
+
+CLOSE_TO_FLOAT64 = """
+import sys
+import numpy as np
+from mpar.comm.world import World
+from mpar.run.setup import set_up
+from mpar.train import read_flags
+
+def gradients(*flags):
+    trainer = set_up(World(), read_flags([*sys.argv[1:], *flags])).trainer
+    trainer.optimizer.update = trainer.optimizer.clear_grads = lambda *_: None
+    return [np.array(trainer.step()["grad_norm"]), *(shard.data for shard in trainer.optimizer.shards("grad"))]
+
+pairs = zip(gradients("--exact"), gradients("--dtype", "float64"), strict=True)
+print(max(np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in pairs if np.linalg.norm(b) > 1e-12))
+"""
+
+
+@pytest.mark.parametrize("name", [GPT2, SMOLLM])
+def test_gradients_are_close_to_float64_on_real_weights(tmp_path, name):
+    data = write_samples(tmp_path / "english.jsonl", real_model(name, 128)[1])
+    words = launch.flags(model=name, data=data, seq_len=128, global_batch_size=2, device="cpu")
+    error = float(launch.script(None, tmp_path, CLOSE_TO_FLOAT64, *words, timeout=600).stdout)
+    print(f"largest relative error: {error:.1e}")
+    assert error < 1e-5
+
+
+# These guard the arithmetic across releases and machines. A change to them is a change to the product's results.
+RECORDED = {
+    "tiny": "",
+    "tiny-llama": "",
+    "tiny-moe": "",
+}
+SIMD = " ".join(np.show_config("dicts")["SIMD Extensions"].get("found", []))
+MACHINES = {
+    "this one": {},
+    "two threads, no SIMD": {"OMP_NUM_THREADS": "2", "NPY_DISABLE_CPU_FEATURES": SIMD},
+    "another BLAS kernel": {"OPENBLAS_CORETYPE": "Nehalem" if platform.machine() == "x86_64" else "ARMV8"},
+}
+
+
+@pytest.mark.parametrize("machine", MACHINES)
+def test_the_recorded_digests(tmp_path, machine):
+    options = {"ranks": 1, "exact": True, "data": "synthetic", "seq_len": 70, "global_batch_size": 2, "max_steps": 3}
+    options |= {"dropout": 0.1, "weight_decay": 0.1, "lr_scheduler_type": "cosine", "device": "cpu"}
+    results = run_all(tmp_path, {model: {**options, "model": model} for model in RECORDED}, env=MACHINES[machine])
+    assert {model: result.digest for model, result in results.items()} == RECORDED

@@ -1,0 +1,125 @@
+"""One training run of mpar or of PyTorch on the same weights and tokens, for the benchmark and the GPU check."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from mpar.config import Options
+from mpar.files.tensors import TensorInfo
+from mpar.job import make_job
+from mpar.launch import THREAD_VARIABLES
+from mpar.layout.blocks import Box
+from mpar.layout.params import tensor_shapes
+from mpar.models.export import write_model
+from mpar.models.families import read_config
+from mpar.models.source import RandomWeights
+from mpar.run.records import flops_per_token
+
+TOOLS = Path(__file__).parent
+OPTIMIZER = {"learning_rate": 3e-4, "weight_decay": 0.1, "max_grad_norm": 1.0}
+
+
+@dataclass
+class Workload:
+    name: str
+    layers: int
+    hidden: int
+    heads: int
+    seq_len: int
+    batch: int
+    vocab: int
+    scratch: Path
+    micro_batch: int | None = None  # on the layouts without a pipeline
+
+    @property
+    def tokens(self):
+        return self.batch * self.seq_len
+
+    @cached_property
+    def job(self):
+        raw = {"model_type": "gpt2", "n_layer": self.layers, "n_embd": self.hidden, "n_head": self.heads}
+        config = read_config(raw | {"n_positions": self.seq_len, "vocab_size": self.vocab}, self.name)
+        return make_job(Options(seq_len=self.seq_len), config, 1)
+
+    @property
+    def flops_per_token(self):
+        return flops_per_token(self.job)
+
+    @cached_property
+    def folder(self):
+        """The initial weights, and a learnable stream of tokens."""
+        folder, weights = self.scratch / self.name, RandomWeights(self.job.specs, 0)
+        infos = {name: TensorInfo(shape, np.dtype("float32")) for name, shape in tensor_shapes(self.job.specs).items()}
+        write_model(folder, self.job.model, infos, lambda n: weights.read(n, infos[n].shape, Box.whole(infos[n].shape)), {})
+        np.save(folder / "tokens.npy", np.cumsum(np.random.default_rng(0).integers(1, 3, 64 * self.tokens + 1)) % self.vocab)
+        return folder
+
+
+class Result(NamedTuple):
+    seconds: list  # of each step
+    loss: float  # of the last
+    launch_seconds: float  # until the first step starts
+    peak_bytes: int  # of the fullest rank
+
+
+def run(commands, envs=None, timeout=1800):
+    """Run commands side by side, and return the first one's output."""
+    base = {key: value for key, value in os.environ.items() if key not in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")}
+    with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
+        streams = {"stdin": subprocess.DEVNULL, "stdout": out, "stderr": err}
+        processes = [subprocess.Popen(c, env=base | e, **streams) for c, e in zip(commands, envs or [{}], strict=True)]
+        deadline = time.monotonic() + timeout
+        try:
+            while None in (statuses := [process.poll() for process in processes]) and not any(statuses):
+                if time.monotonic() > deadline:
+                    raise subprocess.TimeoutExpired(commands[0][:3], timeout)
+                time.sleep(0.1)
+        finally:
+            for process in processes:
+                process.terminate()
+        out.seek(0), err.seek(0)
+        if any(statuses):
+            raise RuntimeError(err.read()[-3000:])
+        return out.read()
+
+
+def thread_settings(threads):
+    return dict.fromkeys(THREAD_VARIABLES, str(threads))
+
+
+def metrics_of(folder):
+    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+def run_mpar(work, ranks=1, *, steps, threads=1, timeout=1800, micro_batch=None, **options):
+    out = Path(tempfile.mkdtemp(dir=work.scratch))
+    options = {"model": work.folder, "data": work.folder / "tokens.npy", "shuffle": False, "tp": 1, "device": "cpu"} | options
+    options |= {"seq_len": work.seq_len, "global_batch_size": work.batch, "max_steps": steps, "save_steps": 0, **OPTIMIZER}
+    options |= {"lr_scheduler_type": "constant", "output_dir": out, "micro_batch_size": micro_batch or work.micro_batch}
+    flags = [word for key, value in options.items() if value is not None for word in (f"--{key}", str(value))]
+    began = time.time()
+    unbound = {"OMPI_MCA_hwloc_base_binding_policy": "none", "PRTE_MCA_hwloc_default_binding_policy": "none"}
+    run([["mpirun", "-n", str(ranks), sys.executable, "-m", "mpar.train", *flags]], [thread_settings(threads) | unbound], timeout)
+    lines, summary = metrics_of(out), json.loads((out / "summary.json").read_text())
+    return Result([line["seconds"] for line in lines], lines[-1]["loss"], summary["started"] - began, summary["peak_memory_bytes"])
+
+
+def run_torch(work, ranks=1, *, steps, threads=1, timeout=1800, micro_batch=None, **options):
+    out = Path(tempfile.mkdtemp(dir=work.scratch))
+    settings = {"folder": str(work.folder), "out": str(out), "steps": steps, "batch": work.batch, "ranks": ranks}
+    settings |= {"micro_batch": micro_batch or work.micro_batch, **OPTIMIZER, **options}
+    loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    began = time.time()
+    envs = [thread_settings(threads) | loopback | {"RANK": str(rank)} for rank in range(ranks)]
+    run([[sys.executable, str(TOOLS / "torch_train.py"), json.dumps(settings)]] * ranks, envs, timeout)
+    found = [json.loads((out / f"{rank}.json").read_text()) for rank in range(ranks)]
+    return Result(found[0]["seconds"], found[0]["loss"], found[0]["started"] - began, max(f["peak_bytes"] for f in found))

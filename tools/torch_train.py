@@ -1,0 +1,173 @@
+"""PyTorch's side of the benchmark: one rank of GPT-2 training, set up as a PyTorch user would for speed.
+
+scaled_dot_product_attention and fused AdamW throughout. dp is DDP, shard adds ZeroRedundancyOptimizer, tp is
+DTensor with a parallel loss, and pp is torch.distributed.pipelining's 1F1B. DDP and ZeroRedundancyOptimizer do
+not take DTensors, so beside tp or pp the replicas all-reduce one flat buffer instead.
+"""
+
+import contextlib
+import json
+import os
+import resource
+import sys
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from safetensors import safe_open
+from torch import nn
+
+
+class Block(nn.Module):
+    def __init__(self, hidden, heads):
+        super().__init__()
+        self.head_dim, self.ln_1, self.ln_2 = hidden // heads, nn.LayerNorm(hidden), nn.LayerNorm(hidden)
+        self.attn = nn.ModuleDict({"c_attn": nn.Linear(hidden, 3 * hidden), "c_proj": nn.Linear(hidden, hidden)})
+        self.mlp = nn.ModuleDict({"c_fc": nn.Linear(hidden, 4 * hidden), "c_proj": nn.Linear(4 * hidden, hidden)})
+
+    def forward(self, x):
+        qkv = self.attn.c_attn(self.ln_1(x)).chunk(3, dim=-1)
+        heads = (part.unflatten(-1, (-1, self.head_dim)).transpose(1, 2) for part in qkv)
+        x = x + self.attn.c_proj(F.scaled_dot_product_attention(*heads, is_causal=True).transpose(1, 2).flatten(2))
+        return x + self.mlp.c_proj(F.gelu(self.mlp.c_fc(self.ln_2(x)), approximate="tanh"))
+
+
+class Stage(nn.Module):
+    def __init__(self, c, layers):
+        super().__init__()
+        self.first, self.last = layers.start == 0, layers.stop == c.n_layer
+        if self.first:
+            self.wte, self.wpe = nn.Embedding(c.vocab_size, c.n_embd), nn.Embedding(c.n_positions, c.n_embd)
+        self.h = nn.ModuleDict({str(index): Block(c.n_embd, c.n_head) for index in layers})
+        if self.last:
+            self.ln_f, self.head = nn.LayerNorm(c.n_embd), nn.Linear(c.n_embd, c.vocab_size, bias=False)
+
+    def forward(self, x):
+        x = self.wte(x) + self.wpe.weight if self.first else x
+        for block in self.h.values():
+            x = block(x)
+        return self.head(self.ln_f(x)) if self.last else x
+
+
+def build(s, config, layers, tp_mesh):
+    with torch.device("meta"):
+        model = Stage(config, layers)
+    state = {}
+    for name in model.state_dict():
+        with safe_open(Path(s.folder) / "model.safetensors", "pt") as file:
+            value = file.get_tensor("transformer." + name.replace("head.", "wte."))
+            if "c_attn" in name:  # each tp rank's q, k and v side by side
+                value = value.unflatten(-1, (3, s.tp, -1)).transpose(-3, -2).flatten(-3)
+            value = value.T if ".c_" in name and value.ndim == 2 else value
+            state[name] = value.clone(memory_format=torch.contiguous_format).to(s.device)
+    model.load_state_dict(state, assign=True)
+    if tp_mesh:
+        from torch.distributed.tensor import Replicate
+        from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+        plan = {"h.*.attn.c_attn": ColwiseParallel(), "h.*.mlp.c_fc": ColwiseParallel(), "h.*.*.c_proj": RowwiseParallel()}
+        plan |= {"wte": RowwiseParallel(input_layouts=Replicate())} if model.first else {}
+        plan |= {"head": ColwiseParallel(use_local_output=s.pp > 1)} if model.last else {}
+        parallelize_module(model, tp_mesh, plan, src_data_rank=None)
+    if model.first and model.last:
+        model.head.weight = model.wte.weight
+    return model
+
+
+def local(tensor):
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+
+
+def main(s):
+    rank, config = int(os.environ["RANK"]), SimpleNamespace(**json.loads((Path(s.folder) / "config.json").read_text()))
+    replicas, mesh = s.ranks // (s.tp * s.pp), None
+    replica, stage, tp_rank = map(int, np.unravel_index(rank, (replicas, s.pp, s.tp)))
+    if s.ranks > 1:
+        dist.init_process_group("gloo", init_method=f"file://{s.out}/store", rank=rank, world_size=s.ranks)
+    if s.tp * s.pp > 1:
+        mesh = dist.init_device_mesh("cpu", (replicas, s.pp, s.tp), mesh_dim_names=("dp", "pp", "tp"))
+    ends = np.cumsum([0, *(map(int, s.pp_split.split(",")) if s.pp_split else [config.n_layer // s.pp] * s.pp)])
+    runner = model = build(s, config, range(ends[stage], ends[stage + 1]), mesh["tp"] if s.tp > 1 else None)
+    parameters, groups = list(model.parameters()), {}
+    for p in parameters:
+        groups.setdefault((type(p), p.ndim), {"params": [], "weight_decay": s.weight_decay * (p.ndim > 1)})["params"].append(p)
+    if s.shard > 1 and not mesh:
+        from torch.distributed.optim import ZeroRedundancyOptimizer
+
+        optimizer = ZeroRedundancyOptimizer(list(groups.values()), torch.optim.AdamW, lr=s.learning_rate, fused=True)
+    else:
+        optimizer = torch.optim.AdamW(groups.values(), lr=s.learning_rate, fused=True)
+    if replicas > 1 and not mesh:
+        runner = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+    micro_batches, scope = s.batch // replicas // (s.micro_batch or s.batch // replicas), contextlib.nullcontext
+    if s.tp > 1:
+        from torch.distributed.tensor import DTensor, Shard
+        from torch.distributed.tensor.parallel import loss_parallel as scope
+
+    def loss_of(logits, targets):
+        if s.tp > 1 and s.pp > 1:
+            logits = DTensor.from_local(logits, mesh["tp"], [Shard(2)])
+        return local(F.cross_entropy(logits.flatten(0, 1), targets.flatten())) / micro_batches
+
+    def forward(inputs, targets):
+        with torch.autocast(s.device, torch.bfloat16, enabled=s.dtype == "bfloat16"):
+            return loss_of(runner(inputs), targets)
+
+    forward = torch.compile(forward) if s.compiled else forward
+    if s.pp > 1:
+        from torch.distributed.pipelining import PipelineStage, Schedule1F1B
+
+        piece = PipelineStage(model, stage, s.pp, torch.device("cpu"), group=mesh["pp"].get_group())
+        schedule = Schedule1F1B(piece, micro_batches, loss_of, scale_grads=False)
+
+    def finish_gradients():
+        """Sum the tied weight over the two stages and everything over the replicas, and clip."""
+        if not mesh:
+            return nn.utils.clip_grad_norm_(parameters, s.max_grad_norm, foreach=True)
+        grads = [local(p.grad) for p in parameters]
+        if s.pp > 1:
+            dist.all_reduce(local((model.wte if model.first else model.head).weight.grad), group=mesh["pp"].get_group())
+        if replicas > 1:
+            dist.all_reduce(flat := torch.cat([g.flatten() for g in grads]).div_(replicas), group=mesh["dp"].get_group())
+            torch._foreach_copy_(grads, [f.view_as(g) for f, g in zip(flat.split([g.numel() for g in grads]), grads, strict=True)])
+        is_copy = [(tp_rank and local(p) is p) or (tp_rank and not p.placements[0].is_shard()) for p in parameters]
+        counted = [g for g, p, copy in zip(grads, parameters, is_copy, strict=True) if not copy and not (stage and p is model.head.weight)]
+        dist.all_reduce(squares := nn.utils.get_total_norm(counted, foreach=True).square() / replicas)
+        torch._foreach_mul_(grads, (s.max_grad_norm / (squares.sqrt() + 1e-6)).clamp(max=1))
+
+    tokens = torch.from_numpy(np.load(Path(s.folder) / "tokens.npy")).to(s.device)
+    windows = tokens.unfold(0, config.n_positions + 1, config.n_positions)
+    report = {"started": time.time(), "seconds": []}
+    for step in range(s.steps):
+        began, losses = time.perf_counter(), []
+        rows = windows[step * s.batch : (step + 1) * s.batch].chunk(replicas)[replica]
+        with scope():
+            if s.pp > 1 and model.first:
+                schedule.step(rows[:, :-1].contiguous())
+            elif s.pp > 1:
+                schedule.step(target=rows[:, 1:].contiguous(), losses=losses, return_outputs=False)
+            else:
+                for micro in rows.chunk(micro_batches):
+                    losses.append(forward(micro[:, :-1], micro[:, 1:]))
+                    losses[-1].backward()
+        finish_gradients()
+        optimizer.step()
+        optimizer.zero_grad()
+        loss = sum((value.detach() for value in losses), torch.zeros((), device=s.device)) / (replicas * s.tp)
+        if s.ranks > 1:
+            dist.all_reduce(loss)
+        report["loss"] = loss.item()
+        report["seconds"].append(time.perf_counter() - began)
+    report["peak_bytes"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    (Path(s.out) / f"{rank}.json").write_text(json.dumps(report))
+    if s.ranks > 1:
+        dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    defaults = {"tp": 1, "pp": 1, "shard": 1, "pp_split": None, "device": "cpu", "dtype": "float32", "compiled": False}
+    main(SimpleNamespace(**defaults | json.loads(sys.argv[1])))
