@@ -12,6 +12,9 @@ COMMANDS = {
     "train": ("mpar.train", "train a model, alone or under mpirun"),
     "checkpoint": ("mpar.checkpoint.__main__", "inspect, verify, reshard, export or convert a checkpoint"),
     "golden": ("mpar.golden.__main__", "write a golden pack, or compare another stack's tensors with one"),
+    "plan": ("mpar.plan.__main__", "show what a job would hold and send, without launching it"),
+    "trace": ("mpar.trace.__main__", "show a recorded job's messages and timeline"),
+    "learn": ("mpar.learn.__main__", "run a lesson on collectives, silent errors or hangs"),
 }
 
 

@@ -5,7 +5,7 @@ offline tools can ask what any rank would hold.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -39,6 +39,7 @@ class Job:
     micro_batches: int  # in a step, on each replica
     learning_rate: float
     notices: tuple[str, ...]
+    _buckets: dict[tuple[int, range | None], list[BucketLayout]] = field(default_factory=dict, init=False, repr=False)
 
     @property
     def global_batch(self) -> int:
@@ -52,12 +53,21 @@ class Job:
         return self.features.link.handshake if self.degrees.pp > 1 else "message"
 
     @cached_property
-    def specs(self) -> list[ParamSpec]:
+    def specs(self) -> tuple[ParamSpec, ...]:
         return declarations(self.model)
 
     @cached_property
     def size(self) -> int:
         return sum(spec.size for spec in self.specs)
+
+    @cached_property
+    def flops_per_token(self) -> int:
+        """6 for each weight that a token is multiplied by, and 12 x layers x seq x hidden for attention."""
+        model = self.model
+        mlp = model.ffn * (2 if model.family == "gpt2" else 3) * max(model.top_k, 1) + model.experts
+        block = model.hidden * (2 * (model.heads + model.kv_heads) * model.head_dim + mlp)
+        attention = 12 * self.seq_len * model.heads * model.head_dim
+        return model.layers * (6 * block + attention) + 6 * model.vocab * model.hidden
 
     @cached_property
     def tied_across_stages(self) -> set[str]:
@@ -70,20 +80,24 @@ class Job:
     def parts_of(self, stage: int) -> dict[int, range]:
         return {part: self.parts[part] for part in range(stage, len(self.parts), self.degrees.pp)}
 
+    def specs_of(self, stage: int) -> list[ParamSpec]:
+        found = (
+            declarations(self.model, blocks, self.options.sequence_parallel) for blocks in self.parts_of(stage).values()
+        )
+        return list({spec.name: spec for specs in found for spec in specs}.values())
+
     def buckets(self, at: Mapping[str, int]) -> list[BucketLayout]:
         """The buffers of the rank at these coordinates. They depend on its stage and on its experts."""
-        spread = self.options.use_moe
-        experts = shard_range(self.model.experts, self.degrees.dp, at["dp"]) if spread else range(self.model.experts)
-        specs = {
-            spec.name: spec
-            for blocks in self.parts_of(at["pp"]).values()
-            for spec in declarations(self.model, blocks, self.options.sequence_parallel)
-            if spec.expert is None or spec.expert in experts
-        }
+        experts = shard_range(self.model.experts, self.degrees.dp, at["dp"]) if self.options.use_moe else None
+        if (at["pp"], experts) not in self._buckets:
+            self._buckets[at["pp"], experts] = self._plan_buckets(at["pp"], experts)
+        return self._buckets[at["pp"], experts]
+
+    def _plan_buckets(self, stage: int, experts: range | None) -> list[BucketLayout]:
         return plan_buckets(
-            list(specs.values()),
+            [s for s in self.specs_of(stage) if experts is None or s.expert is None or s.expert in experts],
             tied=self.tied_across_stages,
-            spread_experts=spread,
+            spread_experts=experts is not None,
             tp=self.degrees.tp,
             sharding=self.degrees.sharding,
             split_param=self.features.split_param,

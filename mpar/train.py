@@ -28,8 +28,9 @@ def read_flags(argv: Sequence[str] | None) -> "Given":
 
 def train(world: "World", given: "Given", extra: Sequence["Observer"] = ()) -> None:
     from mpar.comm.values import together
+    from mpar.files.progress import size_text
     from mpar.run.checks import NumberChecker
-    from mpar.run.console import Console
+    from mpar.run.console import Console, job_lines
     from mpar.run.records import Records, TensorBoard
     from mpar.run.saver import Saver, claim_output_dir
     from mpar.run.setup import set_up
@@ -54,7 +55,15 @@ def train(world: "World", given: "Given", extra: Sequence["Observer"] = ()) -> N
     if options.golden:
         from mpar.golden.recorder import PackWriter
 
-        extra = [*extra, PackWriter(run, Path(options.golden).expanduser())]
+        observers.append(pack := PackWriter(trainer, Path(options.golden).expanduser(), run.tokenizer.files))
+        world.say(f"pack    {pack.folder}: about {size_text(pack.nbytes)} for {trainer.last_step} step(s)")
+    if options.trace:
+        from mpar.trace import record
+
+        lines = job_lines(trainer.job)
+        record(
+            world, options.trace, title=f"{lines['layout']}\n{lines['model']}; {lines['batch']}", mesh=trainer.job.mesh
+        )
     saver = Saver(run, claim_output_dir(run))
     # A step's line is written before its checkpoint, so that a resumed run never lacks one.
     observers += [*extra, *[Console(run)] * (world.rank == 0), Records(saver, timers), saver]

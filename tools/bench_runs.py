@@ -22,7 +22,6 @@ from mpar.layout.params import tensor_shapes
 from mpar.models.export import write_model
 from mpar.models.families import read_config
 from mpar.models.source import RandomWeights
-from mpar.run.records import flops_per_token
 
 TOOLS = Path(__file__).parent
 OPTIMIZER = {"learning_rate": 3e-4, "weight_decay": 0.1, "max_grad_norm": 1.0}
@@ -52,15 +51,19 @@ class Workload:
 
     @property
     def flops_per_token(self):
-        return flops_per_token(self.job)
+        return self.job.flops_per_token
 
     @cached_property
     def folder(self):
         """The initial weights, and a learnable stream of tokens."""
         folder, weights = self.scratch / self.name, RandomWeights(self.job.specs, 0)
         infos = {name: TensorInfo(shape, np.dtype("float32")) for name, shape in tensor_shapes(self.job.specs).items()}
-        write_model(folder, self.job.model, infos, lambda n: weights.read(n, infos[n].shape, Box.whole(infos[n].shape)), {})
-        np.save(folder / "tokens.npy", np.cumsum(np.random.default_rng(0).integers(1, 3, 64 * self.tokens + 1)) % self.vocab)
+        write_model(
+            folder, self.job.model, infos, lambda n: weights.read(n, infos[n].shape, Box.whole(infos[n].shape)), {}
+        )
+        np.save(
+            folder / "tokens.npy", np.cumsum(np.random.default_rng(0).integers(1, 3, 64 * self.tokens + 1)) % self.vocab
+        )
         return folder
 
 
@@ -102,15 +105,33 @@ def metrics_of(folder):
 
 def run_mpar(work, ranks=1, *, steps, threads=1, timeout=1800, micro_batch=None, **options):
     out = Path(tempfile.mkdtemp(dir=work.scratch))
-    options = {"model": work.folder, "data": work.folder / "tokens.npy", "shuffle": False, "tp": 1, "device": "cpu"} | options
-    options |= {"seq_len": work.seq_len, "global_batch_size": work.batch, "max_steps": steps, "save_steps": 0, **OPTIMIZER}
+    options = {
+        "model": work.folder,
+        "data": work.folder / "tokens.npy",
+        "shuffle": False,
+        "tp": 1,
+        "device": "cpu",
+    } | options
+    options |= {
+        "seq_len": work.seq_len,
+        "global_batch_size": work.batch,
+        "max_steps": steps,
+        "save_steps": 0,
+        **OPTIMIZER,
+    }
     options |= {"lr_scheduler_type": "constant", "output_dir": out, "micro_batch_size": micro_batch or work.micro_batch}
     flags = [word for key, value in options.items() if value is not None for word in (f"--{key}", str(value))]
     began = time.time()
     unbound = {"OMPI_MCA_hwloc_base_binding_policy": "none", "PRTE_MCA_hwloc_default_binding_policy": "none"}
-    run([["mpirun", "-n", str(ranks), sys.executable, "-m", "mpar.train", *flags]], [thread_settings(threads) | unbound], timeout)
+    run(
+        [["mpirun", "-n", str(ranks), sys.executable, "-m", "mpar.train", *flags]],
+        [thread_settings(threads) | unbound],
+        timeout,
+    )
     lines, summary = metrics_of(out), json.loads((out / "summary.json").read_text())
-    return Result([line["seconds"] for line in lines], lines[-1]["loss"], summary["started"] - began, summary["peak_memory_bytes"])
+    return Result(
+        [line["seconds"] for line in lines], lines[-1]["loss"], summary["started"] - began, summary["peak_memory_bytes"]
+    )
 
 
 def run_torch(work, ranks=1, *, steps, threads=1, timeout=1800, micro_batch=None, **options):
@@ -122,4 +143,6 @@ def run_torch(work, ranks=1, *, steps, threads=1, timeout=1800, micro_batch=None
     envs = [thread_settings(threads) | loopback | {"RANK": str(rank)} for rank in range(ranks)]
     run([[sys.executable, str(TOOLS / "torch_train.py"), json.dumps(settings)]] * ranks, envs, timeout)
     found = [json.loads((out / f"{rank}.json").read_text()) for rank in range(ranks)]
-    return Result(found[0]["seconds"], found[0]["loss"], found[0]["started"] - began, max(f["peak_bytes"] for f in found))
+    return Result(
+        found[0]["seconds"], found[0]["loss"], found[0]["started"] - began, max(f["peak_bytes"] for f in found)
+    )

@@ -26,7 +26,9 @@ def compile_kernels():
     pairs = {(dtype, grad) for dtype in map(np.dtype, C_TYPES) for grad in (dtype, widened(dtype))}
     for source in {kernel.source for kernel in kernels().values()}:
         names = [name for name, kernel in kernels().items() if kernel.source == source]
-        for options in ([*compiler_options(types_for(*p)), f"--gpu-architecture={a}"] for p in pairs for a in ARCHITECTURES):
+        for options in (
+            [*compiler_options(types_for(*p)), f"--gpu-architecture={a}"] for p in pairs for a in ARCHITECTURES
+        ):
             program = nvrtc.createProgram(source, "kernels.cu", [], [])
             try:
                 nvrtc.compileProgram(program, [*options, include])
@@ -43,7 +45,9 @@ def definitions(file):
     for owner in [tree, *(node for node in tree.body if isinstance(node, ast.ClassDef))]:
         for node in owner.body:
             if isinstance(node, ast.FunctionDef) and not node.name.startswith("_"):
-                functions.append((getattr(owner, "name", None), node.name, [a.arg for a in node.args.args if a.arg != "self"]))
+                functions.append(
+                    (getattr(owner, "name", None), node.name, [a.arg for a in node.args.args if a.arg != "self"])
+                )
             elif isinstance(node, ast.Assign) and re.match(r"\(?[A-Z_]", ast.unparse(node.targets[0])):
                 try:
                     exec(ast.unparse(node), {}, constants)
@@ -53,7 +57,11 @@ def definitions(file):
 
 
 def parameter_names(signature):
-    names = (parameter.partition("=")[0].partition(":")[0].split()[-1] for parameter in signature.split(",") if parameter.strip())
+    names = (
+        parameter.partition("=")[0].partition(":")[0].split()[-1]
+        for parameter in signature.split(",")
+        if parameter.strip()
+    )
     return [name for name in names if name != "self"]
 
 
@@ -72,17 +80,30 @@ def check_bindings(name):
 
 def check_arrays():
     constants = definitions("__init__.py")[1] | definitions("_array.py")[1]
-    faults = [f"cupy has no {name}" for name in (*constants["_FUNCTIONS"], *constants["UFUNCS"]) if not hasattr(cupy, name)]
+    faults = [
+        f"cupy has no {name}" for name in (*constants["_FUNCTIONS"], *constants["UFUNCS"]) if not hasattr(cupy, name)
+    ]
     for name, keywords in constants["_FUNCTIONS"].items():
         if keywords and not faults:
-            faults += [f"cupy.{name} has no {key}" for key in keywords if key not in inspect.signature(getattr(cupy, name)).parameters]
-    for file, module in (("__init__.py", cupy), ("_array.py", cupy), ("cuda/__init__.py", cupy.cuda), ("cuda/runtime.py", cupy.cuda.runtime)):
+            faults += [
+                f"cupy.{name} has no {key}"
+                for key in keywords
+                if key not in inspect.signature(getattr(cupy, name)).parameters
+            ]
+    for file, module in (
+        ("__init__.py", cupy),
+        ("_array.py", cupy),
+        ("cuda/__init__.py", cupy.cuda),
+        ("cuda/runtime.py", cupy.cuda.runtime),
+    ):
         functions, numbers = definitions(file)
         for owner, function, _ in functions:
             is_internal = owner in ("Ufunc", "_Pool") or function in ("wrap", "unwrap", "call")
             if not is_internal and not hasattr(getattr(module, owner) if owner else module, function):
                 faults.append(f"{module.__name__} has no {owner or ''}.{function}")
-        faults += [f"{key} is not {n}" for key, n in numbers.items() if key.startswith("CUDA_") and getattr(module, key) != n]
+        faults += [
+            f"{key} is not {n}" for key, n in numbers.items() if key.startswith("CUDA_") and getattr(module, key) != n
+        ]
     print(f"compared the arrays' and the runtime's names with CuPy {cupy.__version__}")
     return faults
 

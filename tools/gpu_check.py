@@ -30,7 +30,8 @@ from mpar.ops.cuda.selfcheck import CASES, share_of_tolerance
 dtype, shares = np.dtype(sys.argv[1]), {}
 for name in CASES:
     try:
-        shares[name] = max(share_of_tolerance(name, CudaOps(dtype, g), g, Ops("float64")) for g in {dtype, widened(dtype)})
+        grads = {dtype, widened(dtype)}
+        shares[name] = float(np.max([share_of_tolerance(name, CudaOps(dtype, g), g, Ops("float64")) for g in grads]))
     except Exception as error:
         shares[name] = f"{type(error).__name__}: {error}"[:200]
 print(json.dumps(shares))
@@ -44,7 +45,11 @@ os.environ.update(NCCL_HOSTID=f"rank{launched_as()[2]}", NCCL_SOCKET_IFNAME="lo"
 os.environ.update(NCCL_P2P_DISABLE="1", NCCL_SHM_DISABLE="1")
 runpy.run_module("mpar.train", run_name="__main__")
 """
-LAYOUTS = {1: "--tp 1", 2: "--tp 2 --sequence_parallel", 4: "--pp 2 --shard 2 --sharding_parallel_config split_param sharding_comm_overlap"}
+LAYOUTS = {
+    1: "--tp 1",
+    2: "--tp 2 --sequence_parallel",
+    4: "--pp 2 --shard 2 --sharding_parallel_config split_param sharding_comm_overlap",
+}
 
 
 def time_left(most):
@@ -54,7 +59,9 @@ def time_left(most):
 def check_ops(dtype):
     shares = json.loads(run([[sys.executable, "-c", OPS, dtype]], timeout=time_left(60)))
     failed = {name: share for name, share in shares.items() if isinstance(share, str) or not share <= 1}
-    return not failed, str(failed) if failed else "% of tolerance: " + ", ".join(f"{n} {s:.0%}" for n, s in shares.items())
+    return not failed, str(failed) if failed else "% of tolerance: " + ", ".join(
+        f"{n} {s:.0%}" for n, s in shares.items()
+    )
 
 
 def train(scratch, small, ranks, flags):
@@ -84,12 +91,15 @@ def check_speed(work, rates, rehearsal, side):
         result = run_torch(work, device="cpu" if rehearsal else "cuda", compiled=side == "torch.compile", **settings)
     rates[side] = rate = work.tokens / statistics.median(result.seconds[len(result.seconds) // 3 :])
     ratio = f"; mpar is {rates['mpar'] / rate:.2f}x" if side != "mpar" and "mpar" in rates else ""
-    return True, f"{rate:,.0f} tokens/s, MFU {rate * work.flops_per_token / H100_FLOPS:.1%} of an H100, loss {result.loss:.3f}{ratio}"
+    mfu = rate * work.flops_per_token / H100_FLOPS
+    return True, f"{rate:,.0f} tokens/s, MFU {mfu:.1%} of an H100, loss {result.loss:.3f}{ratio}"
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rehearsal", action="store_true", help="tiny sizes and PyTorch on the CPU, to test this script")
+    parser.add_argument(
+        "--rehearsal", action="store_true", help="tiny sizes and PyTorch on the CPU, to test this script"
+    )
     rehearsal = parser.parse_args().rehearsal
     os.environ["HF_HUB_OFFLINE"] = "1"
     with tempfile.TemporaryDirectory() as scratch:
@@ -97,9 +107,13 @@ def main():
         reference = small(1, "--dtype float64 --device cpu")[0]
         sizes = (1, 8, 2, 4, 2, 11) if rehearsal else (12, 768, 12, 1024, 16, 50257)
         work, rates = Workload("124M", *sizes, Path(scratch), micro_batch=sizes[4]), {}
-        checks = {f"ops in {dtype} against float64": partial(check_ops, dtype) for dtype in ("float32", "bfloat16", "float16")}
+        checks = {
+            f"ops in {dtype} against float64": partial(check_ops, dtype) for dtype in ("float32", "bfloat16", "float16")
+        }
         for comm, path in (("mpi", "staged"), ("nccl", "NCCL")):
-            checks |= {f"{ranks} rank(s), {path}": partial(check_ranks, small, reference, ranks, comm) for ranks in LAYOUTS}
+            checks |= {
+                f"{ranks} rank(s), {path}": partial(check_ranks, small, reference, ranks, comm) for ranks in LAYOUTS
+            }
         checks["exact digest"] = partial(check_digest, small)
         for side in ("mpar", "PyTorch eager", "torch.compile"):
             checks[f"GPT-2 124M bfloat16, {side}"] = partial(check_speed, work, rates, rehearsal, side)

@@ -69,7 +69,11 @@ def build(s, config, layers, tp_mesh):
         from torch.distributed.tensor import Replicate
         from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-        plan = {"h.*.attn.c_attn": ColwiseParallel(), "h.*.mlp.c_fc": ColwiseParallel(), "h.*.*.c_proj": RowwiseParallel()}
+        plan = {
+            "h.*.attn.c_attn": ColwiseParallel(),
+            "h.*.mlp.c_fc": ColwiseParallel(),
+            "h.*.*.c_proj": RowwiseParallel(),
+        }
         plan |= {"wte": RowwiseParallel(input_layouts=Replicate())} if model.first else {}
         plan |= {"head": ColwiseParallel(use_local_output=s.pp > 1)} if model.last else {}
         parallelize_module(model, tp_mesh, plan, src_data_rank=None)
@@ -94,7 +98,9 @@ def main(s):
     runner = model = build(s, config, range(ends[stage], ends[stage + 1]), mesh["tp"] if s.tp > 1 else None)
     parameters, groups = list(model.parameters()), {}
     for p in parameters:
-        groups.setdefault((type(p), p.ndim), {"params": [], "weight_decay": s.weight_decay * (p.ndim > 1)})["params"].append(p)
+        groups.setdefault((type(p), p.ndim), {"params": [], "weight_decay": s.weight_decay * (p.ndim > 1)})[
+            "params"
+        ].append(p)
     if s.shard > 1 and not mesh:
         from torch.distributed.optim import ZeroRedundancyOptimizer
 
@@ -132,10 +138,18 @@ def main(s):
         if s.pp > 1:
             dist.all_reduce(local((model.wte if model.first else model.head).weight.grad), group=mesh["pp"].get_group())
         if replicas > 1:
-            dist.all_reduce(flat := torch.cat([g.flatten() for g in grads]).div_(replicas), group=mesh["dp"].get_group())
-            torch._foreach_copy_(grads, [f.view_as(g) for f, g in zip(flat.split([g.numel() for g in grads]), grads, strict=True)])
+            dist.all_reduce(
+                flat := torch.cat([g.flatten() for g in grads]).div_(replicas), group=mesh["dp"].get_group()
+            )
+            torch._foreach_copy_(
+                grads, [f.view_as(g) for f, g in zip(flat.split([g.numel() for g in grads]), grads, strict=True)]
+            )
         is_copy = [(tp_rank and local(p) is p) or (tp_rank and not p.placements[0].is_shard()) for p in parameters]
-        counted = [g for g, p, copy in zip(grads, parameters, is_copy, strict=True) if not copy and not (stage and p is model.head.weight)]
+        counted = [
+            g
+            for g, p, copy in zip(grads, parameters, is_copy, strict=True)
+            if not copy and not (stage and p is model.head.weight)
+        ]
         dist.all_reduce(squares := nn.utils.get_total_norm(counted, foreach=True).square() / replicas)
         torch._foreach_mul_(grads, (s.max_grad_norm / (squares.sqrt() + 1e-6)).clamp(max=1))
 
@@ -162,7 +176,9 @@ def main(s):
             dist.all_reduce(loss)
         report["loss"] = loss.item()
         report["seconds"].append(time.perf_counter() - began)
-    report["peak_bytes"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    report["peak_bytes"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
+        1 if sys.platform == "darwin" else 1024
+    )
     (Path(s.out) / f"{rank}.json").write_text(json.dumps(report))
     if s.ranks > 1:
         dist.destroy_process_group()

@@ -103,14 +103,12 @@ def target_job(reader: Reader, given: Mapping[str, Any], ranks: int | None) -> J
 def planned_files(job: Job) -> dict[str, list[tuple[str, Box]]]:
     """The blocks of each file that the job's ranks would write."""
     files: dict[str, list[tuple[str, Box]]] = defaultdict(list)
-    degrees, options, buckets = job.degrees._asdict(), job.options, {}
+    degrees, options = job.degrees._asdict(), job.options
     for rank in job.mesh.ranks:
         at = job.mesh.coords(rank)
         if at["dp"] and not options.use_moe:
             continue
-        if (key := (at["pp"], at["dp"])) not in buckets:
-            buckets[key] = job.buckets(at)
-        for layout in buckets[key]:
+        for layout in job.buckets(at):
             settings = {"half": is_half(job.dtype), "moe": options.use_moe, "sharded_model": options.save_sharded_model}
             found, owned = holdings(layout, at, degrees, **settings), layout.owned(at["sharding"])
             blocks = layout.blocks(job.degrees.tp, at["tp"], owned) if found and owned else []

@@ -106,14 +106,12 @@ def _permuted(pair: Pair) -> str | None:
 def _displaced(pair: Pair) -> str | None:
     """As when a flat buffer is read at the wrong offset."""
     expected, found = pair.expected.ravel(), pair.found.ravel()
-    peak = int(np.abs(expected).argmax())
-    shift = int(np.abs(found - expected[peak]).argmin()) - peak
-    if not 0 < abs(shift) < expected.size / 2:
-        return None
-    overlap = (found[shift:], expected[:-shift]) if shift > 0 else (found[:shift], expected[-shift:])
-    if distance(*overlap) > pair.tolerance:
-        return None
-    return f"the right values, displaced by {shift} elements in row-major order"
+    for peak in np.argsort(np.abs(expected))[-4:]:  # large values are the easiest to find again
+        shift = int(np.abs(found - expected[peak]).argmin() - peak)
+        overlap = (found[shift:], expected[:-shift]) if shift > 0 else (found[:shift], expected[-shift:])
+        if 0 < abs(shift) < expected.size / 2 and distance(*overlap) <= pair.tolerance:
+            return f"the right values, displaced by {shift} elements in row-major order"
+    return None
 
 
 def _one_range(pair: Pair) -> str | None:

@@ -23,7 +23,6 @@ from mpar.layout.params import tensor_shapes
 from mpar.models.export import write_model
 from mpar.models.families import build_layers
 from mpar.optim.bucket import MOMENTS
-from mpar.run.setup import Run
 from mpar.trainer import Observer, Trainer
 
 LOGITS = "lm_head"
@@ -101,17 +100,19 @@ def _unscaled(array: Array, scale: float) -> Array:
 class PackWriter(Recorder):
     """Rank 0 writes. The manifest comes last, so a folder that has one is a complete pack."""
 
-    def __init__(self, run: Run, folder: Path) -> None:
-        super().__init__(run.trainer)
-        self.run, self.folder, world = run, folder, run.trainer.world
+    def __init__(self, trainer: Trainer, folder: Path, tokenizer_files: Mapping[str, bytes] | None = None) -> None:
+        super().__init__(trainer)
+        self.folder, self.tokenizer_files, self.nbytes = (
+            folder,
+            tokenizer_files or {},
+            pack_bytes(self.job, trainer.last_step),
+        )
         self.steps: dict[str, Any] = {}
-        nbytes = pack_bytes(self.job, run.trainer.last_step)
-        with together(world.host, "make the pack's folder"):
-            if run.trainer.progress.step:
+        with together(trainer.world.host, "make the pack's folder"):
+            if trainer.progress.step:
                 raise UsageError("a pack starts from step 1; add --ignore_load_lr_and_optim to take only the weights")
-            if world.rank == 0:
-                self._make_folder(nbytes)
-        world.say(f"pack    {folder}: about {size_text(nbytes)} for {run.trainer.last_step} step(s)")
+            if trainer.world.rank == 0:
+                self._make_folder(self.nbytes)
 
     def _make_folder(self, nbytes: int) -> None:
         if (self.folder / MANIFEST).exists() and not self.job.options.overwrite_output_dir:
@@ -135,7 +136,7 @@ class PackWriter(Recorder):
         infos = {name: TensorInfo(shape, dtype) for name, shape in tensor_shapes(self.job.specs).items()}
 
         def write(read: Callable[[str], Array]) -> None:
-            folder, files = self.folder / "init", self.run.tokenizer.files
+            folder, files = self.folder / "init", self.tokenizer_files
             write_model(
                 folder, self.job.model, infos, lambda name: read(name).astype(dtype, copy=False), files, dropout
             )

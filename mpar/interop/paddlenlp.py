@@ -65,7 +65,9 @@ def read_folder(folder: Path, tp_map: Path | None) -> dict[str, Array]:
                 ranks.append(_join_sharding(folder, groups[moe, pp, tp], beside, described, rename=pps > 1))
         for key in ranks[0]:
             array, name = _join_tp(folder, key, ranks, splits), f"moe{moe:02}/{key}" if moe else key
-            if not np.array_equal(np.asarray(tensors.setdefault(name, array)), array, equal_nan=True):  # a tied weight may repeat
+            if not np.array_equal(
+                np.asarray(tensors.setdefault(name, array)), array, equal_nan=True
+            ):  # a tied weight may repeat
                 raise UsageError(f"{folder}: two stages hold different tensors named {key}")
     return tensors
 

@@ -71,7 +71,7 @@ class DistributedContext:
         old, known = self._tensor(name), ("mesh", "dims_mapping", "partial", "shard_mask", "offload_device")
         for key in attributes.keys() - known:
             raise UsageError(f"{name}: unknown attribute {key}{nearest(key, known)}")
-        annotated, device = old.annotated | attributes.keys(), attributes.pop("offload_device", old.offload_device)
+        annotated, device = old.annotated.union(attributes), attributes.pop("offload_device", old.offload_device)
         with _about(name):
             self.tensors[name] = TensorAttributes(
                 replace(old.placement, **attributes), device, old.is_parameter, annotated

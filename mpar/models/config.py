@@ -49,7 +49,7 @@ class ModelConfig:
     mlp_bias: bool = True
     scale_by_head_dim: bool = True
     scale_by_layer: bool = False
-    rope: Mapping[str, Any] = field(default_factory=dict)
+    rope: Mapping[str, Any] = field(default_factory=dict, hash=False)
     padding_id: int | None = None
     experts: int = 0
     top_k: int = 0

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from mpar import nn
@@ -44,11 +45,11 @@ def build_layers(
     return [*layers, model.head()] if blocks.stop == config.layers else layers
 
 
-def specs_of(layers: list[nn.Layer]) -> list[ParamSpec]:
-    return [parameter.spec for parameter in nn.Sequential(*layers).parameters()]
-
-
-def declarations(config: ModelConfig, blocks: range | None = None, sequence_parallel: bool = False) -> list[ParamSpec]:
+@lru_cache(maxsize=1024)
+def declarations(
+    config: ModelConfig, blocks: range | None = None, sequence_parallel: bool = False
+) -> tuple[ParamSpec, ...]:
     """The parameters of some blocks (default: the whole model), with every expert. Nothing is allocated."""
     ctx = nn.Context(sequence_parallel=sequence_parallel)
-    return specs_of(build_layers(config, ctx, range(config.layers) if blocks is None else blocks))
+    layers = build_layers(config, ctx, range(config.layers) if blocks is None else blocks)
+    return tuple(parameter.spec for parameter in nn.Sequential(*layers).parameters())

@@ -19,7 +19,7 @@ class Reducer:
         self._final: set[Layer] = set()
         self._started: dict[Bucket, tuple[Pending | None, Iterator[Pending]]] = {}
 
-    def _reduction(self, bucket: Bucket) -> Iterator[Pending]:
+    def reduction(self, bucket: Bucket) -> Iterator[Pending]:
         """The calls for one bucket, each to be awaited before the next. All are sums: the loss holds the mean."""
         axes, kind, owner = self.axes, bucket.kind, bucket.layout.owner
         if kind.tied:  # first: after the sharded reduction, the two stages would hold different stretches
@@ -34,7 +34,7 @@ class Reducer:
             yield axes.dp.start_all_reduce(bucket.own(bucket.grad), why="sum gradients over the replicas")
 
     def _start(self, bucket: Bucket) -> None:
-        calls = (pending for pending in self._reduction(bucket) if pending.call)  # a group of one makes none
+        calls = (pending for pending in self.reduction(bucket) if pending.call)  # a group of one makes none
         self._started[bucket] = (next(calls, None), calls)
 
     def prepare(self, layer: Layer) -> None:

@@ -18,24 +18,11 @@ from mpar import __version__
 from mpar.checkpoint.training import digest
 from mpar.errors import UsageError
 from mpar.files.durable import write_text
-from mpar.job import Job
 from mpar.launch import mpi_library
 from mpar.run.console import summary_lines
 from mpar.run.saver import Saver
 from mpar.run.timers import Timers
 from mpar.trainer import Observer, Trainer
-
-
-def flops_per_token(job: Job) -> int:
-    """6 for each weight that a token is multiplied by, plus 12 x layers x seq x hidden for attention."""
-    model = job.model
-    matrices = sum(
-        spec.size * (model.top_k / model.experts if spec.expert is not None else 1)
-        for spec in job.specs
-        if spec.decays and not spec.name.endswith(("wte.weight", "wpe.weight", "embed_tokens.weight", "lm_head.weight"))
-    )
-    attention = 12 * model.layers * job.seq_len * model.heads * model.head_dim
-    return int(6 * (matrices + model.vocab * model.hidden) + attention)
 
 
 def peak_resident_bytes() -> int:
@@ -113,7 +100,7 @@ class Records(Observer):
             "seconds": time.perf_counter() - self._began,
             "tokens_per_second": rate,
             "samples_per_second": totals["steps"] * job.global_batch / totals["seconds"],
-            "flops_per_second": rate * flops_per_token(job),
+            "flops_per_second": rate * job.flops_per_token,
             "peak_memory_bytes": int(peak),
             "checkpoint": self.saver.saved and str(self.saver.saved),
         }

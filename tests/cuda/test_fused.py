@@ -11,7 +11,9 @@ from tests.support import launch
 from tests.support.compare import assert_same_run, drifted, worst_difference
 from tests.support.runs import run_all
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux" or not shutil.which("g++"), reason="the shim needs g++ on Linux")
+pytestmark = pytest.mark.skipif(
+    sys.platform != "linux" or not shutil.which("g++"), reason="the shim needs g++ on Linux"
+)
 
 SHARES = """
 import json
@@ -24,7 +26,8 @@ shares = {}
 for types in ["float64 float64", "float32 float32", "bfloat16 bfloat16", "bfloat16 float32", "float16 float16"]:
     dtype, grad = map(np.dtype, types.split())
     for plain in (Ops(dtype), Ops("float64")):
-        shares |= {f"{name} {types} {plain.dtype}": share_of_tolerance(name, CudaOps(dtype, grad), grad, plain) for name in CASES}
+        for name in CASES:
+            shares[f"{name} {types} {plain.dtype}"] = share_of_tolerance(name, CudaOps(dtype, grad), grad, plain)
 print(json.dumps(shares))
 """
 
@@ -37,12 +40,17 @@ def test_each_kernel_matches_its_plain_version_and_float64(tmp_path):
 def test_a_wrong_kernel_stops_the_run_before_it_starts(tmp_path):
     env = launch.WITH_DOUBLES | {"DOUBLE_KERNEL_BUG": "linear + 3 * cubic=>linear + 2 * cubic"}
     (message,) = launch.messages(launch.train(2, tmp_path / "out", env=env, status=1))
-    assert "'bias with GELU' differs" in message and "--fused_kernels false" in message and not (tmp_path / "out").exists()
+    assert (
+        "'bias with GELU' differs" in message and "--fused_kernels false" in message and not (tmp_path / "out").exists()
+    )
 
 
 GPU = {"device": "cuda", "fused_kernels": True}
 HYBRID = {"ranks": 8, "tp": 2, "pp": 2, "shard": 2, "micro_batch_size": 1, "bucket_bytes": 20000}
-HYBRID |= {"sharding_parallel_config": "split_param sharding_comm_overlap", "pipeline_parallel_config": "enable_overlap_p2p_comm"}
+HYBRID |= {
+    "sharding_parallel_config": "split_param sharding_comm_overlap",
+    "pipeline_parallel_config": "enable_overlap_p2p_comm",
+}
 
 
 @pytest.fixture(scope="module")

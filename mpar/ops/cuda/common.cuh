@@ -8,6 +8,9 @@
 #include <cuda_fp16.h>
 
 #define KERNEL extern "C" __global__ void
+typedef MPAR_T T;
+typedef MPAR_W W;
+typedef MPAR_G G;
 typedef long long Int;
 
 // A kernel gives each block one row, whose threads stride along it, or each thread its own elements.

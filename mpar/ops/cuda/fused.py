@@ -66,7 +66,9 @@ class CudaOps(Ops):
         (x, means, scales), dx, width = saved, cupy.empty(dy.shape, self.dtype), gain.size
         dy, partial = self._rows(dy), cupy.empty((-(-len(x) // ROWS_PER_RUN), width), self.wide_dtype)
         self.launch.per_row("norm_backward", len(x), width, x, dy, gain, means, scales, dx, width, dbias is not None)
-        self.launch.per_element("norm_gain_grad", partial.size, x, dy, means, scales, partial, len(x), width, ROWS_PER_RUN)
+        self.launch.per_element(
+            "norm_gain_grad", partial.size, x, dy, means, scales, partial, len(x), width, ROWS_PER_RUN
+        )
         self._accumulate(dgain, partial.sum(axis=0))
         if dbias is not None:
             self.add_token_sum(dbias, dy)
@@ -78,7 +80,9 @@ class CudaOps(Ops):
     def swiglu(self, x: Array, bias: Array | None) -> tuple[Array, Array]:
         return self._activate("swiglu", x, bias, x.shape[-1] // 2)
 
-    def _activate(self, kernel: str, x: Array, bias: Array | None, width: int, *constants: float) -> tuple[Array, Array]:
+    def _activate(
+        self, kernel: str, x: Array, bias: Array | None, width: int, *constants: float
+    ) -> tuple[Array, Array]:
         y, has_bias = cupy.empty((*x.shape[:-1], width), self.dtype), bias is not None
         self.launch.per_row(kernel, len(rows_of(x)), width, x, bias if has_bias else x, y, width, has_bias, *constants)
         return y, x
@@ -89,7 +93,9 @@ class CudaOps(Ops):
 
     def causal_exp(self, scores: Array, tile: int, scale: float) -> tuple[Array, Array]:
         weights, totals = cupy.empty(scores.shape, self.dtype), cupy.empty((*scores.shape[:-1], 1), self.wide_dtype)
-        self.launch.per_row("causal_exp", totals.size, scores.shape[-1], scores, weights, totals, scores.shape[-1], tile, scale)
+        self.launch.per_row(
+            "causal_exp", totals.size, scores.shape[-1], scores, weights, totals, scores.shape[-1], tile, scale
+        )
         return weights, totals
 
     def softmax_backward(self, weights: Array, dweights: Array, mean: Array) -> Array:

@@ -37,7 +37,7 @@ def types_for(dtype: DType, grad_dtype: DType) -> dict[str, DType]:
 
 
 def compiler_options(types: dict[str, DType]) -> tuple[str, ...]:
-    return ("--std=c++17", *(f"-D{name}={C_TYPES[dtype.name]}" for name, dtype in types.items()))
+    return ("--std=c++17", *(f"-DMPAR_{name}={C_TYPES[dtype.name]}" for name, dtype in types.items()))
 
 
 class Launcher:

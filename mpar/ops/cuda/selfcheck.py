@@ -98,7 +98,7 @@ CASES: dict[str, Callable[[Ops, Inputs], Sequence[Array]]] = {
 
 
 def share_of_tolerance(name: str, ops: Ops, grad_dtype: DType, plain: Ops) -> float:
-    """The worst element's error over what rounding allows: a few roundings of a 16-bit value, or those of a long sum."""
+    """The worst element's error over what rounding allows: a few 16-bit roundings, or a long wide sum's."""
     found = CASES[name](ops, Inputs(ops, ops.dtype, grad_dtype))
     expected = CASES[name](plain, Inputs(plain, ops.dtype, grad_dtype if plain.dtype == ops.dtype else plain.dtype))
     shares = []

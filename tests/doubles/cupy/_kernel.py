@@ -21,8 +21,12 @@ class RawKernel:
         if planted := os.environ.get("DOUBLE_KERNEL_BUG"):
             code = code.replace(*planted.split("=>"))
         names = re.findall(r"^KERNEL (\w+)\(", code, re.MULTILINE)
-        code = SHIM.read_text() + re.sub(r"#include <cuda_\w+\.h>", "", code) + "".join(f"LAUNCHER({n})\n" for n in names)
-        defines = "".join("#define {} {}\n".format(*option[2:].split("=")) for option in options if option.startswith("-D"))
+        code = (
+            SHIM.read_text() + re.sub(r"#include <cuda_\w+\.h>", "", code) + "".join(f"LAUNCHER({n})\n" for n in names)
+        )
+        defines = "".join(
+            "#define {} {}\n".format(*option[2:].split("=")) for option in options if option.startswith("-D")
+        )
         code = code.replace("// DEFINES", defines)
         library = cache_folder() / f"{hashlib.sha256(code.encode()).hexdigest()[:16]}.so"
         with FileLock(f"{library}.lock"):

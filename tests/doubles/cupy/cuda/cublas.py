@@ -25,7 +25,29 @@ def _matrices(pointer, code, rows, columns, ld, stride, count, write=False):
 
 
 def gemmStridedBatchedEx(
-    handle, transa, transb, m, n, k, alpha, A, Atype, lda, strideA, B, Btype, ldb, strideB, beta, C, Ctype, ldc, strideC, batchCount, computeType, algo
+    handle,
+    transa,
+    transb,
+    m,
+    n,
+    k,
+    alpha,
+    A,
+    Atype,
+    lda,
+    strideA,
+    B,
+    Btype,
+    ldb,
+    strideB,
+    beta,
+    C,
+    Ctype,
+    ldc,
+    strideC,
+    batchCount,
+    computeType,
+    algo,
 ):
     assert all(type(value) is int for value in locals().values()), "an integer is required"
     assert Atype == Btype and (computeType, Atype, Ctype) in _SUPPORTED, "CUBLAS_STATUS_NOT_SUPPORTED"
@@ -38,6 +60,8 @@ def gemmStridedBatchedEx(
     c[...] = result + keep * c.astype(wide) if keep else result
 
 
-def gemmEx(handle, transa, transb, m, n, k, alpha, A, Atype, lda, B, Btype, ldb, beta, C, Ctype, ldc, computeType, algo):
+def gemmEx(
+    handle, transa, transb, m, n, k, alpha, A, Atype, lda, B, Btype, ldb, beta, C, Ctype, ldc, computeType, algo
+):
     matrices = (A, Atype, lda, 0, B, Btype, ldb, 0, beta, C, Ctype, ldc, 0)
     gemmStridedBatchedEx(handle, transa, transb, m, n, k, alpha, *matrices, 1, computeType, algo)

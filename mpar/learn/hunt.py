@@ -1,0 +1,104 @@
+"""Runs a planted bug against a golden pack: would the loss have told, and what does the comparison say?"""
+
+import tempfile
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import mpar
+from mpar.arrays import Array
+from mpar.comm.move import Collection
+from mpar.config import Options
+from mpar.data.datasets import Samples, Synthetic
+from mpar.flags import typed
+from mpar.golden.compare import compare
+from mpar.golden.pack import Pack, write_manifest
+from mpar.golden.recorder import PackWriter
+from mpar.golden.tolerance import measure
+from mpar.job import make_job
+from mpar.layout.blocks import Box
+from mpar.models.families import read_config
+from mpar.models.source import RandomWeights
+from mpar.nn import IGNORE
+from mpar.optim.bucket import MOMENTS
+from mpar.trainer import Observer, Trainer
+
+STEPS, VOCAB, SEQ_LEN = 3, 61, 16
+VISIBLE = 0.01  # a gap in the loss, relative, that shows on a plot
+DENSE = {"model_type": "gpt2", "n_layer": 4, "n_embd": 32, "n_head": 8, "n_inner": 64, "n_positions": SEQ_LEN}
+EXPERTS = {"model_type": "mixtral", "num_hidden_layers": 2, "hidden_size": 32, "intermediate_size": 16}
+EXPERTS |= {"num_attention_heads": 4, "num_key_value_heads": 4, "num_local_experts": 4}
+
+State = dict[str, Array]  # whole tensors: param/<name>, exp_avg/<name> and exp_avg_sq/<name>
+
+
+class _Course(Observer):
+    """Keeps the losses. With `reload`, passes the state through that after step 1, as a save and a load would."""
+
+    def __init__(self, reload: Callable[[State], State] | None) -> None:
+        self.reload = reload
+        self.losses: list[float] = []
+        self.state: State = {}
+
+    def step_finished(self, trainer: Trainer, metrics: dict[str, Any]) -> None:
+        self.losses.append(metrics["loss"])
+        if self.reload and metrics["step"] == 1:
+            prefixes = {"master": "param/", **{moment: f"{moment}/" for moment in MOMENTS}}
+            shards = [shard for what, prefix in prefixes.items() for shard in trainer.optimizer.shards(what, prefix)]
+            saved = Collection(trainer.world.host, shards)
+            self.state = self.reload({name: saved.whole(name, root=None) for name in saved.tensors})
+            for shard in shards:
+                shard.data[...] = self.state[shard.name][shard.box.within(Box.whole(shard.shape))]
+            trainer.optimizer.publish()
+
+
+def _run(world: mpar.World, folder: Path, model: dict[str, Any], options: dict[str, Any], course: _Course) -> None:
+    """The model has no zero bias, and the samples have uneven counts of targets: tidy inputs hide bugs."""
+    fixed = {"seq_len": SEQ_LEN, "global_batch_size": 24, "max_steps": STEPS, "golden": str(folder)}
+    config = read_config({**model, "vocab_size": VOCAB}, "the lesson's model")
+    job = make_job(Options(**typed(fixed | options)), config, world.size)
+    inputs, targets = np.swapaxes([Synthetic(VOCAB, SEQ_LEN, 72, "lesson").sample(index) for index in range(72)], 0, 1)
+    targets[np.arange(SEQ_LEN) > np.arange(72)[:, None] * 2 // 3] = IGNORE
+    trainer = Trainer(world, job, Samples.from_rows(inputs, targets, np.full(72, SEQ_LEN), ""))
+    trainer.load_weights(RandomWeights([replace(spec, std=0.05) for spec in job.specs], seed=0))
+    trainer.observers += [PackWriter(trainer, folder), course]
+    trainer.train()
+
+
+def hunt(
+    bug: AbstractContextManager[Any] | None = None,
+    *,
+    reload: Callable[[State], State] | None = None,
+    model: dict[str, Any] = DENSE,
+    dropout: float = 0.0,
+    **layout: Any,
+) -> None:
+    """`bug` is in force during the float32 run on `layout`, which has the training flags' names."""
+    with mpar.connect(device="cpu", hang_timeout=20) as world, tempfile.TemporaryDirectory() as scratch:
+        pack, candidate, right, wrong = (
+            Path(scratch, "pack"),
+            Path(scratch, "candidate"),
+            _Course(None),
+            _Course(reload),
+        )
+        if world.rank == 0:
+            _run(mpar.World(), pack, model, {"dtype": "float64", "dropout": dropout}, right)
+            write_manifest(pack, Pack(pack).manifest | {"tolerances": {"float32": measure(Pack(pack), "float32")}})
+        with bug or nullcontext():
+            _run(world, candidate, model, {"tp": 1, "dropout": dropout, **layout}, wrong)
+        if world.rank:
+            return
+        print("step   right loss   with the bug")
+        for step, losses in enumerate(zip(right.losses, wrong.losses, strict=True), start=1):
+            print(f"{step:4}{losses[0]:13.5f}{losses[1]:15.5f}")
+        gap = np.abs(np.divide(wrong.losses, right.losses) - 1).max()
+        print(
+            f"\nWould the loss have told? {'Yes' if gap > VISIBLE else 'No'}: the curves are at most {gap:.3%} apart.\n"
+        )
+        if reload:
+            np.savez(candidate := Path(scratch, "reloaded.npz"), **wrong.state)
+        print(compare(pack, candidate).text())

@@ -1,0 +1,42 @@
+"""Show what `mpar train --trace DIR` recorded: by default, a table of one step's messages."""
+
+import json
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from mpar.cli import Parser, run_command
+from mpar.errors import some
+from mpar.files.durable import write_text
+from mpar.files.progress import size_text
+from mpar.trace import views
+from mpar.trace.page import write_page
+from mpar.trace.reader import read_trace
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = Parser("mpar trace", __doc__)
+    parser.add_argument("folder", type=Path, metavar="DIR")
+    parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
+    parser.add_argument("--html", type=Path, metavar="FILE", help="write a page with a timeline of the last steps")
+    parser.add_argument("--perfetto", type=Path, metavar="FILE", help="write every event for ui.perfetto.dev")
+    arguments = parser.parse(argv)
+    trace = read_trace(arguments.folder)
+    summary = trace.summary()
+    tables = views.tables(summary)
+    if arguments.html:
+        title, _, subtitle = (trace.title or f"{trace.size} ranks").partition("\n")
+        write_page(arguments.html, title, subtitle, views.timelines(trace), trace.coords, tables, summary["traffic"])
+    if arguments.perfetto:
+        write_text(arguments.perfetto, json.dumps(views.perfetto(trace)), sync=False)
+    if arguments.json:
+        print(json.dumps(summary))
+        return 0
+    print(*tables, f"Bytes handed over by each rank: {some(map(size_text, summary['bytes_per_step']), 16)}", sep="\n\n")
+    if summary["absent_ranks"]:
+        print(f"The files of rank {some(summary['absent_ranks'])} are not here; copy them from their hosts")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(run_command(main))

@@ -1,0 +1,45 @@
+"""Tables for a terminal, and the self-contained page that shows a trace or a plan."""
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from mpar.files.durable import write_text
+
+
+class Table(NamedTuple):
+    title: str
+    head: Sequence[str]  # a name that starts with ">" marks a column of numbers
+    rows: Sequence[Sequence[object]]
+
+    def __str__(self) -> str:
+        cells = [[name.lstrip(">") for name in self.head], *([_printable(cell) for cell in row] for row in self.rows)]
+        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+        justify = [str.rjust if name.startswith(">") else str.ljust for name in self.head]
+        lines = ("  ".join(f(cell, n) for f, cell, n in zip(justify, row, widths, strict=True)) for row in cells)
+        return "\n".join([self.title, *(f"  {line}".rstrip() for line in lines)])
+
+
+def _printable(cell: object) -> str:
+    return "".join(character if character.isprintable() else "?" for character in str(cell))
+
+
+def write_page(
+    path: Path,
+    title: str,
+    subtitle: str,
+    timelines: Sequence[Mapping[str, Any]],
+    coords: Mapping[int, Mapping[str, int]],
+    tables: Sequence[Table],
+    traffic: Sequence[Sequence[int]] = (),
+) -> None:
+    """A timeline has a `label`, a `unit`, `lanes` of (name, detail, boxes), and `arrows` of (lane, time, lane, time).
+
+    A box is (kind, label, start, end, lines for its tooltip).
+    """
+    data = {"title": title, "subtitle": subtitle, "timelines": timelines, "coords": coords, "traffic": traffic}
+    text = json.dumps(data | {"tables": [table._asdict() for table in tables]}, separators=(",", ":"))
+    # With no "<" in it, nothing can end the element it lies in. The page sets names only as text.
+    page = Path(__file__).with_name("page.html").read_text(encoding="utf-8")
+    write_text(path, page.replace("__DATA__", text.replace("<", "\\u003c")), sync=False)

@@ -1,0 +1,98 @@
+"""A rank's trace is two files. rank-N.jsonl has a header and each distinct call or span, described once.
+rank-N.bin has the events, as fixed records in a mapped file: they cost no system call, and outlive a kill.
+"""
+
+import json
+import mmap
+import struct
+import time
+from collections.abc import Hashable
+from pathlib import Path
+from typing import Any
+
+from mpar.comm.record import Call, Span, Watcher
+from mpar.comm.values import together
+from mpar.comm.world import World
+from mpar.layout.mesh import Mesh
+
+FORMAT, FORMAT_VERSION = "mpar-trace", 1
+EVENT = struct.Struct("<d6i")  # time, kind, description's number, then a call's serial or a span's step, micro, chunk
+STARTED, POSTED, AWAITED, FINISHED, SPAN_STARTED, SPAN_FINISHED = range(1, 7)
+SEGMENT_BYTES = 2**18
+
+
+class TraceWriter(Watcher):
+    def __init__(self, stem: Path, header: dict[str, Any]) -> None:
+        self.descriptions, self.events = stem.with_suffix(".jsonl"), stem.with_suffix(".bin")
+        self.descriptions.write_text(json.dumps(header) + "\n")
+        self.events.write_bytes(b"")
+        self._numbers: dict[Hashable, int] = {}
+        self._serials: dict[Call, int] = {}
+        self._calls = 0
+        self._grow()
+
+    def _grow(self) -> None:
+        with self.events.open("r+b") as file:
+            start = file.seek(0, 2)
+            file.write(bytes(SEGMENT_BYTES))  # really written, so that a full disk is an error and not a signal
+            file.flush()
+            self._segment, self._used = mmap.mmap(file.fileno(), SEGMENT_BYTES, offset=start), 0
+
+    def _event(self, kind: int, number: int = 0, a: int = -1, b: int = -1, c: int = -1) -> None:
+        if self._used == SEGMENT_BYTES:
+            self._grow()
+        EVENT.pack_into(self._segment, self._used, time.time(), kind, number, a, b, c, 0)
+        self._used += EVENT.size
+
+    def _describe(self, key: Hashable, description: dict[str, Any]) -> None:
+        self._numbers[key] = len(self._numbers)
+        with self.descriptions.open("a") as file:
+            file.write(json.dumps(description) + "\n")
+
+    def call_started(self, call: Call) -> None:
+        key = (call.group, call.op, call.why, call.shape, call.dtype, call.root, call.sends, call.recvs, call.source)
+        if key not in self._numbers:
+            ranks = call.group.ranks
+            fields = {name: getattr(call, name) for name in ("op", "why", "shape", "dtype", "nbytes", "source")}
+            fields |= {
+                "group": call.group.name,
+                "ranks": ranks,
+                "root": None if call.root is None else ranks[call.root],
+            }
+            for side, transfers in (("sends", call.sends), ("recvs", call.recvs)):
+                fields[side] = [transfer._replace(peer=ranks[transfer.peer])._asdict() for transfer in transfers]
+            self._describe(key, fields)
+        self._calls = self._serials[call] = (self._calls + 1) % 2**31
+        self._event(STARTED, self._numbers[key], self._calls)
+
+    def call_posted(self, call: Call) -> None:
+        self._event(POSTED, 0, self._serials.get(call, -1))
+
+    def call_awaited(self, call: Call) -> None:
+        self._event(AWAITED, 0, self._serials.get(call, -1))
+
+    def call_finished(self, call: Call) -> None:
+        self._event(FINISHED, 0, self._serials.pop(call, -1))
+
+    def span_started(self, span: Span) -> None:
+        if span.name not in self._numbers:
+            self._describe(span.name, {"name": span.name})
+        self._event(SPAN_STARTED, self._numbers[span.name], *(-1 if value is None else value for value in span[1:]))
+
+    def span_finished(self, span: Span) -> None:
+        self._event(SPAN_FINISHED)
+
+
+def record(world: World, folder: str | Path, *, title: str = "", mesh: Mesh | None = None) -> None:
+    """From now on, record this job in `folder`, in place of any earlier trace there. All ranks call this."""
+    folder = Path(folder).expanduser()
+    header = {"format": FORMAT, "format_version": FORMAT_VERSION, "ranks": world.size, "title": title}
+    with together(world.host, "clear the trace's folder"):
+        folder.mkdir(parents=True, exist_ok=True)
+        for old in [*folder.glob("rank-*.jsonl"), *folder.glob("rank-*.bin")]:
+            old.unlink(missing_ok=True)
+    with together(world.host, "start the trace"):
+        writer = TraceWriter(
+            folder / f"rank-{world.rank}", header | {"coords": mesh.coords(world.rank) if mesh else {}}
+        )
+    world.monitor.watchers.append(writer)
