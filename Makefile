@@ -25,7 +25,7 @@ run: $(VENV)/.run
 	$(RUN) mpirun -n $(RANKS) "$(BIN)/python" -m mpar.train $(ARGS)
 
 test: $(VENV)/.dev
-	$(RUN) python -m pytest $(ARGS)
+	$(RUN) python -m pytest -n 2 --dist loadfile $(ARGS)
 
 lint: $(VENV)/.dev
 	$(RUN) ruff check .

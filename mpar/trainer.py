@@ -20,7 +20,6 @@ from mpar.errors import MparError
 from mpar.job import Job
 from mpar.layout.mesh import replica_index
 from mpar.models.families import build_layers
-from mpar.models.source import Weights, fill
 from mpar.nn import Context, MicroBatch
 from mpar.ops import Ops
 from mpar.ops.cuda.selfcheck import check_fused_ops
@@ -97,11 +96,6 @@ class Trainer:
         self.progress = Progress(loss_scale=LossScale() if job.dtype == np.float16 else None)
         self.last_step = min(options.max_steps, options.stop_after or options.max_steps)  # an observer may lower it
         self.observers: list[Observer] = []
-
-    def load_weights(self, weights: Weights) -> None:
-        """Each rank takes only what it will update, and the sharding group hands that round."""
-        fill(self.optimizer.shards("master"), weights)
-        self.optimizer.publish()
 
     def step(self) -> dict[str, Any]:
         job, options, optimizer, progress = self.job, self.job.options, self.optimizer, self.progress

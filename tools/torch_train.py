@@ -134,6 +134,9 @@ def main(s):
         """Sum the tied weight over the two stages and everything over the replicas, and clip."""
         if not mesh:
             return nn.utils.clip_grad_norm_(parameters, s.max_grad_norm, foreach=True)
+        for p in parameters:  # an embedding's gradient comes out replicated
+            if local(p) is not p and p.grad.placements != p.placements:
+                p.grad = p.grad.redistribute(placements=p.placements)
         grads = [local(p.grad) for p in parameters]
         if s.pp > 1:
             dist.all_reduce(local((model.wte if model.first else model.head).weight.grad), group=mesh["pp"].get_group())

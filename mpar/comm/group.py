@@ -67,11 +67,13 @@ class Group:
 
     def broadcast(self, x: Array, root: int, *, why: str) -> Array:
         """Replace x by the root's."""
+        return self.start_broadcast(x, root, why=why).wait()
 
+    def start_broadcast(self, x: Array, root: int, *, why: str) -> Pending:
         def launch(flat: Array) -> list[Request]:
             return [self.transport.broadcast(piece, root) for piece in self._pieces(flat)]
 
-        return self._in_place("broadcast", why, x, launch, x.nbytes * (self.rank == root), root).wait()
+        return self._in_place("broadcast", why, x, launch, x.nbytes * (self.rank == root), root)
 
     def start_reduce_scatter(self, x: Array, *, why: str, op: str = "sum") -> Pending:
         """Leave the sum of each rank's equal share of x in that share. The rest of x is scratch."""
@@ -83,7 +85,7 @@ class Group:
 
         return self._in_place(_named("reduce_scatter", op), why, self._even(x), launch, x.nbytes)
 
-    def all_gather_in_place(self, x: Array, *, why: str) -> Array:
+    def start_all_gather(self, x: Array, *, why: str) -> Pending:
         """Fill x from each rank's own equal share of it."""
 
         def launch(flat: Array) -> list[Request]:
@@ -91,7 +93,7 @@ class Group:
                 return [self.transport.all_gather(flat)]
             return [self.transport.broadcast(piece, root) for piece, root in self._pieces_by_share(flat)]
 
-        return self._in_place("all_gather", why, self._even(x), launch, x.nbytes // self.size).wait()
+        return self._in_place("all_gather", why, self._even(x), launch, x.nbytes // self.size)
 
     # Collectives along an axis of any length. Short shares are padded for the trip.
 
@@ -114,7 +116,7 @@ class Group:
             return x
         shares, places = self._stacked(x, axis, length)
         shares[self.rank][places[self.rank][1]] = x
-        self.all_gather_in_place(shares, why=why)
+        self.start_all_gather(shares, why=why).wait()
         trimmed = [share[in_share] for share, (_, in_share) in zip(shares, places, strict=True)]
         return module_of(x).concatenate(trimmed, axis=axis)
 

@@ -21,7 +21,7 @@ def all_gather_json(group: Group, value: Any, *, why: str) -> list[Any]:
     sizes = group.host.all_gather(np.array([text.size]), why=why)
     texts = np.zeros((group.size, sizes.max()), np.uint8)
     texts[group.rank, : text.size] = text
-    group.host.all_gather_in_place(texts, why=why)
+    group.host.start_all_gather(texts, why=why).wait()
     return [json.loads(row[:size].tobytes()) for row, size in zip(texts, sizes, strict=True)]
 
 

@@ -80,7 +80,7 @@ def _replay(pack: Pack, dtype: str, micro_batch: int, figures: Figures, factor: 
     inputs, labels = (np.concatenate([pack.read(step, key) for step in steps]) for key in ("input_ids", "labels"))
     lengths = np.concatenate([pack.manifest["steps"][str(step)]["lengths"] for step in steps])
     trainer = Trainer(World(), job, Samples.from_rows(inputs, labels, lengths, ""))
-    trainer.load_weights(StoredWeights(pack.folder / "init", config))
+    trainer.optimizer.load_weights(StoredWeights(pack.folder / "init", config))
     if trainer.progress.loss_scale:  # a skipped step would say nothing about rounding, so stay clear of overflow
         grads = [key for key in pack.keys if key.startswith(("grad/", "dact/"))]
         largest = max(np.abs(pack.read(step, key)).max() for step in steps for key in grads)

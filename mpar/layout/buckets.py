@@ -95,13 +95,13 @@ class BucketLayout:
 def plan_buckets(
     specs: Sequence[ParamSpec],
     *,
-    tied: Collection[str],
-    spread_experts: bool,
     tp: int,
     sharding: int,
     split_param: bool,
     itemsize: int,
     limit: int,
+    tied: Collection[str] = (),
+    spread_experts: bool = False,
 ) -> list[BucketLayout]:
     """The buckets of one rank's parameters."""
     # Room is made for tp rank 0's share, the largest, so that all tp ranks get the same owners and offsets.

@@ -64,7 +64,7 @@ def _run(world: mpar.World, folder: Path, model: dict[str, Any], options: dict[s
     inputs, targets = np.swapaxes([Synthetic(VOCAB, SEQ_LEN, 72, "lesson").sample(index) for index in range(72)], 0, 1)
     targets[np.arange(SEQ_LEN) > np.arange(72)[:, None] * 2 // 3] = IGNORE
     trainer = Trainer(world, job, Samples.from_rows(inputs, targets, np.full(72, SEQ_LEN), ""))
-    trainer.load_weights(RandomWeights([replace(spec, std=0.05) for spec in job.specs], seed=0))
+    trainer.optimizer.load_weights(RandomWeights([replace(spec, std=0.05) for spec in job.specs], seed=0))
     trainer.observers += [PackWriter(trainer, folder), course]
     trainer.train()
 

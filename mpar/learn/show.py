@@ -22,7 +22,7 @@ def _library(kind: str, group: mpar.Group, x: Array) -> Array:
     if kind == "reduce_scatter":
         return group.start_reduce_scatter(x, why="the library's").wait()[group.rank]
     if kind == "all_gather":
-        return group.all_gather_in_place(x, why="the library's")
+        return group.start_all_gather(x, why="the library's").wait()
     return getattr(group, kind)(x, why="the library's")
 
 

@@ -24,12 +24,13 @@ class ActivationOps(Primitives):
             gate -= LINEAR
             gate *= value
             gate = self._sigmoid_of_minus(gate)
-            value *= gate
-            y[part] = value
+            value = xp.multiply(value, gate, out=y[part] if y.dtype == value.dtype else value)
+            if y.dtype != value.dtype:
+                y[part] = value
             square *= 3 * CUBIC  # slope = gate + y * (1 - gate) * (LINEAR + 3 * CUBIC * x^2)
             square += LINEAR
             square *= value
-            square *= xp.subtract(1, gate, out=value)
+            square *= 1 - gate
             xp.add(square, gate, out=rows[part])
         return y.reshape(*x.shape), rows.reshape(x.shape)
 

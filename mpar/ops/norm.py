@@ -18,10 +18,11 @@ class NormOps(Primitives):
             if bias is not None:
                 value = value - self.sum(value) / width
             scale[part] = 1 / xp.sqrt(self.dot(value, value) / width + eps)
-            out = xp.multiply(value, scale[part], out=normed[part]) * gain
-            if bias is not None:
-                out += self.wide(bias)
-            y[part] = out
+            xp.multiply(value, scale[part], out=normed[part])
+            if bias is None:
+                xp.multiply(normed[part], gain, out=y[part])
+            else:
+                xp.add(normed[part] * gain, self.wide(bias), out=y[part])
         return y.reshape(x.shape), (normed, scale)
 
     def norm_backward(self, saved: Any, dy: Array, gain: Array, dgain: Array, dbias: Array | None) -> Array:

@@ -1,17 +1,18 @@
 """A bucket's arrays. Parameters and their gradients are views of its two flat buffers."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
 from mpar.arrays import Array, DType, assign, to_host
 from mpar.layout.blocks import Shard
-from mpar.layout.buckets import BucketLayout
+from mpar.layout.buckets import BucketLayout, group_by_size
 from mpar.nn import Parameter
 from mpar.ops import Ops
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
+WAVE_BYTES = 2**24
 
 
 class Bucket:
@@ -78,3 +79,13 @@ class Bucket:
     def _views(self, flat: Array) -> Iterator[tuple[Parameter, Array]]:
         for parameter, offset in zip(self.parameters, self.layout.offsets, strict=False):
             yield parameter, flat[offset : offset + math.prod(parameter.shape)].reshape(parameter.shape)
+
+
+def waves(buckets: Sequence[Bucket]) -> list[list[Bucket]]:
+    """Runs of buckets whose calls are in flight together. Small ones then share one latency.
+
+    A wave is bounded because MPI needs scratch for each call. Experts, which differ from one dp rank to
+    the next, go by themselves, so that all ranks make their shared calls in one order.
+    """
+    runs = group_by_size([b.data.nbytes for b in buckets], [b.kind.expert for b in buckets], WAVE_BYTES)
+    return [[buckets[index] for index in run] for run in runs]

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from mpar.comm.axes import Axes
 from mpar.comm.monitor import Pending
 from mpar.nn import Layer
-from mpar.optim.bucket import Bucket
+from mpar.optim.bucket import Bucket, waves
 
 
 class Reducer:
@@ -49,12 +49,14 @@ class Reducer:
                 self._start(bucket)
 
     def finish(self) -> None:
-        for bucket in self.buckets:
-            if bucket not in self._started:
-                self._start(bucket)
-            first, rest = self._started.pop(bucket)
-            if first:
-                first.wait()
-            for pending in rest:
-                pending.wait()
+        for wave in waves(self.buckets):
+            for bucket in wave:
+                if bucket not in self._started:
+                    self._start(bucket)
+            chains = [self._started.pop(bucket) for bucket in wave]
+            while chains:
+                pending, rest = chains.pop(0)
+                if pending:
+                    pending.wait()
+                    chains.append((next(rest, None), rest))
         self._final.clear()

@@ -8,12 +8,14 @@ import numpy as np
 
 from mpar.arrays import Array
 from mpar.comm.axes import Axes
+from mpar.comm.monitor import Pending
 from mpar.layout.blocks import Shard
-from mpar.layout.buckets import BucketLayout
+from mpar.layout.buckets import BucketLayout, plan_buckets
+from mpar.models.source import Weights, fill
 from mpar.nn import Layer, Sequential
 from mpar.ops import Ops, portable
 from mpar.ops.adamw import AdamStep
-from mpar.optim.bucket import MOMENTS, Bucket
+from mpar.optim.bucket import MOMENTS, Bucket, waves
 from mpar.optim.reducer import Reducer
 
 
@@ -50,6 +52,27 @@ class ZeroAdamW:
         self.buckets = [Bucket(b, parameters, axes.at, axes.tp.size, ops, update_ops, grad_dtype) for b in layouts]
         self.reducer = Reducer(self.buckets, layers, axes, options.overlap)
         self.updates = 0  # Adam's t, which a skipped step does not advance
+
+    @classmethod
+    def for_model(
+        cls, model: Layer, axes: Axes, ops: Ops, options: OptimizerOptions, bucket_bytes: int = 2**25
+    ) -> "ZeroAdamW":
+        """ZeRO-1 V2 for a model of one's own that is not cut into stages."""
+        specs = [parameter.spec for parameter in model.parameters()]
+        layouts = plan_buckets(
+            specs,
+            tp=axes.tp.size,
+            sharding=axes.sharding.size,
+            split_param=True,
+            itemsize=ops.dtype.itemsize,
+            limit=bucket_bytes,
+        )
+        return cls([model], layouts, sum(spec.size for spec in specs), axes, ops, options)
+
+    def load_weights(self, weights: Weights) -> None:
+        """Each rank takes only what it will update, and the sharding group hands that round."""
+        fill(self.shards("master"), weights)
+        self.publish()
 
     def reduce(self) -> None:
         self.reducer.finish()
@@ -100,12 +123,15 @@ class ZeroAdamW:
 
     def publish(self) -> None:
         """Bring every rank's weights up to date from their owners' master weights."""
-        for bucket in self.buckets:
-            bucket.round_master()
-            if bucket.layout.owner is None:
-                self.axes.sharding.all_gather_in_place(bucket.data, why="share the updated weights")
-            else:
-                self.axes.sharding.broadcast(bucket.data, bucket.layout.owner, why="share the updated weights")
+        for wave in waves(self.buckets):
+            for pending in [self._start_sharing(bucket) for bucket in wave]:
+                pending.wait()
+
+    def _start_sharing(self, bucket: Bucket) -> Pending:
+        bucket.round_master()
+        if bucket.layout.owner is None:
+            return self.axes.sharding.start_all_gather(bucket.data, why="share the updated weights")
+        return self.axes.sharding.start_broadcast(bucket.data, bucket.layout.owner, why="share the updated weights")
 
     def clear_grads(self) -> None:
         for bucket in self.buckets:

@@ -47,7 +47,7 @@ class Link:
         while pending in self._in_flight:
             self._in_flight.pop(0).wait()
         if self._in_shares(x):
-            self.tp.all_gather_in_place(x, why="join the shares from the other stage")
+            self.tp.start_all_gather(x, why="join the shares from the other stage").wait()
         return x
 
     def exchange(self, step: Exchange) -> None:

@@ -136,7 +136,7 @@ class Plan:
         length = int(self.timeline.length)
         width = 3 if 3 * length <= PICTURE_WIDTH else 1
         lines = [
-            f"Schedule: {self.job.options.schedule}, idle {self.timeline.bubble:.1%} of the time (backward = 2 x forward)"
+            f"Schedule: {self.job.options.schedule}, idle {self.timeline.bubble:.1%} of the time if b takes twice f's"
         ]
         for stage, slots in enumerate(self.timeline.stages):
             cells = [".".ljust(width)] * length

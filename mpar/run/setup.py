@@ -74,7 +74,7 @@ def set_up(world: World, given: Given) -> Run:
         resume.restore(trainer)
         notices += resume.changes(job, data.fingerprint) if trainer.progress.step else []
     else:
-        trainer.load_weights(stored or RandomWeights(job.specs, options.seed))
+        trainer.optimizer.load_weights(stored or RandomWeights(job.specs, options.seed))
     run_id = resume.index.run["run_id"] if resume and trainer.progress.step else first[0]
     return Run(trainer, tokenizer, resume, run_id, not fit.layout_is_given(options), [*job.notices, *notices])
 

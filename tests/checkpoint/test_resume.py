@@ -163,7 +163,7 @@ def test_weights_only_starts_again_from_step_1(results):
 
 
 def test_a_checkpoint_of_format_version_1_resumes(results):
-    assert results["version 1"].digest == "V1DIGEST"
+    assert results["version 1"].digest == "81627ac935ffc8308ff650c0a7258eac2fbf90b165c174db817aea580fe7fa8a"
 
 
 def cli(*words):

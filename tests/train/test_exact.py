@@ -151,9 +151,9 @@ def test_gradients_are_close_to_float64_on_real_weights(tmp_path, name):
 
 # These guard the arithmetic across releases and machines. A change to them is a change to the product's results.
 RECORDED = {
-    "tiny": "",
-    "tiny-llama": "",
-    "tiny-moe": "",
+    "tiny": "b9f18ce535911ac847631798ec73ce1ade117a4ff11d09080b7a9aead3249328",
+    "tiny-llama": "7b60702de3a94c02513894b39a26b1da6bff71945ff9872444c7714abe1e7ce7",
+    "tiny-moe": "0daa1c3ad79ac64b2f8831aabd32d51cc302e3aeac710558279508fad723db05",
 }
 SIMD = " ".join(np.show_config("dicts")["SIMD Extensions"].get("found", []))
 MACHINES = {

@@ -1,0 +1,63 @@
+"""The docs' `sh` and `python` blocks run, and what they say will happen does."""
+
+import json
+import re
+
+import pytest
+
+from mpar.config import WORDS
+from tests.support import launch
+
+PAGES = {path.name: path for path in [launch.ROOT / "README.md", *sorted((launch.ROOT / "docs").glob("*.md"))]}
+
+
+def blocks(name, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", PAGES[name].read_text(encoding="utf-8"), re.S | re.M)
+
+
+def run_page(name, folder):
+    (folder / "tools").symlink_to(launch.ROOT / "tools")
+    done = launch.finish(launch.start(["bash", "-ec", "".join(blocks(name, "sh"))], cwd=folder), 300)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize(
+    "name", [n for n in PAGES if blocks(n, "sh") and n not in ("README.md", "exact.md", "tour.md")]
+)
+def test_a_pages_commands_run(tmp_path, name):
+    assert run_page(name, tmp_path)
+
+
+@pytest.mark.parametrize("name", ["README.md", "exact.md"])
+def test_two_layouts_print_the_digest_that_the_readme_shows(tmp_path, name):
+    first, second = re.findall(r"^digest +(\w+)", run_page(name, tmp_path), re.M)
+    assert first == second and first in PAGES["README.md"].read_text(encoding="utf-8")
+
+
+def test_the_tour_has_the_right_bytes_and_one_loss(tmp_path):
+    run_page("tour.md", tmp_path)
+    text = PAGES["tour.md"].read_text(encoding="utf-8")
+    promised = [int(count.replace(",", "")) for count in re.findall(r"hands over ([\d,]+) bytes", text)]
+    traces = [
+        launch.python(None, "-m", "mpar.trace", tmp_path / name, "--json")
+        for name in re.findall(r"--trace (\w+)", text)
+    ]
+    assert promised == [json.loads(done.stdout)["bytes_per_step"][0] for done in traces]
+    losses = [launch.summary(folder)["loss"] for folder in (tmp_path / "runs").iterdir()]
+    assert losses == pytest.approx([losses[0]] * 5, abs=1e-4)
+
+
+@pytest.mark.parametrize(("name", "number"), [(n, i) for n in PAGES for i in range(len(blocks(n, "python")))])
+def test_an_example_runs(tmp_path, name, number):
+    source = blocks(name, "python")[number]
+    assert "assert" in source and launch.script(4, tmp_path, source).returncode == 0
+
+
+def test_links_lead_somewhere_and_every_option_word_is_in_the_table():
+    for page in PAGES.values():
+        for target in re.findall(r"\]\(([^)#]+)", page.read_text(encoding="utf-8")):
+            assert (page.parent / target).exists(), (page, target)
+    assert all(
+        f"`{word}`" in PAGES["training.md"].read_text(encoding="utf-8") for words in WORDS.values() for word in words
+    )

@@ -1,0 +1,83 @@
+import os
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from mpar.cli import run_command
+from mpar.golden.compare import compare
+from tests.support import launch
+from tests.support.models import CONFIGS, write_model
+from tools import adapter, convert_torch_dcp
+
+LLAMA = {**CONFIGS["llama"], "attention_bias": False, "mlp_bias": False, "intermediate_size": 38}
+
+
+def write_pack(folder, options):
+    launch.python(None, "-m", "mpar.golden", "write", folder, "--tolerances", "float32", *launch.flags(**options))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def pack(tmp_path_factory, base):
+    folder = tmp_path_factory.mktemp("stacks")
+    return write_pack(
+        folder / "pack", base(max_steps=1, global_batch_size=4) | {"model": write_model(folder / "model", LLAMA)}
+    )
+
+
+@pytest.fixture(scope="module")
+def candidates(pack):
+    launch.torchrun(2, launch.ROOT / "tools/torch_parallel_candidates.py", pack, pack.parent / "out")
+    return pack.parent / "out"
+
+
+@pytest.mark.parametrize("kind", ["tp", "fsdp2", "zero", "pipeline"])
+def test_pytorchs_parallelism_passes(pack, candidates, kind):
+    verdict = compare(pack, candidates / f"{kind}.safetensors")
+    assert verdict.ok and all("act/" in key or key in ("input_ids", "labels") for key in verdict.absent), verdict.text()
+
+
+def test_a_torch_checkpoint_converts_unless_its_index_names_something_else(candidates, tmp_path, capsys):
+    assert run_command(convert_torch_dcp.convert, [candidates / "fsdp2-dcp", tmp_path / "out.safetensors"]) == 0
+    found, expected = load_file(tmp_path / "out.safetensors"), load_file(candidates / "fsdp2.safetensors")
+    assert len(found) == 3 * 39 and all(np.array_equal(value, expected[key]) for key, value in found.items())
+    (tmp_path / ".metadata").write_bytes(b"cbuiltins\nprint\n(S'it ran'\ntR.")
+    assert run_command(convert_torch_dcp.convert, [tmp_path, tmp_path / "other.safetensors"]) == 2
+    assert "it ran" not in capsys.readouterr().out
+
+
+@pytest.mark.skipif(not os.environ.get("MPAR_PADDLE_PYTHON"), reason="set MPAR_PADDLE_PYTHON to a Python with Paddle")
+def test_paddle_passes(tmp_path, base):
+    pack = write_pack(tmp_path / "pack", base(max_steps=1, global_batch_size=4))
+    words = [os.environ["MPAR_PADDLE_PYTHON"], launch.ROOT / "tools/paddle_candidate.py", pack, tmp_path / "c.pdparams"]
+    assert launch.finish(launch.start(words)).returncode == 0
+    assert compare(pack, tmp_path / "c.pdparams").ok
+
+
+def test_the_adapter_lays_tensors_out_as_those_stacks_do(pack):
+    init, at = load_file(pack / "init/model.safetensors"), "model.layers.1."
+    q, k, v = (init[f"{at}self_attn.{p}_proj.weight"] for p in "qkv")
+    second = adapter.to_stack(init, adapter.megatron_rules(LLAMA), tp=2)[1]
+    assert np.array_equal(
+        second["decoder.layers.1.self_attention.linear_qkv.weight"][:16], np.vstack([q[24:32], k[12:16], v[12:16]])
+    )
+    halves = [init[f"{at}mlp.{p}_proj.weight"][19:] for p in ("gate", "up")]
+    assert np.array_equal(second["decoder.layers.1.mlp.linear_fc1.weight"], np.vstack(halves))
+    assert second["output_layer.weight"].shape == (128, 24) and not second["output_layer.weight"].any()
+    titan = adapter.to_stack(init, adapter.torchtitan_rules(LLAMA), tp=1)[0]
+    assert np.array_equal(titan["layers.1.attention.wq.weight"][4:8], q[[4, 6, 5, 7]])
+
+
+@pytest.mark.parametrize("make_rules", [adapter.megatron_rules, adapter.torchtitan_rules])
+def test_the_adapter_merges_dumps_into_a_candidate_and_reports_replicas_that_differ(pack, tmp_path, make_rules):
+    rules, step = make_rules(LLAMA), load_file(pack / "step-1.safetensors")
+    grads = {key.removeprefix("grad/"): value for key, value in step.items() if key.startswith("grad/")}
+    dumps = [*enumerate(adapter.to_stack(grads, rules, tp=2)), *enumerate(adapter.to_stack(grads, rules, tp=2))]
+    name = list(rules)[1]
+    dumps[3][1][name] += 0.5
+    candidate, disagreements = adapter.to_candidate(dumps, rules, "grad/")
+    save_file(candidate, tmp_path / "c.safetensors")
+    verdict = compare(pack, tmp_path / "c.safetensors")
+    assert verdict.ok and len(verdict.tensors) == len(grads)
+    assert disagreements == [f"{name}: dump 3 differs from dump 0 by up to 0.5"]

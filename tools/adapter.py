@@ -1,0 +1,137 @@
+"""Between a golden pack's names and a stack with its own names and fused, per-rank tensors. Copy and adapt this.
+
+A rule says which of the pack's tensors one of the stack's is made of, and how its ranks split it. The same
+rules serve both ways, for weights, gradients and moments alike:
+
+    rules = megatron_rules(json.load(open("pack/init/config.json")))
+    shards = to_stack(load_file("pack/init/model.safetensors"), rules, tp=2)      # one dict for each tp rank
+    ...                                                                           # run your stack, dump each rank
+    candidate, disagreements = to_candidate(dumps, rules, "grad/")
+    save_file(candidate, "candidate.safetensors")
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from mpar import Split
+
+
+@dataclass
+class Rule:
+    sources: dict  # the pack's names, with their lengths along axis 0, on which they are joined
+    split: Split | None = None  # None: every tp rank has it all
+    pad_to: int = 1  # axis 0 is padded with zeros to a multiple of this times tp
+    rotary_head_dim: int = 0  # the stack turns neighbouring pairs, where transformers turns (i, i + dim/2)
+
+    def to_stack(self, tensors, tp):
+        whole = np.concatenate([tensors[name] for name in self.sources])
+        if self.rotary_head_dim:
+            whole = (
+                whole.reshape(-1, 2, self.rotary_head_dim // 2, *whole.shape[1:]).swapaxes(1, 2).reshape(whole.shape)
+            )
+        if self.pad_to > 1:
+            whole = np.pad(whole, [(0, -len(whole) % (self.pad_to * tp))] + [(0, 0)] * (whole.ndim - 1))
+        return self.split.split(whole, tp) if self.split else [whole.copy() for _ in range(tp)]
+
+    def from_stack(self, shards):
+        whole = (self.split.merge(shards) if self.split else shards[0])[: sum(self.sources.values())]
+        if self.rotary_head_dim:
+            whole = (
+                whole.reshape(-1, self.rotary_head_dim // 2, 2, *whole.shape[1:]).swapaxes(1, 2).reshape(whole.shape)
+            )
+        return dict(zip(self.sources, np.split(whole, np.cumsum(list(self.sources.values()))[:-1]), strict=True))
+
+
+def to_stack(tensors, rules, tp):
+    shards = {name: rule.to_stack(tensors, tp) for name, rule in rules.items()}
+    return [{name: pieces[rank] for name, pieces in shards.items()} for rank in range(tp)]
+
+
+def to_candidate(dumps, rules, prefix):
+    """`dumps` lists (tp rank, tensors) for any ranks: all stages, and as many data replicas as you like.
+
+    Returns the candidate's tensors, and a line for each copy that differs from the first.
+    """
+    candidate, disagreements, tp = {}, [], 1 + max(rank for rank, _ in dumps)
+    if unknown := {name for _, tensors in dumps for name in tensors} - rules.keys():
+        raise KeyError(f"no rule for {sorted(unknown)}")
+    for name, rule in rules.items():
+        firsts = {}
+        for number, (rank, tensors) in enumerate(dumps):
+            if name in tensors:
+                first, values = firsts.setdefault(rank if rule.split else 0, (number, tensors[name]))
+                if not np.array_equal(values, tensors[name], equal_nan=True):
+                    gap = np.abs(values - tensors[name]).max()
+                    disagreements.append(f"{name}: dump {number} differs from dump {first} by up to {gap:.3g}")
+        if firsts:
+            shards = [firsts[rank][1] for rank in range(tp if rule.split else 1)]
+            candidate |= {prefix + key: np.ascontiguousarray(value) for key, value in rule.from_stack(shards).items()}
+    return candidate, disagreements
+
+
+def _llama_sizes(config):
+    """The lengths along axis 0 of a Llama's tensors, by the ends of their names; its head size; its key heads."""
+    hidden, heads, ffn = config["hidden_size"], config["num_attention_heads"], config["intermediate_size"]
+    dim, kv = config.get("head_dim") or hidden // heads, config.get("num_key_value_heads") or heads
+    sizes = {"self_attn.q_proj": heads * dim, "self_attn.k_proj": kv * dim, "self_attn.v_proj": kv * dim}
+    sizes |= {
+        "mlp.gate_proj": ffn,
+        "mlp.up_proj": ffn,
+        "embed_tokens": config["vocab_size"],
+        "lm_head": config["vocab_size"],
+    }
+
+    def sources(prefix, *names):
+        return {f"{prefix}{name}.weight": sizes.get(name, hidden) for name in names}
+
+    return sources, dim, kv
+
+
+def megatron_rules(config):
+    """QKV interleaved by key head, gate and up side by side on each rank, and a padded vocabulary."""
+    sources, _, kv = _llama_sizes(config)
+    rules = {
+        "embedding.word_embeddings.weight": Rule(sources("model.", "embed_tokens"), Split(0), pad_to=128),
+        "decoder.final_layernorm.weight": Rule(sources("model.", "norm")),
+    }
+    if not config.get("tie_word_embeddings"):
+        rules["output_layer.weight"] = Rule(sources("", "lm_head"), Split(0), pad_to=128)
+    by_group = Split(0, fused=(config["num_attention_heads"] // kv, 1, 1), heads=kv)
+    for layer in range(config["num_hidden_layers"]):
+        ours, theirs = f"model.layers.{layer}.", f"decoder.layers.{layer}."
+        rules |= {
+            f"{theirs}self_attention.linear_qkv.layer_norm_weight": Rule(sources(ours, "input_layernorm")),
+            f"{theirs}self_attention.linear_qkv.weight": Rule(
+                sources(ours, *(f"self_attn.{p}_proj" for p in "qkv")), by_group
+            ),
+            f"{theirs}self_attention.linear_proj.weight": Rule(sources(ours, "self_attn.o_proj"), Split(1)),
+            f"{theirs}mlp.linear_fc1.layer_norm_weight": Rule(sources(ours, "post_attention_layernorm")),
+            f"{theirs}mlp.linear_fc1.weight": Rule(sources(ours, "mlp.gate_proj", "mlp.up_proj"), Split(0, fused=2)),
+            f"{theirs}mlp.linear_fc2.weight": Rule(sources(ours, "mlp.down_proj"), Split(1)),
+        }
+    return rules
+
+
+def torchtitan_rules(config):
+    """Nothing fused, but the rows of q and k in the order that rotation by complex numbers needs."""
+    sources, dim, _ = _llama_sizes(config)
+    rules = {
+        "tok_embeddings.weight": Rule(sources("model.", "embed_tokens"), Split(0)),
+        "norm.weight": Rule(sources("model.", "norm")),
+    }
+    if not config.get("tie_word_embeddings"):
+        rules["output.weight"] = Rule(sources("", "lm_head"), Split(0))
+    modules = {"attention_norm": ("input_layernorm", None), "ffn_norm": ("post_attention_layernorm", None)}
+    modules |= {f"attention.w{p}": (f"self_attn.{p}_proj", Split(int(p == "o"))) for p in "qkvo"}
+    modules |= {
+        f"feed_forward.w{n}": (f"mlp.{p}_proj", Split(int(p == "down")))
+        for n, p in enumerate(("gate", "down", "up"), 1)
+    }
+    for layer in range(config["num_hidden_layers"]):
+        for name, (ours, split) in modules.items():
+            turned = dim if name in ("attention.wq", "attention.wk") else 0
+            rules[f"layers.{layer}.{name}.weight"] = Rule(
+                sources(f"model.layers.{layer}.", ours), split, rotary_head_dim=turned
+            )
+    return rules
