@@ -24,8 +24,9 @@ export OMPI_ALLOW_RUN_AS_ROOT_CONFIRM := 1
 run: $(VENV)/.run
 	$(RUN) mpirun -n $(RANKS) "$(BIN)/python" -m mpar.train $(ARGS)
 
+# Two files at a time. One BLAS thread each, as idle ones spin.
 test: $(VENV)/.dev
-	$(RUN) python -m pytest -n 2 --dist loadfile $(ARGS)
+	$(RUN) OMP_NUM_THREADS=1 python -m pytest -n 2 --dist loadfile $(ARGS)
 
 lint: $(VENV)/.dev
 	$(RUN) ruff check .

@@ -1,6 +1,7 @@
 """What all commands share: flags with hyphens or underscores, one message for an error, exit statuses."""
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -48,6 +49,8 @@ def wants_help(argv: Sequence[str] | None) -> bool:
 
 def run_command(main: Callable[[Sequence[str] | None], int], argv: Sequence[str] | None = None) -> int:
     """Exit status: 0 success, 1 a failed run or a difference found, 2 bad usage or bad input."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name that the locale cannot show must not end a run
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         return main(argv)
     except BrokenPipeError:  # the reader, such as `head`, has seen enough

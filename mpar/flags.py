@@ -125,7 +125,7 @@ def _scalar(value: Any, kind: type, meta: Mapping[str, Any], where: str) -> Any:
             raise UsageError(f"{where}: expected true or false, not {value!r}")
         return TRUTH[str(value).strip().lower()]
     if kind is str:
-        if not isinstance(value, str) or (not value and "bare" not in meta):
+        if not isinstance(value, str) or "\0" in value or (not value and "bare" not in meta):
             raise UsageError(f"{where}: expected a name or a path, not {value!r}")
         if "choices" in meta and (value := value.strip().lower()) not in meta["choices"]:
             raise UsageError(

@@ -39,9 +39,13 @@ HARMLESS = """do_train do_eval do_predict do_export report_to run_name project d
     fuse_sequence_parallel_allreduce tensor_parallel_output recompute_granularity pp_recompute_interval
     recompute_use_reentrant gradient_checkpointing_kwargs attn_implementation torch_compile tf32 use_cache
     fp16_opt_level scale_loss half_precision_backend bf16_full_eval fp16_full_eval amp_custom_black_list
-    amp_custom_white_list data_impl lazy benchmark enable_linear_fused_grad_add data_parallel_config trackio_space_id
-    include_num_input_tokens_seen include_tokens_per_second include_for_metrics low_cpu_mem_usage fsdp_config"""
-HARMLESS_PREFIXES = ("dataloader_", "ddp_", "hub_", "_")
+    amp_custom_white_list data_impl lazy benchmark enable_linear_fused_grad_add data_parallel_config
+    include_num_input_tokens_seen include_tokens_per_second include_for_metrics low_cpu_mem_usage fsdp_config
+    use_liger_kernel liger_kernel_config eval_do_concat_batches eval_use_gather_object batch_eval_metrics debug
+    enable_jit_checkpoint restore_callback_states_from_checkpoint full_determinism length_column_name use_ipex
+    include_inputs_for_metrics jit_mode_eval past_index ray_scope use_legacy_prediction_loop
+    torch_empty_cache_steps accelerator_config fp16_backend tpu_metrics_debug mp_parameters fsdp_min_num_params"""
+HARMLESS_PREFIXES = ("dataloader_", "ddp_", "hub_", "push_to_hub_", "torch_compile_", "trackio_", "_")
 
 # Settings that mpar lacks, with the values that mean "off".
 OFF: dict[str, tuple[Any, ...]] = {
@@ -50,6 +54,7 @@ OFF: dict[str, tuple[Any, ...]] = {
     "continue_training": (True,),
     "sep_parallel_degree": (-1, 1),
     "context_parallel_degree": (-1, 1),
+    "train_sampling_strategy": ("random",),
     "num_cycles": (0.5,),
     **dict.fromkeys(
         [

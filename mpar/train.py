@@ -26,7 +26,8 @@ def read_flags(argv: Sequence[str] | None) -> "Given":
     return given_options(parser.parse(argv))
 
 
-def train(world: "World", given: "Given", extra: Sequence["Observer"] = ()) -> None:
+def train(world: "World", given: "Given", extra: Sequence["Observer"] = (), keep_output: bool = True) -> None:
+    """Without `keep_output` there is no output folder: no metrics, summary or checkpoint."""
     from mpar.comm.values import together
     from mpar.files.progress import size_text
     from mpar.run.checks import NumberChecker
@@ -64,9 +65,10 @@ def train(world: "World", given: "Given", extra: Sequence["Observer"] = ()) -> N
         record(
             world, options.trace, title=f"{lines['layout']}\n{lines['model']}; {lines['batch']}", mesh=trainer.job.mesh
         )
-    saver = Saver(run, claim_output_dir(run))
-    # A step's line is written before its checkpoint, so that a resumed run never lacks one.
-    observers += [*extra, *[Console(run)] * (world.rank == 0), Records(saver, timers), saver]
+    observers += [*extra, *[Console(run)] * (world.rank == 0)]
+    if keep_output:  # a step's line is written before its checkpoint, so that a resumed run never lacks one
+        saver = Saver(run, claim_output_dir(run))
+        observers += [Records(saver, timers), saver]
     trainer.train()
 
 

@@ -12,6 +12,7 @@ from mpar.comm.record import EVERY_MEMBER, Call, Span, Watcher, calling_line
 from mpar.comm.transport import Request
 
 RUN_AHEAD = 256  # calls queued on a GPU before the host waits, with a deadline, for the oldest
+SPIN_SECONDS = 0.05  # for a rank that has a core to itself
 LONGEST_NAP = 1e-3  # seconds between polls
 ALARM_SECONDS = 0.05
 
@@ -79,7 +80,7 @@ class Monitor:
         next_alarm = ALARM_SECONDS
         while not done():
             waited = time.monotonic() - began
-            if not self.crowded:
+            if not self.crowded and waited < SPIN_SECONDS:
                 os.sched_yield()
             elif done():  # MPI moves a collective one round for each poll
                 return

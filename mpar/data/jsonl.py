@@ -48,6 +48,8 @@ def _batches(path: Path, advance: Callable[[int], object]) -> Iterator[list[tupl
                 raise UsageError(f"{path}, line {number} is longer than {MAX_LINE_CHARACTERS:,} characters, the limit")
             size += len(line)
             if line := line.lstrip("\ufeff").strip():  # files that were joined keep their BOMs
+                if line.startswith("["):
+                    raise UsageError(f"{path}, line {number}: a JSON array; mpar reads JSON Lines, one object a line")
                 records.append((f"{path}, line {number}", parse_json(line, path, number)))
             if size > BATCH_CHARACTERS:
                 yield records

@@ -58,8 +58,9 @@ def read_settings(path: Path) -> str:
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     result: dict[str, Any] = {}
     for key, value in pairs:
-        if result.setdefault(key, value) != value:
+        if key in result and result[key] != value:
             raise ValueError(f"{key} is given twice, with different values")
+        result[key] = value
     return result
 
 

@@ -47,10 +47,11 @@ def _write(argv: Sequence[str]) -> int:
         with together(world.host, "read the flags"):
             arguments = _parse(argv)
             given = given_options(arguments)
-        defaults = {"dtype": "float64", "max_steps": 1, "save_steps": 0, "output_dir": f"{arguments.folder}/run"}
+        defaults = {"dtype": "float64", "max_steps": 1}
         if not {"per_device_train_batch_size", "gradient_accumulation_steps"} & given.values.keys():
             defaults["global_batch_size"] = 4 * world.size
-        train(world, given._replace(values=defaults | given.values | {"golden": arguments.folder}))
+        keep_output = any(name.startswith(("save_", "output_dir")) for name in given.values)
+        train(world, given._replace(values=defaults | given.values | {"golden": arguments.folder}), (), keep_output)
     if world.rank == 0:
         pack = Pack(Path(arguments.folder).expanduser())
         for dtype in arguments.tolerances:

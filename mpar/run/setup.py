@@ -54,7 +54,7 @@ def set_up(world: World, given: Given) -> Run:
     for my_turn in (world.local_rank == 0, world.local_rank > 0):
         with together(everyone, "find the model"):
             if my_turn:
-                source = _model(options, resume, notices)
+                source = _model(options, "model" in given.values, resume, notices)
                 tokenizer = find_tokenizer(options.tokenizer, source.folder)
     with together(everyone, "check the job and its data"):
         job = _job(options, source, world.size, resume)
@@ -79,10 +79,10 @@ def set_up(world: World, given: Given) -> Run:
     return Run(trainer, tokenizer, resume, run_id, not fit.layout_is_given(options), [*job.notices, *notices])
 
 
-def _model(options: Options, resume: Resume | None, notices: list[str]) -> ModelSource:
+def _model(options: Options, is_given: bool, resume: Resume | None, notices: list[str]) -> ModelSource:
     if not resume:
         return find_model(options.model)
-    if options.model == resume.saved["model"] and not Path(options.model).exists():
+    if not is_given or (options.model == resume.saved["model"] and not Path(options.model).exists()):
         return ModelSource(saved_model(resume.index, resume.folder))  # its files are no longer needed
     config = find_model(options.model, weights=False).config
     notices += resume.check_model(config)
