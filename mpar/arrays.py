@@ -1,16 +1,22 @@
 """What NumPy and CuPy arrays have in common, and the way from one to the other."""
 
+import importlib
 import sys
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 
 Array: TypeAlias = Any  # numpy.ndarray or cupy.ndarray
 DType: TypeAlias = np.dtype[Any]
 
-BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)  # from here on, np.dtype("bfloat16") works too
 SIGNIFICANT_BITS = {"float64": 53, "float32": 24, "bfloat16": 8, "float16": 11}
+
+
+def dtype_named(name: str | DType) -> DType:
+    """np.dtype, for bfloat16 and the 8-bit floats too. Their package is slow to import, so it waits until needed."""
+    if isinstance(name, str) and name.startswith(("bfloat", "float8")):
+        importlib.import_module("ml_dtypes")
+    return np.dtype(name)
 
 
 def module_of(x: Array) -> Any:
@@ -29,7 +35,7 @@ def assign(target: Array, source: Array) -> None:
 
 
 def is_half(dtype: DType) -> bool:
-    return dtype in (BFLOAT16, np.dtype("float16"))
+    return dtype.itemsize == 2 and dtype.kind not in "iu"
 
 
 def widened(dtype: DType) -> DType:

@@ -66,12 +66,17 @@ def resumed(saved: Mapping[str, Any], where: str) -> dict[str, Any]:
 
 def given_options(arguments: argparse.Namespace) -> Given:
     found = vars(arguments)
-    flags = typed({key: value for key, value in found.items() if key in FIELDS or key in DTYPE_FLAGS}, "--")
+    raw = {key: value for key, value in found.items() if key in FIELDS or key in DTYPE_FLAGS}
+    flags = typed(raw, "--")
     if not found.get("config"):
         return Given(flags, [])
     path = Path(found["config"]).expanduser()
-    ours, notices = translate(_read_table(path), NAMES.keys() | DTYPE_FLAGS.keys(), str(path))
-    return Given(typed(ours, f"{path}: ") | flags, notices)
+    table = _read_table(path) | {key: flags[key] for key in flags.keys() & {"max_steps"}}  # other keys depend on it
+    ours, notices = translate(table, NAMES.keys() | DTYPE_FLAGS.keys(), str(path))
+    values = typed(ours, f"{path}: ")
+    # A flag also wins where it only switches something off, such as `--bf16 false`.
+    overruled = raw.keys() | {"dtype" for flag in raw.keys() & DTYPE_FLAGS if DTYPE_FLAGS[flag] == values.get("dtype")}
+    return Given({name: value for name, value in values.items() if name not in overruled} | flags, notices)
 
 
 def _read_table(path: Path) -> dict[str, Any]:

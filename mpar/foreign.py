@@ -129,6 +129,10 @@ def _derive(table: dict[str, Any], where: str) -> list[str]:
             table["warmup_steps"] = math.ceil(float(ratio) * float(table["max_steps"]))
         except (KeyError, TypeError, ValueError, OverflowError):
             raise UsageError(f"{where}: a warm-up ratio must be a number, with max_steps beside it") from None
+    if table.pop("overwrite_output_dir", False):  # it deletes nothing there, so here it takes the flag
+        dropped.append("overwrite_output_dir")
+    if "model_name_or_path" in table and table.get("lr_scheduler_type") == "constant" and table.pop("warmup_steps", 0):
+        dropped.append("the warm-up")  # their "constant" has none
     if "sharding" in table:
         stage = table.pop("sharding")
         stage = " ".join(map(str, stage)) if isinstance(stage, list) else str(stage).strip()

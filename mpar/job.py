@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from mpar import fit
-from mpar.arrays import DType, is_half
+from mpar.arrays import DType, dtype_named, is_half
 from mpar.config import Options
 from mpar.errors import UsageError, some
 from mpar.features import Features, choose_features
@@ -116,7 +116,7 @@ def make_job(options: Options, model: ModelConfig, ranks: int, *, pretrained: bo
         notices.append(
             f"these keys of the model's config are not {model.family}'s and have no effect: {some(model.unknown, 9)}"
         )
-    dtype = np.dtype(options.dtype or ("float64" if options.exact else "float32"))
+    dtype = dtype_named(options.dtype or ("float64" if options.exact else "float32"))
     if options.exact and is_half(dtype):
         raise UsageError(f"--exact computes in float64, so it cannot be used with {dtype.name}")
     if options.exact and dtype != np.float64:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from mpar import launch
 from mpar.cli import Parser, run_command, wants_help
+from mpar.errors import MparError
 
 if TYPE_CHECKING:  # NumPy may load only after `launch.join` has shared out the cores, hence the late imports
     from mpar.comm.world import World
@@ -32,8 +33,9 @@ def train(world: "World", given: "Given", extra: Sequence["Observer"] = (), keep
     from mpar.files.progress import size_text
     from mpar.run.checks import NumberChecker
     from mpar.run.console import Console, job_lines
+    from mpar.run.output import claim_output_dir
     from mpar.run.records import Records, TensorBoard
-    from mpar.run.saver import Saver, claim_output_dir
+    from mpar.run.saver import Saver
     from mpar.run.setup import set_up
     from mpar.run.timers import Timers
 
@@ -44,7 +46,7 @@ def train(world: "World", given: "Given", extra: Sequence["Observer"] = (), keep
             f"nothing to do: the checkpoint is at step {trainer.progress.step}, and the run ends at {trainer.last_step}"
         )
         return
-    timers = None
+    saver, timers = Saver(run, claim_output_dir(run)) if keep_output else None, None
     with together(world.host, "attach the observers"):
         if trainer.job.features.timers or options.enable_optimizer_timer:
             timers = Timers(world.device, trainer.job.features.timers, options.enable_optimizer_timer)
@@ -66,10 +68,14 @@ def train(world: "World", given: "Given", extra: Sequence["Observer"] = (), keep
             world, options.trace, title=f"{lines['layout']}\n{lines['model']}; {lines['batch']}", mesh=trainer.job.mesh
         )
     observers += [*extra, *[Console(run)] * (world.rank == 0)]
-    if keep_output:  # a step's line is written before its checkpoint, so that a resumed run never lacks one
-        saver = Saver(run, claim_output_dir(run))
+    if saver:  # a step's line is written before its checkpoint, so that a resumed run never lacks one
         observers += [Records(saver, timers), saver]
-    trainer.train()
+    try:
+        trainer.train()
+    except MparError as error:
+        if saver and error.everywhere:  # the last checkpoint before a divergence is the one that is wanted
+            saver.commit()
+        raise
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -2,6 +2,7 @@ import json
 import os
 from pathlib import Path
 
+import ml_dtypes  # noqa: F401  (so that tests can name "bfloat16")
 import pytest
 from hypothesis import settings
 

@@ -24,6 +24,8 @@ from mpar.models.families import read_config
 from mpar.models.source import RandomWeights
 
 TOOLS = Path(__file__).parent
+# Let OpenBLAS pick its kernel, and let mpar have cached bytecode as an installed PyTorch does.
+UNSET = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE", "PYTHONDONTWRITEBYTECODE")
 OPTIMIZER = {"learning_rate": 3e-4, "weight_decay": 0.1, "max_grad_norm": 1.0}
 
 
@@ -76,7 +78,7 @@ class Result(NamedTuple):
 
 def run(commands, envs=None, timeout=1800):
     """Run commands side by side, and return the first one's output."""
-    base = {key: value for key, value in os.environ.items() if key not in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")}
+    base = {key: value for key, value in os.environ.items() if key not in UNSET}
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
         streams = {"stdin": subprocess.DEVNULL, "stdout": out, "stderr": err}
         processes = [subprocess.Popen(c, env=base | e, **streams) for c, e in zip(commands, envs or [{}], strict=True)]

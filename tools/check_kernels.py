@@ -10,11 +10,10 @@ import sys
 from pathlib import Path
 
 import cupy
-import numpy as np
 from cuda import pathfinder
 from cupy.cuda import nvrtc
 
-from mpar.arrays import widened
+from mpar.arrays import dtype_named, widened
 from mpar.ops.cuda.kernels import C_TYPES, compiler_options, kernels, types_for
 
 DOUBLES = Path(__file__).parents[1] / "tests/doubles/cupy"
@@ -23,7 +22,7 @@ ARCHITECTURES = ("sm_80", "sm_90")
 
 def compile_kernels():
     include, faults, count = f"-I{pathfinder.find_nvidia_header_directory('cudart')}", [], 0
-    pairs = {(dtype, grad) for dtype in map(np.dtype, C_TYPES) for grad in (dtype, widened(dtype))}
+    pairs = {(dtype, grad) for dtype in map(dtype_named, C_TYPES) for grad in (dtype, widened(dtype))}
     for source in {kernel.source for kernel in kernels().values()}:
         names = [name for name, kernel in kernels().items() if kernel.source == source]
         for options in (

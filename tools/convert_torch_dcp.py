@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch.distributed.checkpoint import filesystem, metadata
 
+from mpar.arrays import dtype_named
 from mpar.cli import run_command
 from mpar.errors import UsageError
 from mpar.files.tensors import TensorInfo, write_tensors
@@ -51,7 +52,7 @@ def convert(argv):
     folder, index = Path(argv[0]), read_index(Path(argv[0]) / ".metadata")
     entries = {key: entry for key, entry in index.state_dict_metadata.items() if hasattr(entry, "chunks")}
     infos = {
-        key: TensorInfo(tuple(e.size), np.dtype(str(e.properties.dtype).removeprefix("torch.")))
+        key: TensorInfo(tuple(e.size), dtype_named(str(e.properties.dtype).removeprefix("torch.")))
         for key, e in entries.items()
     }
 

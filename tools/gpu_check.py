@@ -22,12 +22,11 @@ H100_FLOPS = 989e12  # dense bfloat16
 OPS = """
 import json, sys
 import numpy as np
-import cupy
-from mpar.arrays import widened
+from mpar.arrays import dtype_named, widened
 from mpar.ops import Ops
 from mpar.ops.cuda.fused import CudaOps
 from mpar.ops.cuda.selfcheck import CASES, share_of_tolerance
-dtype, shares = np.dtype(sys.argv[1]), {}
+dtype, shares = dtype_named(sys.argv[1]), {}
 for name in CASES:
     try:
         grads = {dtype, widened(dtype)}

@@ -54,7 +54,9 @@ def main(pack, out):
         return outputs.setdefault(name, output)
 
     logits = logits_of(config, weights, paddle.to_tensor(step["input_ids"]), see)
-    loss = F.cross_entropy(logits.flatten(0, 1), paddle.to_tensor(step["labels"]).flatten())
+    # Paddle 3.3.1's default, "mean", would divide by all positions, those with label -100 too.
+    total = F.cross_entropy(logits.flatten(0, 1), paddle.to_tensor(step["labels"]).flatten(), reduction="sum")
+    loss = total / int((step["labels"] != -100).sum())
     loss.backward()
     found = {"loss": loss} | {f"grad/{name}": weight.grad.clone() for name, weight in weights.items()}
     for name, output in outputs.items():

@@ -11,11 +11,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import xxhash
 
 from mpar import __version__
-from mpar.arrays import Array, raw_bytes
+from mpar.arrays import Array, dtype_named, raw_bytes
 from mpar.errors import UsageError
 from mpar.files.durable import write_text
 from mpar.files.tensors import CODES, TensorInfo
@@ -95,7 +94,7 @@ class Index:
             for name, entry in document["tensors"].items():
                 if entry["dtype"] not in CODES:
                     raise ValueError(f"{name} has the unknown type {entry['dtype']}")
-                index.tensors[name] = TensorInfo(_integers(entry["shape"]), np.dtype(entry["dtype"]))
+                index.tensors[name] = TensorInfo(_integers(entry["shape"]), dtype_named(entry["dtype"]))
                 for b in entry["blocks"]:
                     box = Box(_integers(b["offset"]), _integers(b["shape"]))
                     index.blocks.append(StoredBlock(name, box, str(b["file"]), str(b["key"]), str(b["checksum"])))

@@ -6,6 +6,7 @@ name is its path of keys joined by "/", with "%" and "/" inside a key written as
 """
 
 import json
+import secrets
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from pathlib import Path
 from typing import Any
@@ -77,7 +78,9 @@ def save(state: Mapping[Any, Any], path: str | Path, group: Group | None = None,
                 raise UsageError(f"the ranks hold different values under {name}; give each its own key")
     index.values = {name: value for values, _ in theirs for name, value in values.items()}
     own = [shards[number] for number in collection.boxes_held_by(group.rank)]
-    store.Save(group, folder, {f"state.rank{group.rank:02}.safetensors": own}, index).commit()
+    # A new name each time, so that a checkpoint being replaced stays whole until the index is.
+    name = f"state-{secrets.token_hex(4)}.rank{group.rank:02}.safetensors"
+    store.Save(group, folder, {name: own}, index).commit()
 
 
 def load(

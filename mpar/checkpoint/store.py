@@ -1,5 +1,6 @@
 """Saving and loading by all the ranks of a group. They need not share a file system."""
 
+import re
 import secrets
 import shutil
 from collections.abc import Mapping, Sequence
@@ -9,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from mpar.arrays import to_host
+from mpar.arrays import dtype_named, to_host
 from mpar.checkpoint.files import Reader, write_shards
 from mpar.checkpoint.index import METADATA, Index, StoredBlock, complete_steps, no_checkpoint, read_document
 from mpar.comm.group import Group
@@ -19,6 +20,9 @@ from mpar.errors import MparError, UsageError, some
 from mpar.files.durable import replacing, sync_folder
 from mpar.files.tensors import TensorInfo
 from mpar.layout.blocks import Box, Shard
+
+TRAINING_FILES = re.compile(r"(model_state|optimizer)(\.((tp|pp|shard|moe)\d+_?)+)?\.safetensors")
+STATE_FILES = re.compile(r"state-\w+\.rank\d+\.safetensors")
 
 
 class Save:
@@ -63,18 +67,18 @@ class Save:
             self._claim.touch(exist_ok=False)
         except FileExistsError:
             return False
-        (self.folder / METADATA).unlink(missing_ok=True)
-        sync_folder(self.folder)
-        for pattern in (
-            "model_state*.safetensors",
-            "optimizer*.safetensors",
-            "state*.safetensors",
-            ".*.partial",
-            ".saving-*",
-        ):
-            for leftover in set(self.folder.glob(pattern)) - {self._claim}:
-                leftover.unlink()
+        for leftover in {*self.folder.glob(".*.partial"), *self.folder.glob(".saving-*")} - {self._claim}:
+            leftover.unlink()
+        if not (self.folder / METADATA).exists():
+            self._remove_unlisted()
         return True
+
+    def _remove_unlisted(self) -> None:
+        """The files of a broken save, or of the checkpoint that this one has replaced."""
+        listed, kind = {block.file for block in self.index.blocks}, TRAINING_FILES if self.index.run else STATE_FILES
+        for path in self.folder.iterdir():
+            if kind.fullmatch(path.name) and path.name not in listed:
+                path.unlink()
 
     def _write(self) -> list[StoredBlock]:
         files, self._files = self._files, {}
@@ -85,7 +89,9 @@ class Save:
         with together(group, "agree that every file is on the disk"):
             blocks = self._written.result() if self._written else self._write()
         for infos, theirs in all_gather_json(group, (self._infos, blocks), why="collect the index"):
-            index.tensors |= {name: TensorInfo(tuple(shape), np.dtype(dtype)) for name, (shape, dtype) in infos.items()}
+            index.tensors |= {
+                name: TensorInfo(tuple(shape), dtype_named(dtype)) for name, (shape, dtype) in infos.items()
+            }
             index.blocks += [StoredBlock(name, Box(*map(tuple, box)), *rest) for name, box, *rest in theirs]
         with together(group, "agree that the index is on the disk"):
             if self.leads:
@@ -96,6 +102,7 @@ class Save:
                         file.write(content)
                 index.write(self.folder)
                 sync_folder(self.folder.parent)
+                self._remove_unlisted()
                 self._claim.unlink()
 
 

@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import socket
 import warnings
 from collections import Counter
 from dataclasses import dataclass
@@ -45,6 +46,9 @@ def _find_gpu(local_rank: int) -> dict[str, Any]:
         return {"absent": "CUDA finds no GPU"}
     cupy.cuda.Device(local_rank % count).use()  # before NCCL starts, which binds to the current device
     properties = cupy.cuda.runtime.getDeviceProperties(local_rank % count)
+    uuid = properties["uuid"][:16].hex()
+    if len(uuid) < 32:  # CuPy cuts a UUID off at its first zero byte
+        uuid += f"{socket.gethostname()} {[properties[f'pci{part}ID'] for part in ('Domain', 'Bus', 'Device')]}"
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # without libnccl the import succeeds, with a warning
         nccl = importlib.import_module("cupy.cuda.nccl")
@@ -52,7 +56,7 @@ def _find_gpu(local_rank: int) -> dict[str, Any]:
         "name": properties["name"].decode(),
         # Indices say nothing once CUDA_VISIBLE_DEVICES differs by rank. NCCL, for its part, takes ranks
         # with different host ids to be on different GPUs.
-        "identity": properties["uuid"].hex() + os.environ.get("NCCL_HOSTID", ""),
+        "identity": uuid + os.environ.get("NCCL_HOSTID", ""),
         "memory": properties["totalGlobalMem"],
         "nccl": bool(nccl.available),
     }

@@ -43,6 +43,9 @@ class Lifeline:
 
     def _claim(self, kind: str, seconds: float, call: Call | None) -> None:
         """Return when it is this rank's turn to speak."""
+        self._linger(0.02, call)
+        if any(theirs <= kind for theirs in self._claims.values()):  # the floor is taken
+            self._linger(3 * ANSWER_SECONDS, call)
         for rank in range(self.comm.size):
             if rank != self.comm.rank:
                 self._send(rank, {"claim": kind})

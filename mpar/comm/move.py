@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mpar.arrays import Array, DType, assign, to_host
+from mpar.arrays import Array, DType, assign, dtype_named, to_host
 from mpar.comm.group import Group
 from mpar.comm.values import all_gather_json, all_to_all_json, together
 from mpar.errors import UsageError
@@ -127,7 +127,7 @@ class Collection:
         mine = [(shard.name, shard.shape, shard.data.dtype.name, *shard.box) for shard in shards]
         for rank, entries in enumerate(all_gather_json(group, mine, why="list the shards")):
             for index, (name, shape, dtype, offset, extent) in enumerate(entries):
-                info = TensorInfo(tuple(shape), np.dtype(dtype))
+                info = TensorInfo(tuple(shape), dtype_named(dtype))
                 if self.tensors.setdefault(name, info) != info:
                     raise UsageError(
                         f"the ranks disagree on the shape or type of {name}", everywhere=group.name == "world"

@@ -11,9 +11,7 @@ another mesh                the same, as one grouped exchange
 from collections import Counter, defaultdict
 from dataclasses import replace
 
-import numpy as np
-
-from mpar.arrays import Array, module_of
+from mpar.arrays import Array, dtype_named, module_of
 from mpar.comm.group import Group
 from mpar.comm.values import all_gather_json
 from mpar.comm.world import World
@@ -91,7 +89,7 @@ def _exchange(x: Array, source: Placement, target: Placement, group: Group, worl
     boxes, wanted = list(holders), [target.box(group.ranks[position]) for position in takers]
     dtype = None if x is None else x.dtype
     if set(group.ranks) - set(source.holders):
-        dtype = np.dtype(
+        dtype = dtype_named(
             next(filter(None, all_gather_json(group, dtype is not None and dtype.name, why="reshard: type")))
         )
     out = world.device.xp.empty(wanted[takers.index(group.rank)].shape, dtype) if group.rank in takers else None

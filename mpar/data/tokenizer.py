@@ -52,6 +52,12 @@ class Tokenizer:
         encodings = self._backend.encode_batch_fast(list(texts), add_special_tokens=special_tokens)
         return [np.array(encoding.ids, np.int32) for encoding in encodings]
 
+    @cached_property
+    def _adds_a_space(self) -> bool:
+        """Some tokenizers put a space before every text, so a piece must leave its own out."""
+        joined, first, second = self.encode(["a b", "a", " b"], special_tokens=False)
+        return not np.array_equal(joined, np.concatenate([first, second]))
+
     def encode_stream(self, blocks: Iterable[str]) -> Iterator[Array]:
         """One long text, in bounded memory. It is cut after words, where tokenizers cut it anyway."""
         rest = ""
@@ -61,7 +67,7 @@ class Tokenizer:
                 word_end = _LAST_WORD_END.match(rest, 0, PIECE_CHARACTERS)
                 cut = word_end.end() if word_end else PIECE_CHARACTERS
                 pieces.append(rest[:cut])
-                rest = rest[cut:]
+                rest = rest[cut + bool(word_end and self._adds_a_space) :]
             yield from self.encode(pieces, special_tokens=False)
         yield from self.encode([rest], special_tokens=False)
 

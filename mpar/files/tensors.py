@@ -14,7 +14,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from mpar.arrays import Array, DType, raw_bytes
+from mpar.arrays import Array, DType, dtype_named, raw_bytes
 from mpar.errors import UsageError
 from mpar.files.durable import Draft
 from mpar.files.progress import progress
@@ -61,7 +61,7 @@ class TensorFile:
             for key, entry in header.items():
                 if entry["dtype"] not in DTYPES:
                     raise UsageError(f"{path}: {key} has type {entry['dtype']}, which mpar cannot read")
-                self.tensors[key] = TensorInfo(tuple(entry["shape"]), np.dtype(DTYPES[entry["dtype"]]))
+                self.tensors[key] = TensorInfo(tuple(entry["shape"]), dtype_named(DTYPES[entry["dtype"]]))
                 self._starts[key] = file.tell() + entry["data_offsets"][0]
 
     def read(self, key: str, box: Box | None = None) -> Array:

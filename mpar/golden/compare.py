@@ -7,9 +7,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from mpar.arrays import is_half
+from mpar.arrays import dtype_named, is_half
 from mpar.errors import UsageError, nearest, some
 from mpar.files.progress import progress
 from mpar.files.tensors import Tensors
@@ -76,7 +74,7 @@ class Verdict:
                 lines.append(
                     f"  resolution  a relative error of {typical:.1e} shows in most tensors, {everywhere:.1e} in all"
                 )
-            if is_half(np.dtype(self.dtype)):
+            if is_half(dtype_named(self.dtype)):
                 lines.append("  advice      smaller faults hide in this precision; run the candidate again in float32")
         if self.absent:
             lines.append(f"  absent      {len(self.absent)} of the pack's keys: {some(self.absent, 4)}")

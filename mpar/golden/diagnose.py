@@ -106,7 +106,8 @@ def _permuted(pair: Pair) -> str | None:
 def _displaced(pair: Pair) -> str | None:
     """As when a flat buffer is read at the wrong offset."""
     expected, found = pair.expected.ravel(), pair.found.ravel()
-    for peak in np.argsort(np.abs(expected))[-4:]:  # large values are the easiest to find again
+    middle = expected.size // 4  # large values are the easiest to find again, and those near an end may be gone
+    for peak in middle + np.argsort(np.abs(expected[middle : expected.size - middle]))[-4:]:
         shift = int(np.abs(found - expected[peak]).argmin() - peak)
         overlap = (found[shift:], expected[:-shift]) if shift > 0 else (found[:shift], expected[-shift:])
         if 0 < abs(shift) < expected.size / 2 and distance(*overlap) <= pair.tolerance:

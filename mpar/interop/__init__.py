@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from mpar.arrays import BFLOAT16, Array
+from mpar.arrays import Array, dtype_named
 from mpar.checkpoint.files import Reader
 from mpar.checkpoint.index import METADATA, Index, complete_steps, find_checkpoint
 from mpar.errors import UsageError
@@ -46,7 +46,7 @@ class Npz:
             raise UsageError(f"{self.path}: {key} is damaged, or is not an array of numbers ({error})") from None
         if array.dtype.kind not in "biuf" and array.dtype != "V2":
             raise UsageError(f"{self.path}: {key} is not an array of numbers")
-        return array.view(BFLOAT16) if array.dtype == "V2" else array
+        return array.view(dtype_named("bfloat16")) if array.dtype == "V2" else array
 
 
 def open_tensors(path: Path, tp_map: Path | None = None) -> Tensors:

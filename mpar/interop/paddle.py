@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mpar.arrays import BFLOAT16, Array
+from mpar.arrays import Array, dtype_named
 from mpar.errors import UsageError, some
 from mpar.files.text import MAX_NESTING
 from mpar.interop.pickles import PickledArray, read_pickle
@@ -52,7 +52,9 @@ def read_saved(path: Path) -> Saved:
         if isinstance(value, PickledArray):
             if key in saved.tensors:
                 raise UsageError(f"{path} has two tensors that would both be named {key}")
-            saved.tensors[key] = value.array.view(BFLOAT16) if value.array.dtype == np.uint16 else value.array
+            saved.tensors[key] = (
+                value.array.view(dtype_named("bfloat16")) if value.array.dtype == np.uint16 else value.array
+            )
         elif isinstance(value, dict | list | tuple):
             for inner, item in value.items() if isinstance(value, dict) else enumerate(value):
                 visit(f"{key}/{inner}" if depth else str(inner), item, depth + 1)

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from mpar.arrays import Array, DType, widened
+from mpar.arrays import Array, DType, dtype_named, widened
 from mpar.comm.group import Group
 
 CACHE_BYTES = 128 * 1024  # of one array in a run of elementwise passes, so that a few fit in L2
@@ -24,7 +24,7 @@ def rows_of(x: Array) -> Array:
 class Primitives:
     def __init__(self, dtype: DType | str = "float32", xp: Any = np) -> None:
         self.xp = xp
-        self.dtype: DType = np.dtype(dtype)
+        self.dtype: DType = dtype_named(dtype)
         self.wide_dtype = widened(self.dtype)
 
     def wide(self, x: Array) -> Array:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mpar.arrays import BFLOAT16, Array, DType, module_of
+from mpar.arrays import Array, DType, module_of
 from mpar.layout.blocks import Box, Shape
 
 _u64 = np.uint64
@@ -45,7 +45,10 @@ def normal(use: np.uint64, shape: Shape, box: Box, std: float) -> Array:
     total = quarters @ np.ones(4, np.float32)  # small integers, so exact in any order
     total -= 2 * 65535
     total *= np.float32(std * math.sqrt(3) / 65536)
-    return total.astype(BFLOAT16).reshape(box.shape)
+    word = total.view(np.uint32)  # round to bfloat16, the upper half, with ties to even
+    word += 0x7FFF + (word >> 16 & 1)
+    word &= 0xFFFF0000
+    return total.reshape(box.shape)
 
 
 def shuffled(use: np.uint64, index: Array, count: int) -> Array:

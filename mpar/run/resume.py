@@ -11,8 +11,9 @@ from mpar.checkpoint import store
 from mpar.checkpoint.index import METADATA, Index, no_checkpoint
 from mpar.checkpoint.training import load_state
 from mpar.comm.group import Group
+from mpar.data.tokenizer import BYTES
 from mpar.errors import UsageError, some
-from mpar.flags import resumed
+from mpar.flags import FIELDS, resumed
 from mpar.job import Job
 from mpar.layout.params import tensor_shapes
 from mpar.models.config import ModelConfig
@@ -77,7 +78,9 @@ class Resume:
             del taken["dtype"]
         elif given.get("dtype", "float64") != "float64":
             del taken["exact"]
-        if "tokenizer" not in given and (self.folder / "tokenizer.json").exists():
+        if given.get("ignore_load_lr_and_optim"):
+            taken = {name: value for name, value in taken.items() if FIELDS[name].metadata["topic"] != "optimizer"}
+        if "tokenizer" not in given and taken["tokenizer"] != BYTES and (self.folder / "tokenizer.json").exists():
             taken["tokenizer"] = str(self.folder / "tokenizer.json")
         options = taken | dict(given)
         if options["global_batch_size"] == self.saved["global_batch_size"] and "per_device_train_batch_size" in given:

@@ -72,6 +72,8 @@ def set_up(world: World, given: Given) -> Run:
     trainer = Trainer(world, job, data, eval_data)
     if resume:
         resume.restore(trainer)
+        if given.values.get("gradient_accumulation_steps", job.micro_batches) != job.micro_batches:
+            notices.append(f"accumulating {job.micro_batches} micro-batches, to keep the checkpoint's global batch")
         notices += resume.changes(job, data.fingerprint) if trainer.progress.step else []
     else:
         trainer.optimizer.load_weights(stored or RandomWeights(job.specs, options.seed))
@@ -93,7 +95,9 @@ def _job(options: Options, source: ModelSource, ranks: int, resume: Resume | Non
     if resume and not options.per_device_train_batch_size and not options.gradient_accumulation_steps:
         with contextlib.suppress(UsageError):  # the micro-batch of before, if it still fits
             micro_batch = resume.index.run["options"]["per_device_train_batch_size"]
-            job = make_job(replace(options, per_device_train_batch_size=micro_batch), source.config, ranks)
+            job = make_job(
+                replace(options, per_device_train_batch_size=micro_batch), source.config, ranks, pretrained=True
+            )
             if job.degrees == fit.fit_degrees(options, source.config, ranks):
                 return job
-    return make_job(options, source.config, ranks, pretrained=source.folder is not None)
+    return make_job(options, source.config, ranks, pretrained=bool(source.folder or resume))

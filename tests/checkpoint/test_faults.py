@@ -1,16 +1,21 @@
 """Crashes, full disks, damage, signals, and mistakes."""
 
+import errno
 import json
 import os
 import shutil
 import signal
 import sys
 
+import numpy as np
 import pytest
 
+from mpar import MparError
+from mpar.checkpoint import load, save
 from mpar.checkpoint.__main__ import main
 from mpar.checkpoint.index import complete_steps
 from mpar.cli import run_command
+from mpar.files.durable import Draft
 from tests.support import launch
 from tests.support.models import CONFIGS, ragged_samples, write_samples
 
@@ -173,3 +178,40 @@ def test_what_has_changed_since_the_checkpoint_is_reported(tmp_path, whole):
     done = launch.train(None, tmp_path / "again", resume=saved, model=tmp_path / "config.json", status=2)
     assert "is not the model in" in done.stderr and "layers 4 -> 3" in done.stderr
     assert "1, 2 or 4 ranks" in launch.train(3, tmp_path / "again", resume=saved, tp=1, status=2).stderr
+
+
+QUICK = {"seq_len": 8, "global_batch_size": 2, "save_steps": 1}
+
+
+def test_another_trainers_checkpoints_are_never_touched(tmp_path):
+    (tmp_path / "checkpoint-1").mkdir()
+    (tmp_path / "checkpoint-1/model.safetensors").write_text("theirs")
+    done = launch.train(None, tmp_path, max_steps=2, save_total_limit=1, overwrite_output_dir=True, status=2, **QUICK)
+    assert "was not written by mpar" in done.stderr and (tmp_path / "checkpoint-1/model.safetensors").exists()
+
+
+def test_going_back_sets_later_checkpoints_aside_and_never_removes_the_source(tmp_path, whole):
+    shutil.copytree(whole, tmp_path / "out")
+    launch.train(None, tmp_path / "out", resume=tmp_path / "out/checkpoint-2", stop_after=3)
+    assert complete_steps(tmp_path / "out") == [2, 3] and len(list(tmp_path.glob("out/superseded-*-checkpoint-4"))) == 1
+    launch.train(None, tmp_path / "out", resume="", ignore_load_lr_and_optim=True, overwrite_output_dir=True, status=2)
+    assert complete_steps(tmp_path / "out") == [2, 3]
+
+
+def test_a_background_save_is_completed_when_the_next_step_diverges(tmp_path):
+    launch.train(2, tmp_path, use_async_save=True, learning_rate=1e30, status=1, **QUICK)
+    assert complete_steps(tmp_path) == [1]
+
+
+def test_a_state_dict_being_replaced_survives_a_full_disk(tmp_path, monkeypatch):
+    def full(draft, sync=True):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    save({"w": np.ones(3)}, tmp_path)
+    with monkeypatch.context() as patch, pytest.raises(MparError, match="No space"):
+        patch.setattr(Draft, "publish", full)
+        save({"w": np.zeros(3)}, tmp_path, overwrite=True)
+    load(state := {"w": np.empty(3)}, tmp_path)
+    assert state["w"].all()
+    save({"w": np.zeros(3)}, tmp_path, overwrite=True)
+    assert len(list(tmp_path.iterdir())) == 2

@@ -17,14 +17,14 @@ pytestmark = pytest.mark.skipif(
 
 SHARES = """
 import json
-import numpy as np
+from mpar.arrays import dtype_named
 from mpar.ops import Ops
 from mpar.ops.cuda.fused import CudaOps
 from mpar.ops.cuda.selfcheck import CASES, share_of_tolerance
 
 shares = {}
 for types in ["float64 float64", "float32 float32", "bfloat16 bfloat16", "bfloat16 float32", "float16 float16"]:
-    dtype, grad = map(np.dtype, types.split())
+    dtype, grad = map(dtype_named, types.split())
     for plain in (Ops(dtype), Ops("float64")):
         for name in CASES:
             shares[f"{name} {types} {plain.dtype}"] = share_of_tolerance(name, CudaOps(dtype, grad), grad, plain)

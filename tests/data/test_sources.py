@@ -93,9 +93,11 @@ def test_bad_data_is_named_with_the_cause(tmp_path, name, content, message):
         read(tmp_path / name, vocab=128)
 
 
-@pytest.fixture
-def trained(tmp_path):
+@pytest.fixture(params=["byte level", "adds a space"])
+def trained(tmp_path, request):
     backend = tokenizers.ByteLevelBPETokenizer()
+    if request.param == "adds a space":  # as Llama 2's does
+        backend.normalizer = tokenizers.normalizers.Prepend(" ")
     backend.train_from_iterator([topics["types"]], vocab_size=400, show_progress=False)
     backend.save(str(tmp_path / "tokenizer.json"))
     return backend

@@ -24,6 +24,7 @@ PERMISSIVE = {
 
 def environment(extra=None):
     env = {**os.environ, **PERMISSIVE, "PYTHONPATH": str(ROOT), "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}"}
+    env["PYTHONDONTWRITEBYTECODE"] = None  # hundreds of ranks would each compile mpar again
     return {name: value for name, value in (env | (extra or {})).items() if value is not None}
 
 

@@ -161,3 +161,12 @@ def test_another_trainers_json(tmp_path):
     )
     (notice,) = read_flags(["--config", str(tmp_path / "theirs.json")]).notices
     assert notice.endswith("no effect in mpar: do_train, lora, dataloader_num_workers")
+
+
+def test_flags_win_where_they_switch_off_and_where_other_keys_depend_on_them(tmp_path):
+    theirs = {"bf16": True, "resume": "x", "warmup_ratio": 0.1, "num_train_epochs": 3, "overwrite_output_dir": True}
+    (tmp_path / "a.json").write_text(json.dumps(theirs))
+    given = read_flags(
+        ["--config", str(tmp_path / "a.json"), "--bf16", "false", "--resume", "false", "--max_steps", "50"]
+    )
+    assert given.values == {"max_steps": 50, "warmup_steps": 5}

@@ -19,7 +19,9 @@ def getDeviceCount():
 
 
 def getDeviceProperties(device):
-    return {"name": b"Double", "uuid": bytes([device + 1] * 16), "totalGlobalMem": 2**34, "major": 9, "minor": 0}
+    uuid = bytes([device + 1] * 16) if device % 2 else b""  # CuPy cuts it off at a zero byte
+    place = {"pciDomainID": 0, "pciBusID": device, "pciDeviceID": 0}
+    return {"name": b"Double", "uuid": uuid, "totalGlobalMem": 2**34, **place}
 
 
 def deviceSynchronize():

@@ -1,0 +1,81 @@
+"""Taking over an output folder without harming what is in it."""
+
+import contextlib
+import os
+from pathlib import Path
+
+from mpar.checkpoint import store
+from mpar.checkpoint.index import METADATA, read_document, step_folders
+from mpar.comm.values import broadcast_json, together
+from mpar.errors import UsageError, some
+from mpar.run.resume import new_run_id
+from mpar.run.setup import Run
+
+
+def claim_output_dir(run: Run) -> Path:
+    world, options = run.trainer.world, run.trainer.job.options
+    with together(world.host, "choose the output folder"):
+        name = options.output_dir or (str(_new_folder(Path("runs"))) if world.rank == 0 else None)
+    name, token = broadcast_json(world.host, (name, new_run_id()[:6]), 0, why="name the output folder")
+    folder = Path(options.output_dir or name).expanduser()
+    with together(world.host, "look into the output folder"):
+        folder.mkdir(parents=True, exist_ok=True)
+        if not os.access(folder, os.W_OK):
+            raise UsageError(f"{folder} is not writable")
+        theirs, later = _sort_checkpoints(folder, run)
+    with together(world.host, "clear the output folder"):
+        for path in theirs:
+            store.remove(path)
+        for path in later:  # or the next --resume would jump to the branch that this run has left
+            with contextlib.suppress(FileNotFoundError):  # another rank that sees this folder was first
+                path.rename(folder / f"superseded-{token}-{path.name}")
+    if theirs:
+        run.notices.append(f"removed another run's {some(path.name for path in theirs)}")
+    if later:
+        run.notices.append(f"set {some(path.name for path in later)} aside as superseded-{token}-*")
+    return folder
+
+
+def _sort_checkpoints(folder: Path, run: Run) -> tuple[list[Path], list[Path]]:
+    """Those of other runs, which the user has asked to remove, and this run's own from beyond its present step."""
+    theirs, later, source = [], [], run.resume.folder.resolve() if run.resume else None
+    for step, path in step_folders(folder).items():
+        if not (path / METADATA).exists():
+            if not _is_broken_save(path):
+                raise UsageError(f"{path} was not written by mpar; choose another --output_dir")
+            continue
+        try:
+            is_ours = read_document(path).get("run_id") == run.run_id
+        except UsageError:  # a damaged one must not keep a run from going on from the one before
+            is_ours = source is not None and source.parent == folder.resolve()
+        if not is_ours:
+            theirs.append(path)
+        elif step > run.trainer.progress.step:
+            later.append(path)
+    if source in [path.resolve() for path in theirs]:
+        raise UsageError(f"a new run from {source} would replace that checkpoint; choose another --output_dir")
+    if theirs and not run.trainer.job.options.overwrite_output_dir:
+        raise UsageError(
+            f"{folder} holds another run's {theirs[-1].name}. Continue that run with --resume, choose "
+            "another --output_dir, or remove its checkpoints with the flag --overwrite_output_dir"
+        )
+    return theirs, later
+
+
+def _is_broken_save(folder: Path) -> bool:
+    """Other trainers name their checkpoints checkpoint-N too."""
+    names = {path.name for path in folder.iterdir()}
+    has_our_files = any(name.startswith(".saving-") or store.TRAINING_FILES.fullmatch(name) for name in names)
+    return not names or (has_our_files and not names & {"trainer_state.json", "config.json"})
+
+
+def _new_folder(parent: Path) -> Path:
+    parent.mkdir(exist_ok=True)
+    number = max((int(path.name) for path in parent.iterdir() if path.name.isdecimal()), default=0)
+    while True:
+        number += 1
+        try:
+            (parent / f"{number:03}").mkdir()
+            return parent / f"{number:03}"
+        except FileExistsError:  # another job got there first
+            continue
