@@ -27,7 +27,8 @@ MARGINS = {"float64": 8.0, "float32": 8.0, "bfloat16": 3.0, "float16": 3.0}
 METHOD = (
     "A tensor's error is the 2-norm of its difference from the pack. mpar runs the pack's steps again in the "
     "candidate's precision, as one micro-batch and as one sequence at a time, with rotary angles in float32; `error` "
-    "is the larger result (for float64, float32's times 2^-29). `tolerance` is `margin` times the largest of: "
+    "is the larger result (for float64, float32's times 2^-29), and for a moment at least the effect of rounding its "
+    "beta to float32. `tolerance` is `margin` times the largest of: "
     "`error`; `norm` times the unit roundoff; `norm` times the median relative error of tensors of its kind; for a "
     "tensor that is mathematically zero, the median error per element of its kind; for grad_norm, the error of the "
     "whole gradient; for a weight, what its first moment's error could do to Adam's updates so far."
@@ -102,6 +103,11 @@ def measure(pack: Pack, dtype: str) -> dict[str, Any]:
         elif is_plain_float64:
             _replay(pack, "float32", micro_batch, figures, factor=2.0**-29)
     roundoff, adam = 2.0 ** -SIGNIFICANT_BITS[dtype], defaultdict[str, float](float)
+    for moment, beta in (("exp_avg/", pack.options["adam_beta1"]), ("exp_avg_sq/", pack.options["adam_beta2"])):
+        # Many kernels take beta in float32 and then form 1 - beta, which for 0.999 is wrong in the fifth digit.
+        slip = abs(float(np.float32(beta)) - beta) / (1 - beta) * (dtype != "float64")
+        for found in (found for step in figures.values() for key, found in step.items() if key.startswith(moment)):
+            found["error"] = max(found["error"], slip * found["norm"])
     steps = {step: _tolerances(found, roundoff, MARGINS[dtype], adam) for step, found in figures.items()}
     return {"method": METHOD, "margin": MARGINS[dtype], "steps": steps}
 

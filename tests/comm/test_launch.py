@@ -33,7 +33,8 @@ def test_importing_mpar_starts_no_mpi_and_touches_no_gpu():
         assert "numpy" not in sys.modules
         needs_hardware = ("mpar.comm.mpi", "mpar.comm.nccl", "mpar.comm.lifeline", "mpar.ops.cuda.", "mpar.learn.")
         names = [m.name for m in pkgutil.walk_packages(mpar.__path__, "mpar.") if not m.name.startswith(needs_hardware)]
-        print(len(list(map(importlib.import_module, names))), {"mpi4py.MPI", "cupy", "torch", "ml_dtypes"} & set(sys.modules))"""
+        count = len(list(map(importlib.import_module, names)))
+        print(count, {"mpi4py.MPI", "cupy", "torch", "ml_dtypes"} & set(sys.modules))"""
     count, loaded = launch.python(None, "-c", code).stdout.split(maxsplit=1)
     assert int(count) > 50 and loaded.strip() == "set()"
 
