@@ -9,6 +9,7 @@ import ctypes
 import os
 import sys
 import time
+import warnings
 from typing import TYPE_CHECKING, Any
 
 from mpar.errors import UsageError
@@ -66,19 +67,27 @@ def launched_as() -> tuple[str, int, int]:
 def start_mpi() -> Any:
     """Initialise MPI, if that is still to do, and return the world communicator."""
     try:
-        from mpi4py import MPI
+        import mpi4py
+
+        mpi4py.rc(initialize=False, finalize=True)  # under the wrong launcher, initialising can crash
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "suspicious MPI")  # mpi4py's guess at what is checked below
+            from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
         raise _refusal(
             f"no MPI library could be loaded ({str(error).splitlines()[0]}). Install one with "
             "`pip install mpich`, load your site's MPI module, or set MPI4PY_LIBMPI to its libmpi"
         ) from None
     variable, size, _ = launched_as()
-    if size > 1 and MPI.COMM_WORLD.size == 1:
+    is_foreign = variable.startswith("OMPI") and MPI.get_vendor()[0] != "Open MPI"
+    if not is_foreign and not MPI.Is_initialized():
+        MPI.Init_thread(MPI.THREAD_FUNNELED)
+    if not MPI.Is_initialized() or (size > 1 and MPI.COMM_WORLD.size == 1):
         cure = "the mpirun that belongs to that library"
         if variable.startswith("SLURM"):
             cure += ", or `srun --mpi=pmi2` (MPICH) or `srun --mpi=pmix` (Open MPI)"
         raise _refusal(
-            f"the launcher started {size} processes ({variable}), but each is rank 0 of 1: it belongs to "
+            f"the launcher started {size} processes ({variable}), but they cannot form one job: it belongs to "
             f"another MPI than the one mpi4py loaded, {mpi_library()}. Use {cure}, "
             "or set MPI4PY_LIBMPI to the launcher's libmpi"
         )
