@@ -66,13 +66,12 @@ def launched_as() -> tuple[str, int, int]:
 
 def start_mpi() -> Any:
     """Initialise MPI, if that is still to do, and return the world communicator."""
+    warnings.filterwarnings("ignore", "suspicious MPI")  # mpi4py's guess at what is checked below
     try:
         import mpi4py
 
         mpi4py.rc(initialize=False, finalize=True)  # under the wrong launcher, initialising can crash
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "suspicious MPI")  # mpi4py's guess at what is checked below
-            from mpi4py import MPI
+        from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
         raise _refusal(
             f"no MPI library could be loaded ({str(error).splitlines()[0]}). Install one with "

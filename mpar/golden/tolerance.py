@@ -1,5 +1,6 @@
 """Measuring how far honest rounding moves each tensor of a pack, by running the pack again in that precision."""
 
+import gc
 import math
 import statistics
 from collections import defaultdict
@@ -73,6 +74,7 @@ class _Errors(Recorder):
 
 
 def _replay(pack: Pack, dtype: str, micro_batch: int, figures: Figures, factor: float = 1.0) -> None:
+    gc.collect()  # the last run's buffers are large, and held in cycles
     steps = range(1, len(pack.manifest["steps"]) + 1)
     options = Options(**resumed(pack.options, str(pack.folder / MANIFEST)))
     options = replace(options, dtype=dtype, exact=False, shuffle=False, golden=str(pack.folder), stop_after=steps[-1])
