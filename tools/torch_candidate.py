@@ -96,7 +96,8 @@ def main(pack, out, wrap=torch.nn.parallel.DistributedDataParallel, autocast=Non
     if rank == 0:
         save_file({key: value.contiguous() for key, value in (found | {"grad_norm": norm}).items()}, out)
     if dist.is_initialized():
-        dist.destroy_process_group()
+        dist.barrier()
+        os._exit(0)  # gloo's threads now and then abort the interpreter as it shuts down
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ The model is transformers'. Gradients and moments are gathered by PyTorch's own 
 with torch.distributed.checkpoint, to OUT/fsdp2-dcp, for convert_torch_dcp.py.
 """
 
+import os
 import sys
 from pathlib import Path
 
@@ -120,4 +121,5 @@ if __name__ == "__main__":
     Path(sys.argv[2]).mkdir(exist_ok=True)
     for name in sys.argv[3:] or kinds:
         candidate(kinds[name], mesh, Path(sys.argv[1]), Path(sys.argv[2]))
-    dist.destroy_process_group()
+    dist.barrier()
+    os._exit(0)  # gloo's threads now and then abort the interpreter as it shuts down

@@ -184,7 +184,8 @@ def main(s):
     )
     (Path(s.out) / f"{rank}.json").write_text(json.dumps(report))
     if s.ranks > 1:
-        dist.destroy_process_group()
+        dist.barrier()
+        os._exit(0)  # gloo's threads now and then abort the interpreter as it shuts down
 
 
 if __name__ == "__main__":

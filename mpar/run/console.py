@@ -101,9 +101,9 @@ class Console(Observer):
             from tqdm import tqdm
 
             form = "step {n_fmt}/{total_fmt} {bar:20} {desc}  {remaining} left"
-            self._bar = tqdm(
-                total=job.options.max_steps, initial=trainer.progress.step, file=sys.stdout, bar_format=form, ncols=100
-            )
+            size: dict[str, Any] = {"ncols": 100, "nrows": 10}  # a launcher's terminal may report none
+            steps, done = job.options.max_steps, trainer.progress.step
+            self._bar = tqdm(total=steps, initial=done, file=sys.stdout, bar_format=form, **size)
 
     def step_finished(self, trainer: Trainer, metrics: dict[str, Any]) -> None:
         step, options = metrics["step"], trainer.job.options
