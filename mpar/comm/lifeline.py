@@ -6,6 +6,7 @@ A rank that is waiting in a call answers a claim with what it waits for.
 """
 
 import json
+import os
 import sys
 import time
 from collections.abc import Callable
@@ -82,4 +83,8 @@ class Lifeline:
         for action in self.before_abort:
             action()
         time.sleep(0.2)  # a launcher drops output that it has not yet forwarded
-        MPI.COMM_WORLD.Abort(status)
+        try:
+            MPI.COMM_WORLD.Abort(status)
+            time.sleep(ANSWER_SECONDS)  # MPICH's can return before the launcher has acted
+        finally:
+            os._exit(status)

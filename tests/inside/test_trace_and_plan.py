@@ -166,7 +166,8 @@ def test_layouts_are_ranked_by_what_the_hardware_favours(capsys):
     fast, slow = ranking("--bandwidth", 1e15), ranking("--bandwidth", 1e7)
     assert fast[0]["job"]["pp"] == 1 and slow[0]["job"]["pp"] > 1 and len(fast) == 19
     assert [e["seconds"] for e in slow] == sorted(e["seconds"] for e in slow)
-    assert ranking("--bandwidth", 1e15, "--memory", 1e9)[0]["memory"] <= 1e9 < fast[0]["memory"]
+    least = min(e["memory"] for e in fast)
+    assert ranking("--bandwidth", 1e15, "--memory", least)[0]["memory"] == least < fast[0]["memory"]
 
 
 def test_70b_on_1024_ranks(capsys):
