@@ -11,7 +11,6 @@ import pickle
 import sys
 from pathlib import Path
 
-import numpy as np
 import torch
 from torch.distributed.checkpoint import filesystem, metadata
 
@@ -19,7 +18,8 @@ from mpar.arrays import dtype_named
 from mpar.cli import run_command
 from mpar.errors import UsageError
 from mpar.files.tensors import TensorInfo, write_tensors
-from mpar.layout.blocks import Box, tiling_fault
+from mpar.interop.pickles import read_pickle
+from mpar.layout.blocks import Box, assemble
 
 CLASSES = ("Metadata", "MetadataIndex", "StorageMeta", "TensorProperties", "_MEM_FORMAT_ENCODING")
 CLASSES += ("TensorStorageMetadata", "ChunkStorageMetadata", "BytesStorageMetadata")
@@ -33,47 +33,30 @@ ALLOWED = {
 }
 
 
-def read_index(path):
-    class Reader(pickle.Unpickler):
-        def find_class(self, module, name):
-            if (module, name) not in ALLOWED:
-                raise UsageError(f"{path} names {module}.{name}, which is not on the allow-list; nothing in it was run")
-            return ALLOWED[module, name]
-
-    try:
-        return Reader(io.BytesIO(path.read_bytes())).load()
-    except (pickle.UnpicklingError, EOFError) as error:
-        raise UsageError(f"{path} is truncated or damaged ({error})") from None
-
-
 def convert(argv):
     if len(argv) != 2 or Path(argv[1]).exists():
         raise UsageError("give the checkpoint's folder, and the name of a new .safetensors file")
-    folder, index = Path(argv[0]), read_index(Path(argv[0]) / ".metadata")
+    folder = Path(argv[0])
+    index = read_pickle(folder / ".metadata", ALLOWED, "PyTorch")
     entries = {key: entry for key, entry in index.state_dict_metadata.items() if hasattr(entry, "chunks")}
     infos = {
         key: TensorInfo(tuple(e.size), dtype_named(str(e.properties.dtype).removeprefix("torch.")))
         for key, e in entries.items()
     }
 
+    def read_chunk(key, box):
+        place = index.storage_data[metadata.MetadataIndex(key, box.offset)]
+        with (folder / Path(place.relative_path).name).open("rb") as file:
+            file.seek(place.offset)
+            try:
+                chunk = torch.load(io.BytesIO(file.read(place.length)), weights_only=True).detach()
+            except (RuntimeError, OSError, EOFError, ValueError, pickle.UnpicklingError):
+                raise UsageError(f"{file.name} is truncated or damaged at {key}") from None
+        return chunk.reshape(-1).view(torch.uint8).numpy().view(infos[key].dtype).reshape(box.shape)
+
     def read(key):
-        shape, dtype = infos[key]
         boxes = [box for chunk in entries[key].chunks if (box := Box(tuple(chunk.offsets), tuple(chunk.sizes))).size]
-        if fault := tiling_fault(shape, boxes):
-            raise UsageError(f"{folder / '.metadata'}: {key}: {fault}")
-        whole = np.empty(shape, dtype)
-        for box in boxes:
-            place = index.storage_data[metadata.MetadataIndex(key, box.offset)]
-            with (folder / Path(place.relative_path).name).open("rb") as file:
-                file.seek(place.offset)
-                try:
-                    chunk = torch.load(io.BytesIO(file.read(place.length)), weights_only=True).detach()
-                except (RuntimeError, OSError, EOFError, ValueError, pickle.UnpicklingError):
-                    raise UsageError(f"{file.name} is truncated or damaged at {key}") from None
-            whole[box.within(Box.whole(shape))] = (
-                chunk.reshape(-1).view(torch.uint8).numpy().view(dtype).reshape(box.shape)
-            )
-        return whole
+        return assemble(f"{folder / '.metadata'}: {key}", *infos[key], boxes, lambda n, _: read_chunk(key, boxes[n]))
 
     write_tensors(Path(argv[1]), infos, read)
     print(f"wrote {len(infos)} tensors to {argv[1]}")

@@ -9,7 +9,7 @@ from mpar.arrays import Array, to_host
 from mpar.checkpoint.index import Index, StoredBlock, checksum
 from mpar.errors import UsageError
 from mpar.files.tensors import TensorFile, TensorInfo, TensorWriter
-from mpar.layout.blocks import Box, Shard
+from mpar.layout.blocks import Box, Shard, assemble
 
 
 class BlockWriter:
@@ -70,12 +70,6 @@ class Reader:
 
     def read(self, key: str) -> Array:
         """A whole tensor."""
-        shape, dtype = self.tensors[key]
-        result = np.empty(shape, dtype)
-        for block in self._by_name[key]:
-            target = result[block.box.within(Box.whole(shape))]
-            if target.flags.c_contiguous:
-                self.block(block, target)
-            else:
-                target[...] = self.block(block)
-        return result
+        blocks = self._by_name[key]
+        boxes = [block.box for block in blocks]
+        return assemble(f"{self.path}: {key}", *self.tensors[key], boxes, lambda n, out: self.block(blocks[n], out))

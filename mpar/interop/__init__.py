@@ -57,12 +57,12 @@ def open_tensors(path: Path, tp_map: Path | None = None) -> Tensors:
         return InMemory(path, paddlenlp.read_folder(path, tp_map))
     if tp_map:
         raise UsageError(f"--tp_map is for a folder of PaddleNLP's rank-local files, and {path} is not one")
-    if path.is_dir() and any(path.glob("*.metadata")) and not (path / ".metadata").exists():
+    if (path / ".metadata").exists():
+        raise UsageError(f"{path} is a torch.distributed.checkpoint folder; tools/convert_torch_dcp.py reads those")
+    if path.is_dir() and any(path.glob("*.metadata")):
         return InMemory(path, paddle.read_state_dict_folder(path))
     if path.is_dir() and ((path / METADATA).exists() or complete_steps(path)):
         return Reader(folder := find_checkpoint(path), Index.read(folder))
-    if (path / ".metadata").exists():
-        raise UsageError(f"{path} is a torch.distributed.checkpoint folder; tools/convert_torch_dcp.py reads those")
     if path.is_dir():
         raise UsageError(f"{path} is not a complete golden pack, an mpar checkpoint or a Paddle checkpoint")
     if path.suffix == ".safetensors":

@@ -10,9 +10,10 @@ import numpy as np
 
 from mpar.arrays import Array, dtype_named
 from mpar.errors import UsageError, some
+from mpar.files.tensors import TensorFile
 from mpar.files.text import MAX_NESTING
-from mpar.interop.pickles import PickledArray, read_pickle
-from mpar.layout.blocks import Box, Shard, flat_boxes, tiling_fault
+from mpar.interop.pickles import PADDLE_NAMES, PickledArray, Record, read_pickle
+from mpar.layout.blocks import Box, Shape, assemble, flat_boxes
 
 NAME_TABLE, BIG_TENSORS = "StructuredToParameterName@@", "UnpackBigParamInfor@@"
 MAX_LEAVES = 10**6
@@ -35,7 +36,7 @@ def expecting(path: Path) -> Iterator[None]:
 
 def read_saved(path: Path) -> Saved:
     """Values that are not tensors, such as a scheduler's numbers, are left out."""
-    top, saved, leaves = read_pickle(path), Saved({}, {}), 0
+    top, saved, leaves = read_pickle(path, PADDLE_NAMES, "Paddle"), Saved({}, {}), 0
 
     def visit(key: str, value: Any, depth: int) -> None:
         nonlocal leaves
@@ -75,30 +76,39 @@ def read_saved(path: Path) -> Saved:
 def read_state_dict_folder(folder: Path) -> dict[str, Array]:
     """Of several saves to one folder, the last."""
     path = max(folder.glob("*.metadata"), key=lambda p: (len(p.stem), p.stem))
-    metadata, files, tensors = read_pickle(path), {}, {}
+    metadata = read_pickle(path, PADDLE_NAMES, "Paddle")
+    files: dict[str, dict[str, Array]] = {}
+
+    def stored(name: str) -> dict[str, Array]:
+        if name not in files:
+            if Path(name).name != name or not (folder / name).is_file():
+                raise UsageError(f"{folder / name} is missing, or lies outside the folder")
+            if name.endswith(".safetensors"):
+                file = TensorFile(folder / name)
+                files[name] = {key: file.read(key) for key in file.tensors}
+            else:
+                files[name] = read_saved(folder / name).tensors
+        return files[name]
+
+    def whole(key: str, records: list[Record]) -> Array:
+        blocks = {_place(record): tuple(record.fields["local_shape"]) for record in records}
+        # Older formats record no global shape, so a lost last block cannot be told from a smaller tensor.
+        ends = (np.add(place.offset, local).astype(int).tolist() for place, local in blocks.items())
+        shape = tuple(records[0].fields.get("global_shape") or map(max, zip(*ends, strict=True)))
+        boxes, values = [], []
+        for place, local in blocks.items():
+            data = stored(homes[key, place])[key]
+            for box, piece in _pieces(f"{folder / homes[key, place]}: {key}", place, local, data):
+                boxes.append(box)
+                values.append(piece)
+        return assemble(f"{path}: {key}", shape, data.dtype, boxes, lambda n, _: values[n])
+
     with expecting(path):
         homes = {
-            _identity(index.fields["tensor_key"], index.fields): name
+            (index.fields["tensor_key"], _place(index)): name
             for index, name in metadata.fields["storage_metadata"].items()
         }
-        for key, records in metadata.fields["state_dict_metadata"].items():
-            blocks = list({_identity(key, record.fields): record.fields for record in records}.items())
-            # Older formats record no global shape, so a lost last block cannot be told from a smaller tensor.
-            ends = (np.add(block["global_offset"], block["local_shape"]).astype(int).tolist() for _, block in blocks)
-            shape = tuple(blocks[0][1].get("global_shape") or map(max, zip(*ends, strict=True)))
-            shards = []
-            for identity, block in blocks:
-                name = homes[identity]
-                if Path(name).name != name or not (folder / name).is_file():
-                    raise UsageError(f"{folder / name} is missing, or lies outside the folder")
-                if name not in files:
-                    files[name] = read_saved(folder / name).tensors
-                shards += _shards(key, shape, block, files[name][key])
-            if fault := tiling_fault(shape, [shard.box for shard in shards]):
-                raise UsageError(f"{path}: {key}: {fault}")
-            tensors[key] = np.empty(shape, shards[0].data.dtype)
-            for shard in shards:
-                tensors[key][shard.box.within(Box.whole(shape))] = shard.data
+        tensors = {key: whole(key, records) for key, records in metadata.fields["state_dict_metadata"].items()}
     if stale := {key for held in files.values() for key in held} - tensors.keys():
         raise UsageError(
             f"{path} does not list {some(sorted(stale))}: a later save overwrote the data and left this index"
@@ -106,26 +116,26 @@ def read_state_dict_folder(folder: Path) -> dict[str, Array]:
     return tensors
 
 
-def _identity(key: str, fields: dict[str, Any]) -> tuple[Any, ...]:
-    span = fields.get("flattened_range") if fields.get("is_flattened") else None
-    return (
-        key,
-        tuple(fields["global_offset"]),
-        span and ((span.start, span.stop) if isinstance(span, slice) else tuple(span)),
-    )
+class _Place(NamedTuple):
+    """What tells one stored block of a tensor from another."""
+
+    offset: Shape
+    span: tuple[int, ...] | None  # [start, stop) of the flattened block, if only those elements are stored
 
 
-def _shards(key: str, shape: tuple[int, ...], block: dict[str, Any], data: Array) -> list[Shard]:
-    """A stored block is a box, or a flat range of one."""
-    _, offset, span = _identity(key, block)
-    local = tuple(block["local_shape"])
-    start, stop = span or (0, math.prod(local))
+def _place(record: Record) -> _Place:
+    span = tuple(record.fields["flattened_range"]) if record.fields.get("is_flattened") else None
+    return _Place(tuple(record.fields["global_offset"]), span)
+
+
+def _pieces(what: str, place: _Place, local: Shape, data: Array) -> Iterator[tuple[Box, Array]]:
+    """A stored block of shape `local`, or a flat range of one, as boxes of the whole tensor with their values."""
+    start, stop = place.span or (0, math.prod(local))
+    if not 0 <= start <= stop <= math.prod(local):
+        raise UsageError(f"{what}: the index gives elements {start} to {stop} of a block of shape {list(local)}")
     if data.size != stop - start:
-        raise ValueError(f"{key} has {data.size} elements where the index expects {stop - start}")
-    boxes, flat = flat_boxes(local, start, stop), data.reshape(-1)
-    pieces = np.split(flat, np.cumsum([box.size for box in boxes])[:-1])
-    origin = (0,) * len(local)
-    return [
-        Shard(key, shape, box.moved(origin, offset).offset, p.reshape(box.shape))
-        for box, p in zip(boxes, pieces, strict=False)
-    ]
+        raise UsageError(f"{what} has {data.size} elements where the index expects {stop - start}")
+    rest = data.reshape(-1)
+    for box in flat_boxes(local, start, stop):
+        yield box.moved((0,) * len(local), place.offset), rest[: box.size].reshape(box.shape)
+        rest = rest[box.size :]

@@ -1,10 +1,11 @@
 """Reading a pickle without running it.
 
-A pickle may name only what is listed here, and even those names resolve to inert stand-ins: NumPy's own
+A pickle may name only what is on an allow-list. On Paddle's, even those names resolve to inert stand-ins: NumPy's own
 constructors can be made to interpret bytes as objects.
 """
 
 import pickle
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -57,12 +58,12 @@ class _Ordered(dict[Any, Any]):
 
 
 _METADATA_MODULES = ("paddle.distributed.checkpoint.metadata", "paddle.distributed.flex_checkpoint.dcp.metadata")
-ALLOWED: dict[tuple[str, str], Any] = {
+PADDLE_NAMES: dict[tuple[str, str], Any] = {
     ("numpy", "ndarray"): PickledArray,
     ("numpy", "dtype"): _Type,
     ("collections", "OrderedDict"): _Ordered,
     ("_codecs", "encode"): _latin1,
-    **{(module, kind.__name__): kind for module in ("builtins", "__builtin__") for kind in (tuple, slice)},
+    **{(module, "tuple"): tuple for module in ("builtins", "__builtin__")},
     **{(f"numpy.{core}.multiarray", "_reconstruct"): PickledArray for core in ("core", "_core")},
     **{
         (f"numpy.{core}.multiarray", "scalar"): lambda t, data: np.frombuffer(data, t.dtype).item()
@@ -74,14 +75,16 @@ ALLOWED: dict[tuple[str, str], Any] = {
 }
 
 
-def read_pickle(path: Path) -> Any:
+def read_pickle(path: Path, allowed: Mapping[tuple[str, str], Any], writer: str) -> Any:
+    """`allowed` has what each (module, name) resolves to. `writer` is the stack that the file should come from."""
+
     class Reader(pickle.Unpickler):
         def find_class(self, module: str, name: str) -> Any:
-            if (module, name) not in ALLOWED:
+            if (module, name) not in allowed:
                 raise UsageError(
                     f"{path} names {module}.{name}, which is not on mpar's allow-list; nothing in it was run"
                 )
-            return ALLOWED[module, name]
+            return allowed[module, name]
 
     with path.open("rb") as file:
         try:
@@ -89,4 +92,4 @@ def read_pickle(path: Path) -> Any:
         except UsageError:
             raise
         except Exception as error:  # a damaged pickle can raise nearly anything
-            raise UsageError(f"{path} is truncated, damaged or not a file that Paddle wrote ({error})") from None
+            raise UsageError(f"{path} is truncated, damaged or not a file that {writer} wrote ({error})") from None

@@ -5,12 +5,13 @@ exporting and resharding all intersect the boxes that exist with the boxes that 
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from mpar.arrays import Array
+from mpar.arrays import Array, DType
+from mpar.errors import UsageError
 
 Shape: TypeAlias = tuple[int, ...]
 
@@ -105,6 +106,23 @@ def tiling_fault(shape: Shape, boxes: Sequence[Box]) -> str | None:
             return f"two blocks overlap at {list(move.box.offset)}"
     missing = math.prod(shape) - sum(box.size for box in boxes)
     return f"the blocks leave a gap of {missing} of its {math.prod(shape)} elements" if missing else None
+
+
+def assemble(what: str, shape: Shape, dtype: DType, boxes: Sequence[Box], read: Callable[[int, Array], Array]) -> Array:
+    """A whole tensor, from boxes that must tile it. `what` names it in the error if they do not.
+
+    `read(number, out)` returns the values of one box. It can save a copy by filling and returning `out`, which is the
+    box's place in the result, or None if that is not contiguous.
+    """
+    if fault := tiling_fault(shape, boxes):
+        raise UsageError(f"{what}: {fault}")
+    whole = np.empty(shape, dtype)
+    for number, box in enumerate(boxes):
+        target = whole[box.within(Box.whole(shape))]
+        values = read(number, target if target.flags.c_contiguous else None)
+        if values is not target:
+            target[...] = values
+    return whole
 
 
 def flat_boxes(shape: Shape, start: int, stop: int) -> list[Box]:

@@ -44,7 +44,11 @@ def test_a_torch_checkpoint_converts_unless_its_index_names_something_else(candi
     assert len(found) == 3 * 39 and all(np.array_equal(value, expected[key]) for key, value in found.items())
     (tmp_path / ".metadata").write_bytes(b"cbuiltins\nprint\n(S'it ran'\ntR.")
     assert run_command(convert_torch_dcp.convert, [tmp_path, tmp_path / "other.safetensors"]) == 2
-    assert "it ran" not in capsys.readouterr().out
+    printed = capsys.readouterr()
+    assert "it ran" not in printed.out and "names builtins.print" in printed.err
+    (tmp_path / ".metadata").write_bytes((candidates / "fsdp2-dcp/.metadata").read_bytes()[:-50])
+    assert run_command(convert_torch_dcp.convert, [tmp_path, tmp_path / "other.safetensors"]) == 2
+    assert "truncated, damaged or not a file that PyTorch wrote" in capsys.readouterr().err
 
 
 @pytest.mark.skipif(not os.environ.get("MPAR_PADDLE_PYTHON"), reason="set MPAR_PADDLE_PYTHON to a Python with Paddle")
