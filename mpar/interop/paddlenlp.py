@@ -2,7 +2,8 @@
 
 They are joined in three rounds: sharding, then tp, then pp. Weights keep their names. Optimizer state is
 filed under Paddle's internal names, which repeat from stage to stage, so with several stages it takes the
-weight's name instead. Tensors of `moeNN` files after the first are put under `moeNN/`.
+weight's name instead. Each dp rank of a model with experts writes its own `moeNN` files, under the same names,
+so the tensors of those after the first are put under `moeNN/`.
 """
 
 import math
@@ -11,18 +12,20 @@ import sys
 from collections import defaultdict
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from mpar.arrays import Array
-from mpar.errors import UsageError
+from mpar.errors import UsageError, some
 from mpar.files.text import read_json
 from mpar.interop.paddle import expecting, read_saved
+from mpar.layout.blocks import Shape
 from mpar.layout.buckets import ALIGNMENT
 from mpar.layout.fused import Split
 
 FILE_NAME = re.compile(r"(?:model_state|model|optimizer)(?:\.((?:(?:tp|pp|shard|moe)\d+_?)+))?\.pd(?:params|opt)")
+KINDS = {"weights": ".pdparams", "optimizer": ".pdopt"}
 STATE_KEY = re.compile(
     r"(?:master_weights/)?(.*?)(?:_fp32_master_0)?(?:_(moment1|moment2(?:_max)?|beta[12]_pow_acc)_0)?"
 )
@@ -31,6 +34,14 @@ STATE_KEY = re.compile(
 class Entry(NamedTuple):
     array: Array
     weight: str | None  # the weight whose shape and split it has, if any
+
+
+class Described(NamedTuple):
+    """What model_meta.json says of one (pp, tp) place. It is written from dp rank 0."""
+
+    internal_names: dict[str, str]
+    shapes: dict[str, Shape]  # older releases record none
+    is_v1: bool  # a shard holds whole tensors
 
 
 def coordinates(path: Path) -> dict[str, int] | None:
@@ -43,92 +54,151 @@ def rank_files(folder: Path) -> list[Path]:
 
 
 def read_folder(folder: Path, tp_map: Path | None) -> dict[str, Array]:
-    meta = read_json(folder / "model_meta.json") if (folder / "model_meta.json").exists() else {}
-    groups: dict[tuple[int, ...], list[Path]] = defaultdict(list)
-    for path in rank_files(folder):
-        groups[tuple((coordinates(path) or {}).get(axis, 0) for axis in ("moe", "pp", "tp"))].append(path)
-    stated = meta.get("parallel_config", {})
-    moes, pps, tps = (max(key[axis] for key in groups) + 1 for axis in range(3))
-    pps, tps = max(pps, stated.get("pp_degree", 1)), max(tps, stated.get("mp_degree", 1))
-    if tps > 1 and not tp_map:
+    stated, described = _read_meta(folder / "model_meta.json")
+    files = {path: coordinates(path) or {} for path in rank_files(folder)}
+    degrees = {
+        axis: max(stated.get(axis, 1), *(at.get(axis, 0) + 1 for at in files.values()))
+        for axis in ("tp", "pp", "shard", "moe")
+    }
+    if degrees["tp"] > 1 and not tp_map:
         raise UsageError(f"the files in {folder} are split over tp and do not record along which axes; give a --tp_map")
     splits = _read_map(tp_map) if tp_map else {}
     tensors: dict[str, Array] = {}
-    for moe, pp in np.ndindex(moes, pps):
-        ranks = []
-        for tp in range(tps):
-            if (moe, pp, tp) not in groups:
-                raise UsageError(f"{folder} lacks the files of tp{tp:02}_pp{pp:02}" + f"_moe{moe:02}" * (moes > 1))
-            with expecting(folder):
-                described = meta.get("sharding_metas", {}).get(f"tp{tp:02}_pp{pp:02}", {})
-                beside = [path for path in groups[0, pp, tp] if moe and path.suffix == ".pdparams"]
-                ranks.append(_join_sharding(folder, groups[moe, pp, tp], beside, described, rename=pps > 1))
-        for key in ranks[0]:
-            array, name = _join_tp(folder, key, ranks, splits), f"moe{moe:02}/{key}" if moe else key
-            if not np.array_equal(
-                np.asarray(tensors.setdefault(name, array)), array, equal_nan=True
-            ):  # a tied weight may repeat
-                raise UsageError(f"{folder}: two stages hold different tensors named {key}")
+    for moe in range(degrees["moe"]):
+        for pp in range(degrees["pp"]):
+            ranks = []
+            for tp in range(degrees["tp"]):
+                place = {"tp": tp, "pp": pp, "moe": moe}
+                weights, optimizer = (_shard_files(folder, files, kind, place, degrees) for kind in KINDS)
+                meta = described.get(f"tp{tp:02}_pp{pp:02}")
+                with expecting(folder):
+                    ranks.append(_join_sharding(folder, weights, optimizer, meta, rename=degrees["pp"] > 1))
+                if weights and not moe:  # the other dp ranks leave out what they share with the first
+                    _check_complete(folder, ranks[-1], optimizer, meta)
+            if any(entries.keys() != ranks[0].keys() for entries in ranks):
+                raise UsageError(f"{folder}: the tp ranks hold different tensors")
+            for key in ranks[0]:
+                array, name = _join_tp(folder, key, ranks, splits), f"moe{moe:02}/{key}" if moe else key
+                if name in tensors and not np.array_equal(tensors[name], array, equal_nan=True):  # a tie may repeat
+                    raise UsageError(f"{folder}: two stages hold different tensors named {key}")
+                tensors[name] = array
     return tensors
 
 
-def _join_sharding(
-    folder: Path, paths: list[Path], beside: list[Path], described: dict[str, Any], rename: bool
-) -> dict[str, Entry]:
-    """One (pp, tp) place's tensors. `beside` are further weight files that only lend their names and shapes."""
-    weight_of = {str(internal): name for name, internal in described.get("structure_name_mapping", {}).items()}
-    shapes = {name: tuple(entry[0]) for name, entry in described.get("param_meta", {}).items()}
-    entries: dict[str, Entry] = {}
-    for path in [*beside, *(path for path in paths if path.suffix == ".pdparams")]:
-        saved = read_saved(path)
-        weight_of |= {internal: name for name, internal in saved.internal_names.items()}
-        shapes |= {name: array.shape for name, array in saved.tensors.items()}
-        entries |= {name: Entry(array, name) for name, array in saved.tensors.items() if path in paths}
+def _read_meta(path: Path) -> tuple[dict[str, int], dict[str, Described]]:
+    """The degrees that a model_meta.json states, and its description of each `tpNN_ppNN`."""
+    if not path.exists():
+        return {}, {}
+    meta = read_json(path)
+    with expecting(path):
+        degrees = {}
+        for axis, field in (("tp", "mp_degree"), ("pp", "pp_degree"), ("shard", "sharding_degree")):
+            degrees[axis] = degree = meta["parallel_config"][field]
+            if type(degree) is not int or degree < 1:
+                raise UsageError(f"{path}: {field} must be a positive integer, not {degree!r}")
+        return degrees, {
+            place: Described(
+                {name: str(internal) for name, internal in entry["structure_name_mapping"].items()},
+                {name: tuple(map(int, shape)) for name, (shape, *_) in entry.get("param_meta", {}).items()},
+                entry.get("sharding_strategy", "ShardingV1") == "ShardingV1",
+            )
+            for place, entry in meta.get("sharding_metas", {}).items()
+        }
 
-    shards = {(coordinates(path) or {}).get("shard", 0): path for path in paths if path.suffix == ".pdopt"}
-    if absent := set(range(max(shards, default=-1))) - shards.keys():
-        raise UsageError(f"{folder} lacks the optimizer file of shard{min(absent):02}")
+
+def _shard_files(
+    folder: Path, files: dict[Path, dict[str, int]], kind: str, place: dict[str, int], degrees: dict[str, int]
+) -> list[Path]:
+    """One place's files of a kind, in shard order. If the folder has that kind at all, every rank must have one."""
+    alike = {path: at for path, at in files.items() if path.suffix == KINDS[kind]}
+    if not alike:
+        return []
+    if not any("shard" in at for at in alike.values()):
+        degrees = degrees | {"shard": 1}
+    paths = []
+    for shard in range(degrees["shard"]):
+        rank = place | {"shard": shard}
+        found = [path for path, at in alike.items() if all(at.get(axis, 0) == rank[axis] for axis in rank)]
+        if not found:
+            name = "_".join(f"{axis}{rank[axis]:02}" for axis, degree in degrees.items() if degree > 1)
+            raise UsageError(f"{folder} lacks the {kind} file of {name}")
+        if len(found) > 1:
+            raise UsageError(f"{folder} has several {kind} files for one rank: {some(path.name for path in found)}")
+        paths += found
+    return paths
+
+
+def _join_sharding(
+    folder: Path, weights: list[Path], optimizer: list[Path], meta: Described | None, rename: bool
+) -> dict[str, Entry]:
+    """The tensors of one (moe, pp, tp) place."""
+    entries: dict[str, Entry] = {}
+    internal_names: dict[str, str] = {}
+    for saved in map(read_saved, weights):
+        entries |= {name: Entry(array, name) for name, array in saved.tensors.items()}
+        internal_names |= saved.internal_names
+    shapes = {name: entry.array.shape for name, entry in entries.items()}
+    omitted = defaultdict(list)  # `save_sharded_model` leaves out weights that a master can rebuild; a tie has several
+    if meta:
+        shapes, present = meta.shapes | shapes, set(internal_names.values())
+        for name, internal in meta.internal_names.items():
+            if internal not in present and name not in entries:
+                omitted[internal].append(name)
+                internal_names[name] = internal
+    weight_of = {internal: name for name, internal in internal_names.items()}
+
     pieces = defaultdict(list)
-    for _, path in sorted(shards.items()):
+    for path in optimizer:
         for key, array in read_saved(path).tensors.items():
             pieces[key].append(array)
     itemsize = 2 if any(key.startswith("master_weights/") for key in pieces) else 4
-    is_sharded, stateful = any("shard" in path.name for path in shards.values()), set()
+    needs_shape = _is_sharded(optimizer) and not (meta and meta.is_v1)
     for key, found in pieces.items():
         parsed = STATE_KEY.fullmatch(key)
         assert parsed
         weight, is_power = weight_of.get(parsed[1]), "pow" in (parsed[2] or "")
-        if weight not in shapes and (is_sharded or rename):
+        if (needs_shape and weight not in shapes) or (rename and not weight):
             raise UsageError(f"{folder}: {key} belongs to no weight in the files beside it, so its shape is unknown")
         if is_power and any(not np.array_equal(piece, found[0]) for piece in found):
             raise UsageError(f"{folder}: the shards disagree on {key}, so they come from different steps")
         array = found[0]
-        if weight in shapes and not is_power and (len(found) > 1 or array.shape != shapes[weight]):
-            array = _unflattened(f"{folder}: {key}", found, shapes[weight], [itemsize, 4], len(shards))
+        shape = shapes.get(weight or "", array.shape)
+        if not is_power and (len(found) > 1 or array.shape != shape):
+            array = _unflattened(f"{folder}: {key}", found, shape, itemsize, len(optimizer))
         name = key.replace(parsed[1], weight, 1) if rename and weight else key
         entries[name] = Entry(array, None if is_power else weight)
-        stateful.add(weight)
-        if key.startswith("master_weights/") and weight and weight not in entries and not beside:
-            entries[weight] = Entry(array, weight)  # `save_sharded_model` leaves out what the master can rebuild
-    if (
-        is_sharded
-        and not beside
-        and (lost := [n for n, entry in entries.items() if entry.weight == n and n not in stateful])
-    ):
-        last = f"shard{len(shards):02}"
-        if described.get("param2rank") or len(shards) == 1:
-            raise UsageError(f"{folder} has no optimizer state for {lost[0]}; is the file of {last} missing?")
-        print(
-            f"note: {folder} has no optimizer state for {lost[0]}: it is frozen, or the file of {last} is missing",
-            file=sys.stderr,
-        )
+        if key.startswith("master_weights/"):
+            entries |= {name: Entry(array, name) for name in omitted[parsed[1]]}
     return entries
 
 
-def _unflattened(what: str, pieces: list[Array], shape: tuple[int, ...], itemsizes: list[int], ranks: int) -> Array:
-    """ZeRO-1 V2's pieces. Their total must be the padded size exactly: padding could hide a lost piece."""
+def _is_sharded(paths: list[Path]) -> bool:
+    return any("shard" in path.name for path in paths)
+
+
+def _check_complete(folder: Path, entries: dict[str, Entry], optimizer: list[Path], meta: Described | None) -> None:
+    """Losses that the files' names cannot show: an omitted weight with no master, or the last shard."""
+    if meta and (absent := [name for name in meta.internal_names if name not in entries]):
+        raise UsageError(
+            f"{folder}: model_meta.json lists {some(absent)}, which no weights file holds and no master weight rebuilds"
+        )
+    if meta or not _is_sharded(optimizer):  # model_meta.json says how many shards there are
+        return
+    stateful = {entry.weight for name, entry in entries.items() if entry.weight != name}
+    if lost := [name for name, entry in entries.items() if entry.weight == name and name not in stateful]:
+        problem, last = f"{folder} has no optimizer state for {lost[0]}", f"shard{len(optimizer):02}"
+        if len(optimizer) == 1:  # a name has `shard` only if there are several
+            raise UsageError(f"{problem}; is the file of {last} missing?")
+        print(f"note: {problem}: it is frozen or tied, or the file of {last} is missing", file=sys.stderr)
+
+
+def _unflattened(what: str, pieces: list[Array], shape: Shape, itemsize: int, ranks: int) -> Array:
+    """ZeRO-1 V2's pieces. Their total must be the padded size exactly: padding could hide a lost piece.
+
+    A model whose weights have `itemsize` may keep some in float32, and those are padded for that.
+    """
     flat, size = np.concatenate([piece.reshape(-1) for piece in pieces]), math.prod(shape)
-    padded = {-(-size // unit) * unit for unit in (ALIGNMENT // itemsize * ranks for itemsize in itemsizes)}
+    padded = {-(-size // unit) * unit for unit in (ALIGNMENT // itemsize * ranks, ALIGNMENT // 4 * ranks)}
     if flat.size not in padded or flat[size:].any():
         raise UsageError(
             f"{what}: {flat.size} elements are not {list(shape)} padded for {ranks} shards; is a file missing?"
@@ -155,8 +225,6 @@ def _read_map(path: Path) -> dict[str, Split | None]:
 
 
 def _join_tp(folder: Path, key: str, ranks: list[dict[str, Entry]], splits: dict[str, Split | None]) -> Array:
-    if any(entries.keys() != ranks[0].keys() for entries in ranks):
-        raise UsageError(f"{folder}: the tp ranks hold different tensors")
     arrays, weight = [entries[key].array for entries in ranks], ranks[0][key].weight
     pattern = next((pattern for pattern in splits if weight and fnmatchcase(weight, pattern)), None)
     if len(ranks) > 1 and weight and pattern is None:
