@@ -92,7 +92,7 @@ class Options:
     exact: bool = _option("numerics", False, "the same bits on every layout and machine; implies float64")
     device: str = _option("device", "auto", "where arrays live", choices=("auto", "cpu", "cuda"))
     comm: str = _option("device", "auto", "what carries GPU arrays", choices=("auto", "mpi", "nccl"))
-    fused_kernels: bool = _option("device", True, "on a GPU; false selects the plain array code")
+    fused_kernels: bool = _option("device", True, "on a GPU, and for float32 on a CPU; false: plain array code")
 
     recompute: bool = _option("memory, schedule", False, "keep only each block's input, and run it again in backward")
     offload_optimizer: bool = _option("memory, schedule", False, "keep the optimizer's state and update on the host")

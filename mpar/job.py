@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from mpar import fit
-from mpar.arrays import DType, dtype_named, is_half
+from mpar.arrays import DType, dtype_named, is_half, widened
 from mpar.config import Options
 from mpar.errors import UsageError, some
 from mpar.features import Features, choose_features
@@ -44,6 +44,14 @@ class Job:
     @property
     def global_batch(self) -> int:
         return self.micro_batch * self.micro_batches * self.degrees.replicas
+
+    @property
+    def wide_dtype(self) -> DType:
+        return widened(self.dtype)
+
+    @property
+    def grad_dtype(self) -> DType:
+        return self.wide_dtype if self.options.amp_master_grad else self.dtype
 
     @property
     def pad_to(self) -> str:

@@ -114,10 +114,17 @@ def usable_cores() -> set[int]:
     return set(range(os.cpu_count() or 1))
 
 
+def thread_count() -> int:
+    """The threads that this process may compute on."""
+    chosen = (os.environ.get(name, "").partition(",")[0] for name in THREAD_VARIABLES)
+    return max(1, next((int(text) for text in chosen if text.isdecimal()), len(usable_cores())))
+
+
 def share_cores(node: Any) -> bool:
     """Give this rank its share of BLAS threads, unless the user chose. True if ranks outnumber cores."""
     mine = usable_cores()
     rivals = sum(bool(mine & theirs) for theirs in node.allgather(mine))
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "16")  # after 2^16 cycles, leave the cores to the fused ops
     if not any(os.environ.get(name) for name in THREAD_VARIABLES):
         threads = max(1, len(mine) // rivals)
         os.environ.update(dict.fromkeys(THREAD_VARIABLES, str(threads)))

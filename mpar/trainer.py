@@ -9,10 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from mpar.arrays import Array, widened
+from mpar.arrays import Array
 from mpar.comm.axes import connect_axes
 from mpar.comm.group import Group
-from mpar.comm.values import together
 from mpar.comm.world import World
 from mpar.data.datasets import Dataset
 from mpar.data.loader import NO_SAMPLE, Dealer, sample_order
@@ -22,7 +21,7 @@ from mpar.layout.mesh import replica_index
 from mpar.models.families import build_layers
 from mpar.nn import Context, MicroBatch
 from mpar.ops import Ops
-from mpar.ops.cuda.selfcheck import check_fused_ops
+from mpar.ops.choice import fastest_ops
 from mpar.ops.exact import ExactOps
 from mpar.optim.schedule import LossScale, learning_rate
 from mpar.optim.zero import ZeroAdamW
@@ -58,14 +57,9 @@ class Observer:
 def choose_ops(job: Job, world: World) -> Ops:
     if job.options.exact:
         return ExactOps(job.global_batch, job.seq_len, world.device.xp)
-    if not (world.device.is_gpu and job.options.fused_kernels):
-        return Ops(job.dtype, world.device.xp)
-    from mpar.ops.cuda.fused import CudaOps
-
-    grad_dtype = widened(job.dtype) if job.options.amp_master_grad else job.dtype
-    with together(world.host, "check the fused kernels"):
-        check_fused_ops(ops := CudaOps(job.dtype, grad_dtype), grad_dtype)
-    return ops
+    if job.options.fused_kernels:
+        return fastest_ops(world, job.dtype, job.grad_dtype)
+    return Ops(job.dtype, world.device.xp)
 
 
 class Trainer:

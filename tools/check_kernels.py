@@ -14,7 +14,7 @@ from cuda import pathfinder
 from cupy.cuda import nvrtc
 
 from mpar.arrays import dtype_named, widened
-from mpar.ops.cuda.kernels import C_TYPES, compiler_options, kernels, types_for
+from mpar.ops.fused.kernels import C_TYPES, gpu_source, kernels, nvrtc_options
 
 DOUBLES = Path(__file__).parents[1] / "tests/doubles/cupy"
 ARCHITECTURES = ("sm_80", "sm_90")
@@ -23,18 +23,17 @@ ARCHITECTURES = ("sm_80", "sm_90")
 def compile_kernels():
     include, faults, count = f"-I{pathfinder.find_nvidia_header_directory('cudart')}", [], 0
     pairs = {(dtype, grad) for dtype in map(dtype_named, C_TYPES) for grad in (dtype, widened(dtype))}
-    for source in {kernel.source for kernel in kernels().values()}:
-        names = [name for name, kernel in kernels().items() if kernel.source == source]
-        for options in (
-            [*compiler_options(types_for(*p)), f"--gpu-architecture={a}"] for p in pairs for a in ARCHITECTURES
-        ):
+    files = {name: kernel.file for name, kernel in kernels().items() if kernel.file.suffix == ".cu"}
+    for file in set(files.values()):
+        source, names = gpu_source(file), [name for name in files if files[name] == file]
+        for options in ([*nvrtc_options(*p), f"--gpu-architecture={a}"] for p in pairs for a in ARCHITECTURES):
             program = nvrtc.createProgram(source, "kernels.cu", [], [])
             try:
                 nvrtc.compileProgram(program, [*options, include])
                 count += sum(name.encode() in nvrtc.getCUBIN(program) for name in names)
             except nvrtc.NVRTCError:
                 faults.append(f"{names} with {options}:\n{nvrtc.getProgramLog(program)}")
-    print(f"compiled {count}: {len(kernels())} kernels x {len(pairs)} choices of types x {', '.join(ARCHITECTURES)}")
+    print(f"compiled {count}: {len(files)} kernels x {len(pairs)} choices of types x {', '.join(ARCHITECTURES)}")
     return faults
 
 

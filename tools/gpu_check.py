@@ -24,13 +24,13 @@ import json, sys
 import numpy as np
 from mpar.arrays import dtype_named, widened
 from mpar.ops import Ops
-from mpar.ops.cuda.fused import CudaOps
-from mpar.ops.cuda.selfcheck import CASES, share_of_tolerance
+from mpar.ops.fused.gpu import GpuOps
+from mpar.ops.fused.selfcheck import CASES, share_of_tolerance
 dtype, shares = dtype_named(sys.argv[1]), {}
 for name in CASES:
     try:
         grads = {dtype, widened(dtype)}
-        shares[name] = float(np.max([share_of_tolerance(name, CudaOps(dtype, g), g, Ops("float64")) for g in grads]))
+        shares[name] = float(np.max([share_of_tolerance(name, GpuOps(dtype, g), g, Ops("float64")) for g in grads]))
     except Exception as error:
         shares[name] = f"{type(error).__name__}: {error}"[:200]
 print(json.dumps(shares))

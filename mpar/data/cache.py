@@ -3,8 +3,6 @@
 import hashlib
 import io
 import json
-import os
-import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -13,6 +11,7 @@ from typing import Any, BinaryIO, NamedTuple, TypeAlias
 import numpy as np
 
 from mpar.arrays import Array, raw_bytes
+from mpar.files.cache import cache_folder
 from mpar.files.durable import replacing, write_text
 from mpar.files.progress import progress
 
@@ -26,19 +25,6 @@ Builder: TypeAlias = Callable[[Callable[[int], object]], Iterator[tuple[str, Arr
 class Prepared(NamedTuple):
     columns: dict[str, Array]
     fingerprint: str
-
-
-def cache_folder() -> Path:
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mpar"
-    try:
-        home.mkdir(parents=True, exist_ok=True)
-        if os.access(home, os.W_OK):
-            return home
-    except OSError:
-        pass
-    fallback = Path(tempfile.gettempdir()) / f"mpar-{os.getuid()}"  # homes are often read-only on compute nodes
-    fallback.mkdir(mode=0o700, exist_ok=True)
-    return fallback
 
 
 def prepare(paths: Sequence[Path], settings: Any, dtypes: Mapping[str, str], build: Builder) -> Prepared:

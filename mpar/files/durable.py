@@ -57,6 +57,10 @@ def replacing(path: Path, sync: bool = True) -> Iterator[BinaryIO]:
         draft.publish(sync)
 
 
-def write_text(path: Path, text: str, sync: bool = True) -> None:
+def write_bytes(path: Path, content: bytes, sync: bool = True) -> None:
     with replacing(path, sync) as file:
-        file.write(text.encode())
+        file.write(content)
+
+
+def write_text(path: Path, text: str, sync: bool = True) -> None:
+    write_bytes(path, text.encode(), sync)

@@ -79,7 +79,7 @@ def _replay(pack: Pack, dtype: str, micro_batch: int, figures: Figures, factor: 
     options = Options(**resumed(pack.options, str(pack.folder / MANIFEST)))
     options = replace(options, dtype=dtype, exact=False, shuffle=False, golden=str(pack.folder), stop_after=steps[-1])
     config = find_model(str(pack.folder / "init")).config
-    job = make_job(replace(options, per_device_train_batch_size=micro_batch), config, ranks=1)
+    job = make_job(replace(options, per_device_train_batch_size=micro_batch, fused_kernels=False), config, ranks=1)
     inputs, labels = (np.concatenate([pack.read(step, key) for step in steps]) for key in ("input_ids", "labels"))
     lengths = np.concatenate([pack.manifest["steps"][str(step)]["lengths"] for step in steps])
     trainer = Trainer(World(), job, Samples.from_rows(inputs, labels, lengths, ""))

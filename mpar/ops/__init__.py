@@ -1,8 +1,8 @@
 """The arithmetic that layers are written in.
 
 `Primitives` is a handful of products, sums and exponentials. The local functions (norm, attention and
-so on) are each written once over those. Exact mode replaces the primitives; the CUDA path replaces local
-functions with fused kernels. A layer cannot tell which it was handed.
+so on) are each written once over those. Exact mode replaces the primitives; the fused ops replace local
+functions with kernels. A layer cannot tell which it was handed.
 """
 
 from mpar.ops.activation import ActivationOps

@@ -33,6 +33,7 @@ def _headroom(length: int) -> int:
 class ExactOps(Ops):
     """`sequences` and `seq_len` are those of the global batch."""
 
+    description = "exact ops"
     query_tile = 64  # part of the arithmetic: another value gives other bits
 
     def __init__(self, sequences: int, seq_len: int, xp: Any = np) -> None:

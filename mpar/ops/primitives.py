@@ -22,6 +22,8 @@ def rows_of(x: Array) -> Array:
 
 
 class Primitives:
+    description = "plain ops"
+
     def __init__(self, dtype: DType | str = "float32", xp: Any = np) -> None:
         self.xp = xp
         self.dtype: DType = dtype_named(dtype)

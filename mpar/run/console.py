@@ -87,7 +87,7 @@ class Console(Observer):
         job, world, lines = trainer.job, trainer.world, job_lines(trainer.job)
         layout = lines.pop("layout") + " (picked by mpar)" * (self.run.picked_layout and world.size > 1)
         lines["data"] = f"{job.options.data}: {len(trainer.data):,} samples"
-        lines["device"] = world.device.description
+        lines["device"] = f"{world.device.description}; {trainer.ops.description}"
         if self.run.resume:
             lines["resume"] = f"{self.run.resume.folder}, " + (
                 f"after step {trainer.progress.step}" if trainer.progress.step else "weights only"

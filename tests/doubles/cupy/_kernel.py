@@ -11,7 +11,7 @@ import numpy as np
 from filelock import FileLock
 
 from cupy._array import ndarray, unwrap
-from mpar.data.cache import cache_folder
+from mpar.files.cache import cache_folder
 
 SHIM = Path(__file__).with_name("shim.h")
 

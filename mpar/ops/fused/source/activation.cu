@@ -1,9 +1,9 @@
 // Each writes y, and overwrites x with the slope.
 
-KERNEL bias_gelu(T* x, const T* bias, T* y, Int width, Int has_bias, W linear, W cubic) {
+KERNEL bias_gelu(T* x, const T* bias, T* y, Int width, W linear, W cubic) {
   x += blockIdx.x * width, y += blockIdx.x * width;
   ALONG_ROW(i, width) {
-    W value = (W)x[i] + (has_bias ? (W)bias[i] : 0);
+    W value = (W)x[i] + (W)bias[i];
     W gate = sigmoid(value * (linear + cubic * value * value));
     y[i] = (T)(value * gate);
     x[i] = (T)(gate + value * gate * (1 - gate) * (linear + 3 * cubic * value * value));
@@ -11,11 +11,11 @@ KERNEL bias_gelu(T* x, const T* bias, T* y, Int width, Int has_bias, W linear, W
 }
 
 // A row of x is [gate | up], each `width` long.
-KERNEL swiglu(T* x, const T* bias, T* y, Int width, Int has_bias) {
+KERNEL swiglu(T* x, const T* bias, T* y, Int width) {
   x += blockIdx.x * 2 * width, y += blockIdx.x * width;
   ALONG_ROW(i, width) {
-    W gate = (W)x[i] + (has_bias ? (W)bias[i] : 0);
-    W up = (W)x[width + i] + (has_bias ? (W)bias[width + i] : 0);
+    W gate = (W)x[i] + (W)bias[i];
+    W up = (W)x[width + i] + (W)bias[width + i];
     W open = sigmoid(gate), silu = gate * open;
     y[i] = (T)(silu * up);
     x[i] = (T)((open + silu * (1 - open)) * up);

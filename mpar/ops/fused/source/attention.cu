@@ -2,12 +2,12 @@
 KERNEL rotate(T* qkv, const W* cosines, const W* sines, Int length, Int width, Int heads, Int pairs) {
   qkv += blockIdx.x * width;
   Int table = blockIdx.x % length * pairs;
-  ALONG_ROW(n, heads * pairs) {
-    T* pair = qkv + n / pairs * 2 * pairs + n % pairs;
-    W first = (W)pair[0], second = (W)pair[pairs], c = cosines[table + n % pairs], s = sines[table + n % pairs];
-    pair[0] = (T)(first * c - second * s);
-    pair[pairs] = (T)(second * c + first * s);
-  }
+  for (T* head = qkv; head < qkv + heads * 2 * pairs; head += 2 * pairs)
+    ALONG_ROW(i, pairs) {
+      W first = (W)head[i], second = (W)head[pairs + i], c = cosines[table + i], s = sines[table + i];
+      head[i] = (T)(first * c - second * s);
+      head[pairs + i] = (T)(second * c + first * s);
+    }
 }
 
 // A block takes one query's scores. The queries of a tile are the last `tile` positions of the keys.
@@ -15,10 +15,10 @@ KERNEL causal_exp(const W* scores, T* weights, W* totals, Int keys, Int tile, W 
   scores += blockIdx.x * keys, weights += blockIdx.x * keys;
   Int visible = keys - tile + blockIdx.x % tile + 1;
   W peak = LOWEST, sum = 0;
-  ALONG_ROW(i, visible) peak = scores[i] > peak ? scores[i] : peak;
+  REDUCING_ROW(i, visible, max: peak) peak = scores[i] > peak ? scores[i] : peak;
   peak = block_max(peak);
-  ALONG_ROW(i, keys) {
-    W weight = i < visible ? exp((scores[i] - peak) * scale) : 0;
+  REDUCING_ROW(i, keys, +: sum) {
+    W weight = i < visible ? exponential((scores[i] - peak) * scale) : 0;
     weights[i] = (T)weight, sum += weight;
   }
   sum = block_sum(sum);

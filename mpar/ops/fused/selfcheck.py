@@ -70,6 +70,11 @@ def _softmax(ops: Ops, new: Inputs) -> Sequence[Array]:
     return *ops.causal_exp(new.wide(2, 6, WIDTH), 3, 0.5), backward
 
 
+def _attention(ops: Ops, new: Inputs) -> Sequence[Array]:
+    out, saved = ops.attention(new(2, 37, 48), HEADS, 0.3, None)
+    return out, ops.attention_backward(saved, new(*out.shape), HEADS, 0.3, None)
+
+
 def _cross_entropy(ops: Ops, new: Inputs) -> Sequence[Array]:
     logits, columns = new(2, 3, WIDTH), np.array([[0, -1, WIDTH - 1], [5, 5, -1]])
     total = ops.partial_exp_sum(logits, peak := ops.largest_logit(logits), WIDTH)
@@ -92,6 +97,7 @@ CASES: dict[str, Callable[[Ops, Inputs], Sequence[Array]]] = {
     "SwiGLU": partial(_activation, "swiglu"),
     "rotary": _rotary,
     "causal softmax": _softmax,
+    "attention": _attention,
     "cross-entropy": _cross_entropy,
     "AdamW": _adamw,
 }
@@ -117,4 +123,4 @@ def check_fused_ops(ops: Ops, grad_dtype: DType) -> None:
         except Exception as error:  # NVRTC, cuBLAS and the driver each have their own
             fault = f"failed ({type(error).__name__}: {error})"
         if fault:
-            raise MparError(f"the fused GPU op '{name}' {fault}. `--fused_kernels false` selects the plain ops")
+            raise MparError(f"the fused op '{name}' {fault}. `--fused_kernels false` selects the plain ops")

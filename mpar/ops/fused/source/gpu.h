@@ -1,4 +1,4 @@
-// Every kernel file is compiled after this, once for each choice of:
+// For a GPU, every .cu file is compiled after this, once for each choice of:
 //   T   the type that arrays are stored in
 //   W   the wide type that they are computed in
 //   G   the type of a gradient buffer: T, or W with --amp_master_grad
@@ -13,10 +13,10 @@ typedef MPAR_W W;
 typedef MPAR_G G;
 typedef long long Int;
 
-// A kernel gives each block one row, whose threads stride along it, or each thread its own elements.
+// A kernel gives each block one row, and the block's threads stride along it. The second form names what the
+// loop accumulates, as OpenMP spells it, for the CPU's sake.
 #define ALONG_ROW(i, width) for (Int i = threadIdx.x; i < (width); i += blockDim.x)
-#define EACH_ELEMENT(i, count) \
-  for (Int i = (Int)blockIdx.x * blockDim.x + threadIdx.x; i < (count); i += (Int)gridDim.x * blockDim.x)
+#define REDUCING_ROW(i, width, ...) ALONG_ROW(i, width)
 
 #define LOWEST ((W)-3e38f)
 
@@ -39,4 +39,6 @@ __device__ W across_block(W value) {
 
 __device__ inline W block_sum(W value) { return across_block<false>(value); }
 __device__ inline W block_max(W value) { return across_block<true>(value); }
+__device__ inline W square_root(W x) { return sqrt(x); }
+__device__ inline W exponential(W x) { return exp(x); }
 __device__ inline W sigmoid(W x) { return 1 / (1 + exp(-x)); }

@@ -1,0 +1,67 @@
+"""The fused ops on a CPU, for float32: the shared kernels, and one of its own for attention."""
+
+import ctypes
+import hashlib
+import os
+from typing import Any
+
+import numpy as np
+
+from mpar.arrays import Array
+from mpar.launch import thread_count
+from mpar.ops.attention import Heads
+from mpar.ops.fused.compiler import NoKernels, compiled_library
+from mpar.ops.fused.kernels import Launcher, kernels
+from mpar.ops.fused.shared import FusedOps
+from mpar.ops.random import Noise
+
+FLOAT32 = np.dtype("float32")
+ELEMENTS_PER_THREAD = 2**15  # fewer are not worth waking one for
+
+
+class CpuLauncher(Launcher):
+    def __init__(self, library: ctypes.CDLL) -> None:
+        super().__init__(FLOAT32, FLOAT32)
+        self.threads = thread_count()
+        self._functions = {name: getattr(library, f"run_{name}") for name in kernels()}
+        scalar = {"Int": ctypes.c_int64, "W": ctypes.c_float}
+        for name, function in self._functions.items():
+            types = [ctypes.c_void_p if pointer else scalar[kind] for kind, pointer in kernels()[name].parameters]
+            function.argtypes, function.restype = [ctypes.c_int64, ctypes.c_int64, *types], None
+
+    def start(self, name: str, blocks: int, width: int, arguments: tuple[Any, ...]) -> None:
+        threads = max(1, min(self.threads, blocks, blocks * width // ELEMENTS_PER_THREAD))
+        self._functions[name](blocks, threads, *(a.ctypes.data if isinstance(a, np.ndarray) else a for a in arguments))
+
+
+class CpuOps(FusedOps):
+    """Ranks with the same `build` compute the same bits, however many threads they have."""
+
+    def __init__(self) -> None:
+        os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # threads that spin would take the cores from the BLAS
+        try:
+            path = compiled_library()
+            library, self.build = ctypes.CDLL(str(path)), hashlib.sha256(path.read_bytes()).hexdigest()
+        except OSError as error:
+            raise NoKernels(f"the fused ones could not be loaded: {error}") from None
+        super().__init__(FLOAT32, np, CpuLauncher(library))
+        self.launch("attention_lanes", 1, 1, lanes := np.zeros(1, np.int64))
+        self.lanes = int(lanes[0])
+
+    def attention(self, qkv: Array, heads: Heads, scale: float, noise: Noise | None) -> tuple[Array, Any]:
+        if noise:  # the kernel has no dropout
+            return super().attention(qkv, heads, scale, noise)
+        batch, length, _ = qkv.shape
+        tiles = -(-length // self.lanes)
+        weights = np.empty((batch * heads.kv, heads.group * tiles * (tiles + 1) // 2 * self.lanes**2), FLOAT32)
+        out = np.empty((batch, length, heads.kv * heads.group * heads.dim), FLOAT32)
+        self.launch("attend", *weights.shape, qkv, out, weights, weights.shape[1], length, *heads, scale)
+        return out, (qkv, weights)
+
+    def attention_backward(self, saved: Any, dout: Array, heads: Heads, scale: float, noise: Noise | None) -> Array:
+        if noise:
+            return super().attention_backward(saved, dout, heads, scale, noise)
+        qkv, weights = saved
+        arrays = (qkv, weights, self._rows(dout), dqkv := np.empty_like(qkv))
+        self.launch("attend_backward", *weights.shape, *arrays, weights.shape[1], qkv.shape[1], *heads, scale)
+        return dqkv

@@ -1,0 +1,62 @@
+"""The kernels in `source`, and their signatures.
+
+Neither CuPy nor ctypes checks a kernel's arguments, so each launch is checked here against the kernel's own text.
+"""
+
+import re
+from abc import ABC, abstractmethod
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mpar.arrays import DType, widened
+
+SOURCE = Path(__file__).with_name("source")
+C_TYPES = {"float32": "float", "float64": "double", "float16": "__half", "bfloat16": "__nv_bfloat16"}
+
+
+class Kernel(NamedTuple):
+    file: Path
+    parameters: list[tuple[str, bool]]  # the type's name in gpu.h, and whether it is a pointer
+
+
+@cache
+def kernels() -> dict[str, Kernel]:
+    """Those in .cu files are for both devices, and those in .cpp files for the CPU."""
+    found = {}
+    for path in sorted(SOURCE.glob("*.c*")):
+        for name, signature in re.findall(r"^KERNEL (\w+)\(([^)]*)\)", path.read_text(), re.MULTILINE):
+            parameters = re.findall(r"(\w+)(\*?) \w+(?:,|$)", signature)
+            found[name] = Kernel(path, [(kind, bool(star)) for kind, star in parameters])
+    return found
+
+
+def gpu_source(file: Path) -> str:
+    return (SOURCE / "gpu.h").read_text() + file.read_text()
+
+
+def types_for(dtype: DType, grad_dtype: DType) -> dict[str, DType]:
+    return {"T": dtype, "W": widened(dtype), "G": grad_dtype}
+
+
+def nvrtc_options(dtype: DType, grad_dtype: DType) -> tuple[str, ...]:
+    types = types_for(dtype, grad_dtype)
+    return ("--std=c++17", *(f"-DMPAR_{name}={C_TYPES[dtype.name]}" for name, dtype in types.items()))
+
+
+class Launcher(ABC):
+    def __init__(self, dtype: DType, grad_dtype: DType) -> None:
+        self.types = {**types_for(dtype, grad_dtype), "Int": np.dtype(np.int64)}
+
+    def __call__(self, name: str, blocks: int, width: int, *arguments: Any) -> None:
+        """Run a kernel's `blocks`, each of which has about `width` elements to work on."""
+        for number, ((kind, is_pointer), value) in enumerate(zip(kernels()[name].parameters, arguments, strict=True)):
+            if is_pointer and (value.dtype != self.types[kind] or not value.flags.c_contiguous):
+                raise TypeError(f"argument {number} of {name} must be contiguous {self.types[kind].name}")
+        if blocks:
+            self.start(name, blocks, width, arguments)
+
+    @abstractmethod
+    def start(self, name: str, blocks: int, width: int, arguments: tuple[Any, ...]) -> None: ...

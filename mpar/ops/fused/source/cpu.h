@@ -1,0 +1,33 @@
+// What the kernels need from CUDA, for a CPU and float32. A block is one thread, which takes its row a
+// vector at a time, and OpenMP shares out the blocks. No header is included, as they slow the compiler down.
+
+#define KERNEL void
+#define PRAGMA(text) _Pragma(#text)
+typedef float T, W, G;
+typedef long long Int;
+
+#define ALONG_ROW(i, width) PRAGMA(omp simd) for (Int i = 0; i < (width); ++i)
+#define REDUCING_ROW(i, width, ...) PRAGMA(omp simd reduction(__VA_ARGS__)) for (Int i = 0; i < (width); ++i)
+
+#define LOWEST -3e38f
+
+static inline W block_sum(W value) { return value; }
+static inline W block_max(W value) { return value; }
+static inline W square_root(W x) { return __builtin_sqrtf(x); }
+
+// e^x = 2^n e^r, where n is x / ln 2 rounded. Unlike libm's, this is inlined and vectorised. A NaN stays one.
+static inline W exponential(W x) {
+  const W rounder = 12582912;  // 1.5 * 2^23: adding it leaves a rounded integer in the low bits
+  W within = x > 88 ? 88 : x, shifted = within * 1.44269504f + rounder, n = shifted - rounder;
+  W r = within - n * 0.693359375f + n * 2.12194440e-4f;  // ln 2 in two parts, the first of which multiplies exactly
+  W r2 = r * r, last = 1.f / 24 + r * (1.f / 120) + r2 * (1.f / 720 + r * (1.f / 5040));  // Taylor's, in short chains
+  W series = 1 + (r + r2 * (1.f / 2 + r * (1.f / 6) + r2 * last));
+  unsigned bits;
+  __builtin_memcpy(&bits, &shifted, 4);
+  bits = (bits + 127) << 23;
+  W power;
+  __builtin_memcpy(&power, &bits, 4);
+  return x < -87 ? 0 : series * power;
+}
+
+static inline W sigmoid(W x) { return 1 / (1 + exponential(-x)); }
