@@ -1,8 +1,10 @@
-"""The fused ops on a CPU, for float32: the shared kernels, and one of its own for attention."""
+"""The fused ops on a CPU, for float32: the shared kernels, its own for attention, and products that accumulate."""
 
 import ctypes
 import hashlib
+import importlib
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +18,8 @@ from mpar.ops.fused.shared import FusedOps
 from mpar.ops.random import Noise
 
 FLOAT32 = np.dtype("float32")
+SGEMM_NAMES = ("scipy_cblas_sgemm64_", "cblas_sgemm64_", "cblas_sgemm")
+ROW_MAJOR, AS_STORED, TRANSPOSED = 101, 111, 112  # CBLAS
 ELEMENTS_PER_THREAD = 2**15  # fewer are not worth waking one for
 
 
@@ -34,6 +38,17 @@ class CpuLauncher(Launcher):
         self._functions[name](blocks, threads, *(a.ctypes.data if isinstance(a, np.ndarray) else a for a in arguments))
 
 
+def find_sgemm() -> Any:
+    """The product of the BLAS that NumPy loaded, or None. NumPy has no way to ask it to add to an array."""
+    numpy = ctypes.CDLL(importlib.import_module("numpy._core._multiarray_umath").__file__)
+    sgemm = next((getattr(numpy, name) for name in SGEMM_NAMES if hasattr(numpy, name)), None)
+    if sgemm:
+        size, matrix = ctypes.c_int64, (ctypes.c_void_p, ctypes.c_int64)  # a 32-bit BLAS reads the lower halves
+        sgemm.argtypes = [*[ctypes.c_int] * 3, size, size, size, ctypes.c_float, *matrix * 2, ctypes.c_float, *matrix]
+        sgemm.restype = None
+    return sgemm
+
+
 class CpuOps(FusedOps):
     """Ranks with the same `build` compute the same bits, however many threads they have."""
 
@@ -47,6 +62,16 @@ class CpuOps(FusedOps):
         super().__init__(FLOAT32, np, CpuLauncher(library))
         self.launch("attention_lanes", 1, 1, lanes := np.zeros(1, np.int64))
         self.lanes = int(lanes[0])
+        self._sgemm = find_sgemm()
+
+    def add_weight_grad(self, grad: Array, a: Array, b: Array, lengths: Sequence[int] | None = None) -> None:
+        a, b, (m, n) = self._rows(a), self._rows(b), grad.shape
+        if not (self._sgemm and grad.flags.c_contiguous and a.size and b.size):
+            return super().add_weight_grad(grad, a, b)
+        if a.shape != (len(b), m) or b.shape[1] != n or not a.dtype == b.dtype == grad.dtype == FLOAT32:
+            raise ValueError(f"{a.dtype}{a.shape} and {b.dtype}{b.shape} give no {grad.dtype}{grad.shape} gradient")
+        operands = (1, a.ctypes.data, m, b.ctypes.data, n, 1, grad.ctypes.data, n)
+        self._sgemm(ROW_MAJOR, TRANSPOSED, AS_STORED, m, n, len(a), *operands)
 
     def attention(self, qkv: Array, heads: Heads, scale: float, noise: Noise | None) -> tuple[Array, Any]:
         if noise:  # the kernel has no dropout
