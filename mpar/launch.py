@@ -50,6 +50,8 @@ def join() -> "World":
 
     node = comm.Split_type(MPI.COMM_TYPE_SHARED)
     crowded = share_cores(node)
+    if crowded:
+        wake_gently()
     keep_freed_memory()
     from mpar.comm.world import World
 
@@ -133,6 +135,13 @@ def share_cores(node: Any) -> bool:
 
             threadpool_limits(threads)
     return rivals > len(mine)
+
+
+def wake_gently() -> None:
+    """Have Linux let a working rank finish its time slice when a waiting one wakes to poll."""
+    with contextlib.suppress(AttributeError, OSError):
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def keep_freed_memory() -> None:

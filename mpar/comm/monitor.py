@@ -85,7 +85,7 @@ class Monitor:
             elif done():  # MPI moves a collective one round for each poll
                 return
             else:  # yielding is not enough: Linux shares a core evenly between the ranks' sessions
-                time.sleep(min(waited / 4, LONGEST_NAP))
+                time.sleep(min(waited / 64, LONGEST_NAP))
             if waited > next_alarm and self.alarm:
                 next_alarm = waited + ALARM_SECONDS
                 self.alarm.check(call, waited)
