@@ -1,7 +1,7 @@
 """`make bench`: mpar and PyTorch in turn, on the same model, batch and threads. It prints Markdown tables.
 
 Each figure is the median over the steps of all rounds, leaving out each run's first. The whole takes about
-ten minutes on 2 cores; name sections to run only those.
+20 minutes on 2 cores; name sections to run only those.
 """
 
 import argparse
@@ -10,7 +10,9 @@ import os
 import statistics
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from bench_runs import TOOLS, Workload, run, run_mpar, run_torch, thread_settings
@@ -33,6 +35,12 @@ print(2 * 2048**3 / sorted(times)[3])
 """
 
 
+class Summary(NamedTuple):
+    seconds: float  # of the median step
+    loss: float
+    launch_seconds: float
+
+
 def table(*head):
     print(f"\n| {' | '.join(head)} |\n|{'---|' * len(head)}")
 
@@ -45,17 +53,17 @@ def matmul_rate(library, threads):
     return float(run([[sys.executable, "-c", MATMUL, library]], [thread_settings(threads)]))
 
 
-def alternate(rounds, *sides):
-    """For each side: its median step, its last loss, and its median time to launch. The sides take turns."""
-    results = zip(*([side() for side in sides] for _ in range(rounds)), strict=True)
-    return [
-        (
+def alternate(rounds, sides):
+    """Each side's runs, summed up. All take turns in each round, so that they meet the same noise."""
+    results = zip(*([side() for side in sides.values()] for _ in range(rounds)), strict=True)
+    return {
+        name: Summary(
             statistics.median(s for r in runs for s in r.seconds[1:]),
             runs[0].loss,
             statistics.median(r.launch_seconds for r in runs),
         )
-        for runs in results
-    ]
+        for name, runs in zip(sides, results, strict=True)
+    }
 
 
 def layouts(work):
@@ -78,24 +86,26 @@ def speed(works, rounds):
         row(threads, *(f"{matmul_rate(library, threads) / 1e9:.0f}" for library in ("numpy", "torch")))
     table("Model", "Layout", "mpar, tokens/s", "PyTorch, tokens/s", "Ratio", "Against mpar on 1 thread", "Launch, s")
     for work in (works["small"], works["medium"]):
-        cases = [(name, layout, {}) for name, layout in layouts(work).items()]
-        for name, layout, extra in [*cases, ("1 rank, 1 thread, torch.compile", {"ranks": 1}, {"compiled": True})]:
-            settings = {"steps": STEPS[work.name], **layout}
-            sides = (lambda w=work, s=settings: run_mpar(w, **s), lambda w=work, s=settings | extra: run_torch(w, **s))
-            (ours, loss, launch), (theirs, their_loss, their_launch) = alternate(1 if extra else rounds, *sides)
-            if abs(loss - their_loss) > 1e-3:
-                sys.exit(f"{work.name}, {name}: mpar reached loss {loss}, and PyTorch {their_loss}")
-            if layout == {"ranks": 1} and not extra:
-                alone, share = ours, work.tokens * work.flops_per_token / ours / matmul_rate("numpy", 1)
-                name += f" ({share:.0%} of sgemm)"
-            rates = (f"{work.tokens / seconds:,.0f}" for seconds in (ours, theirs))
+        sides, base, steps = {}, "1 rank, 1 thread", STEPS[work.name]
+        sides["compiled"] = partial(run_torch, work, steps=steps, compiled=True)
+        sides["plain"] = partial(run_mpar, work, steps=steps, fused_kernels=False)
+        for name, layout in layouts(work).items():
+            sides |= {(name, side): partial(side, work, steps=steps, **layout) for side in (run_mpar, run_torch)}
+        found = alternate(rounds, sides)
+        alone = found[base, run_mpar]
+        pairs = {name: (found[name, run_mpar], found[name, run_torch]) for name in layouts(work)}
+        pairs["1 thread; PyTorch with torch.compile"] = (alone, found["compiled"])
+        pairs["1 thread; mpar with its plain ops"] = (found["plain"], found[base, run_torch])
+        share = work.tokens * work.flops_per_token / alone.seconds / matmul_rate("numpy", 1)
+        for name, (ours, theirs) in pairs.items():
+            if abs(ours.loss - theirs.loss) > 1e-3:
+                sys.exit(f"{work.name}, {name}: mpar reached loss {ours.loss}, and PyTorch {theirs.loss}")
             row(
                 work.name,
-                name,
-                *rates,
-                f"{theirs / ours:.2f}x",
-                f"{alone / ours:.2f}x",
-                f"{launch:.1f} / {their_launch:.1f}",
+                name + f" ({share:.0%} of sgemm)" * (name == base),
+                *(f"{work.tokens / side.seconds:,.0f}" for side in (ours, theirs)),
+                *(f"{side.seconds / ours.seconds:.2f}x" for side in (theirs, alone)),
+                f"{ours.launch_seconds:.1f} / {theirs.launch_seconds:.1f}",
             )
 
 
@@ -114,13 +124,12 @@ def memory(works, rounds):
 def overheads(works, rounds):
     table("Against plain float32", "Time")
     medium, small = works["medium"], works["small"]
-    plain, exact = alternate(1, lambda: run_mpar(medium, steps=4), lambda: run_mpar(medium, steps=2, exact=True))
-    row("`--exact`, medium, 1 rank", f"{exact[0] / plain[0]:.1f}x")
-    traced = (
-        lambda trace=trace: run_mpar(small, 2, steps=15, tp=2, trace=trace) for trace in (None, small.scratch / "trace")
-    )
-    plain, with_trace = alternate(2 * rounds, *traced)
-    row("`--trace`, small, tp 2", f"{with_trace[0] / plain[0]:.3f}x")
+    sides = {"plain": partial(run_mpar, medium, steps=4), "exact": partial(run_mpar, medium, steps=2, exact=True)}
+    plain, exact = alternate(1, sides).values()
+    row("`--exact`, medium, 1 rank", f"{exact.seconds / plain.seconds:.1f}x")
+    sides = {trace: partial(run_mpar, small, 2, steps=15, tp=2, trace=trace) for trace in (None, small.scratch / "t")}
+    plain, traced = alternate(3 * rounds, sides).values()
+    row("`--trace`, small, tp 2", f"{traced.seconds / plain.seconds:.3f}x")
 
 
 def growth(works, rounds):
@@ -145,12 +154,14 @@ def checkpoints(works, rounds):
         return json.loads(run([command], [thread_settings(1)]).splitlines()[-1])
 
     with tempfile.TemporaryDirectory(dir=works["124M"].scratch) as folder:
-        ours, theirs, offline = side("mpar"), side("torch"), side("offline", 1)
+        ours, theirs = zip(*((side("mpar"), side("torch")) for _ in range(rounds)), strict=True)
+        offline = side("offline", 1)
     table("124M with moments, 2 ranks", "mpar, s", "torch.distributed.checkpoint, s", "Ratio")
     for key in ("save", "load on another layout"):
-        row(key, f"{ours[key]:.2f}", f"{theirs[key]:.2f}", f"{theirs.pop(key) / ours.pop(key):.2f}x")
+        mine, other = (statistics.median(s for found in runs for s in found.pop(key)) for runs in (ours, theirs))
+        row(key, f"{mine:.2f}", f"{other:.2f}", f"{other / mine:.2f}x")
     table("Checkpoint cost", "Measured")
-    for name, value in (ours | offline).items():
+    for name, value in (ours[-1] | offline).items():
         row(name, value)
 
 
@@ -159,7 +170,7 @@ SECTIONS = {section.__name__: section for section in (speed, memory, overheads, 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", metavar="|".join(SECTIONS))
-    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     if unknown := set(arguments.sections) - SECTIONS.keys():
         parser.error(f"no section is called {unknown.pop()}")

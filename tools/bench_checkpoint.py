@@ -18,7 +18,7 @@ from mpar.checkpoint import offline, store
 from mpar.checkpoint.index import Index
 from mpar.checkpoint.training import files_to_save, load_state
 from mpar.comm.move import Source, match
-from mpar.comm.values import all_gather_json
+from mpar.comm.values import all_gather_json, broadcast_json
 from mpar.config import Options
 from mpar.data.datasets import Synthetic
 from mpar.flags import typed
@@ -43,7 +43,7 @@ def timed(world, action, before=lambda: None):
         action()
         world.host.barrier(why="end together")
         seconds.append(time.perf_counter() - began)
-    return statistics.median(seconds)
+    return seconds
 
 
 def extra_memory(action):
@@ -59,7 +59,12 @@ def extra_memory(action):
 
 
 def clearing(world, folder):
-    return lambda: world.rank or shutil.rmtree(folder, ignore_errors=True)
+    def clear():
+        if world.rank == 0:
+            shutil.rmtree(folder, ignore_errors=True)
+            os.sync()  # or the disk is still freeing the last save during this one
+
+    return clear
 
 
 def trainer_of(world, **layout):
@@ -97,7 +102,7 @@ def mpar_side(world, folder):
     size = sum(path.stat().st_size for path in folder.iterdir())
     shares = " + ".join(f"{nbytes / size:.2f}" for nbytes in all_gather_json(world.host, read[0], why="compare"))
     return found | {
-        "stall of an async save, in copies of the state": f"{stall / copy:.2f}",
+        "stall of an async save, in copies of the state": f"{statistics.median(stall) / statistics.median(copy):.2f}",
         "bytes read by each rank in a load, in checkpoints": shares,
         "a load's memory beyond the rank's state, in largest tensors": f"{extra:.2f}",
     }
@@ -109,7 +114,8 @@ def torch_side(world, folder):
     from torch.distributed.tensor import Replicate, Shard, full
 
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    torch.distributed.init_process_group("gloo", init_method=f"file://{folder}.store", rank=world.rank, world_size=2)
+    meeting = broadcast_json(world.host, f"file://{folder}.{os.getpid()}.store", 0, why="name the meeting place")
+    torch.distributed.init_process_group("gloo", init_method=meeting, rank=world.rank, world_size=2)
     mesh, specs = torch.distributed.init_device_mesh("cpu", (2,)), job_of(1).specs
 
     def state(placement):

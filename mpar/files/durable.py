@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
+WRITE_BEHIND_BYTES = 2**23
+
 
 def sync_folder(folder: Path) -> None:
     descriptor = os.open(folder, os.O_RDONLY)
@@ -32,6 +34,15 @@ class Draft:
             if error.filename in (None, str(self._scratch)):
                 raise OSError(error.errno, error.strerror, str(self.path)) from None
             raise
+
+    def write_at(self, offset: int, content: memoryview) -> None:
+        """The disk starts on each piece while the next is copied, which leaves `publish` little to wait for."""
+        with self.open() as file:
+            file.seek(offset)
+            for start in range(0, len(content), WRITE_BEHIND_BYTES):
+                nbytes = file.write(content[start : start + WRITE_BEHIND_BYTES])
+                if hasattr(os, "posix_fadvise"):
+                    os.posix_fadvise(file.fileno(), offset + start, nbytes, os.POSIX_FADV_DONTNEED)
 
     def publish(self, sync: bool = True) -> None:
         """With `sync`, both the bytes and the name are on the disk afterwards."""

@@ -101,15 +101,12 @@ class TensorWriter:
         text = json.dumps(header, separators=(",", ":")).encode()
         text += b" " * (-len(text) % 8)
         self._data_start, self.draft = 8 + len(text), Draft(path)
-        with self.draft.open() as file:
-            file.write(struct.pack("<Q", len(text)) + text)
+        self.draft.write_at(0, memoryview(struct.pack("<Q", len(text)) + text))
 
     def write(self, key: str, array: Array) -> None:
         if (tuple(array.shape), array.dtype) != self.tensors[key]:
             raise ValueError(f"{key} was declared as {self.tensors[key]}, but is {array.dtype}{list(array.shape)}")
-        with self.draft.open() as file:
-            file.seek(self._data_start + self._starts.pop(key))
-            file.write(raw_bytes(array))
+        self.draft.write_at(self._data_start + self._starts.pop(key), raw_bytes(array).data)
 
     def finish(self) -> None:
         if self._starts:

@@ -17,7 +17,8 @@ class Reducer:
         self._buckets_of = {layer: list(dict.fromkeys(home[p] for p in layer.parameters())) for layer in layers}
         self._layers_of = {bucket: {x for x in layers if bucket in self._buckets_of[x]} for bucket in buckets}
         self._final: set[Layer] = set()
-        self._started: dict[Bucket, tuple[Pending | None, Iterator[Pending]]] = {}
+        self._calls: dict[Bucket, Iterator[Pending]] = {}  # what is left of each reduction that has started
+        self._in_flight: dict[Bucket, Pending] = {}
 
     def reduction(self, bucket: Bucket) -> Iterator[Pending]:
         """The calls for one bucket, each to be awaited before the next. All are sums: the loss holds the mean."""
@@ -34,8 +35,15 @@ class Reducer:
             yield axes.dp.start_all_reduce(bucket.own(bucket.grad), why="sum gradients over the replicas")
 
     def _start(self, bucket: Bucket) -> None:
-        calls = (pending for pending in self.reduction(bucket) if pending.call)  # a group of one makes none
-        self._started[bucket] = (next(calls, None), calls)
+        self._calls[bucket] = (pending for pending in self.reduction(bucket) if pending.call)  # a group of one has none
+        self._advance(bucket)
+
+    def _advance(self, bucket: Bucket) -> None:
+        """Await the bucket's call in flight, and start its next."""
+        if bucket in self._in_flight:
+            self._in_flight.pop(bucket).wait()
+        if pending := next(self._calls[bucket], None):
+            self._in_flight[bucket] = pending
 
     def prepare(self, layer: Layer) -> None:
         for bucket in self._buckets_of[layer]:
@@ -43,20 +51,24 @@ class Reducer:
 
     def finished(self, layer: Layer) -> None:
         self._final.add(layer)
-        for bucket in self._buckets_of[layer]:
-            # A tied bucket waits for the schedule's end, as the other stage still needs this one's messages.
-            if self.overlap and not bucket.kind.tied and self._layers_of[bucket] <= self._final:
-                self._start(bucket)
+        # A tied bucket waits for the schedule's end, as the other stage still needs this one's messages.
+        buckets = [bucket for bucket in self._buckets_of[layer] if self.overlap and not bucket.kind.tied]
+        ready = [bucket for bucket in buckets if self._layers_of[bucket] <= self._final]
+        # All ranks must make their calls in one order, so earlier buckets move on at fixed points, not when
+        # their messages happen to arrive. Buckets of experts are no such point: they differ between dp ranks.
+        if any(not bucket.kind.expert for bucket in ready):
+            for bucket in list(self._in_flight):
+                self._advance(bucket)
+        for bucket in ready:
+            self._start(bucket)
 
     def finish(self) -> None:
         for wave in waves(self.buckets):
             for bucket in wave:
-                if bucket not in self._started:
+                if bucket not in self._calls:
                     self._start(bucket)
-            chains = [self._started.pop(bucket) for bucket in wave]
-            while chains:
-                pending, rest = chains.pop(0)
-                if pending:
-                    pending.wait()
-                    chains.append((next(rest, None), rest))
+            while busy := [bucket for bucket in wave if bucket in self._in_flight]:
+                for bucket in busy:
+                    self._advance(bucket)
+        self._calls.clear()
         self._final.clear()
