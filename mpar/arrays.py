@@ -5,6 +5,7 @@ import sys
 from typing import Any, TypeAlias
 
 import numpy as np
+import xxhash
 
 Array: TypeAlias = Any  # numpy.ndarray or cupy.ndarray
 DType: TypeAlias = np.dtype[Any]
@@ -46,3 +47,7 @@ def widened(dtype: DType) -> DType:
 def raw_bytes(x: Array) -> Array:
     """A host array's bytes in C order. Unlike memoryview, this takes bfloat16."""
     return np.ascontiguousarray(x).reshape(-1).view(np.uint8)
+
+
+def checksum(x: Array) -> str:
+    return xxhash.xxh3_64_hexdigest(raw_bytes(x))

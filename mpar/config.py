@@ -3,6 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+DTYPES = ("float32", "float64", "bfloat16", "float16")
+BUCKET_BYTES = 32 * 2**20
+HANG_TIMEOUT = 1800.0
+
 # The words of the three option strings.
 WORDS = {
     "tensor_parallel_config": ("enable_delay_scale_loss", "sync_param", "sync_grad", "sync_moment"),
@@ -85,9 +89,7 @@ class Options:
     max_grad_norm: float = _option("optimizer", 1.0, "clip to this global norm; 0 turns it off", least=0)
     seed: int = _option("optimizer", 0, "of the initial weights, the sample order and dropout")
 
-    dtype: str | None = _option(
-        "numerics", None, "default: float32; also --bf16, --fp16", choices=("float32", "float64", "bfloat16", "float16")
-    )
+    dtype: str | None = _option("numerics", None, "default: float32; also --bf16, --fp16", choices=DTYPES)
     amp_master_grad: bool = _option("numerics", False, "accumulate and reduce 16-bit gradients in float32")
     exact: bool = _option("numerics", False, "the same bits on every layout and machine; implies float64")
     device: str = _option("device", "auto", "where arrays live", choices=("auto", "cpu", "cuda"))
@@ -100,7 +102,7 @@ class Options:
     schedule: str | None = _option("memory, schedule", None, "default: 1f1b", choices=("1f1b", "gpipe", "interleaved"))
     virtual_pp_degree: int | None = _option("memory, schedule", None, "chunks of the model on each stage", least=1)
     use_moe: bool = _option("memory, schedule", False, "spread the experts over the dp axis")
-    bucket_bytes: int = _option("memory, schedule", 32 * 2**20, "a buffer of parameters closes at this size", least=1)
+    bucket_bytes: int = _option("memory, schedule", BUCKET_BYTES, "a buffer of parameters closes at this size", least=1)
 
     tensor_parallel_config: tuple[str, ...] = _words("tensor_parallel_config")
     pipeline_parallel_config: tuple[str, ...] = _words("pipeline_parallel_config")
@@ -122,7 +124,7 @@ class Options:
     golden: str | None = _option("looking inside", None, "write a golden pack to this folder")
     trace: str | None = _option("looking inside", None, "record every call and span in this folder")
     check: bool = _option("looking inside", False, "compare calls across ranks; find NaNs and drifted replicas")
-    hang_timeout: float = _option("looking inside", 1800.0, "seconds that one call may wait; 0 for ever", least=0)
+    hang_timeout: float = _option("looking inside", HANG_TIMEOUT, "seconds that one call may wait; 0 for ever", least=0)
     skip_profile_timer: bool = _option("looking inside", True, "false times each part of a step")
     enable_optimizer_timer: bool = _option("looking inside", False, "time the parts of the optimizer")
     logging_dir: str | None = _option("looking inside", None, "write scalars and timers for TensorBoard")

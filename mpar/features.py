@@ -1,9 +1,11 @@
-"""What the option words switch on, given the layout. A word that can do nothing there gets a notice."""
+"""What the option words switch on, given the layout. A word or a flag that can do nothing there gets a notice."""
 
 from dataclasses import dataclass
 
+from mpar.arrays import DType, is_half
 from mpar.config import WORDS, Options
-from mpar.fit import Degrees
+from mpar.fit import Degrees, chunks_of
+from mpar.models.config import ModelConfig
 from mpar.optim.zero import OptimizerOptions
 from mpar.pipeline.link import LinkOptions
 
@@ -77,3 +79,23 @@ def choose_features(options: Options, degrees: Degrees, notices: list[str]) -> F
         delay_scale="enable_delay_scale_loss" in on,
         timers="enable_timer" in on or not options.skip_profile_timer,
     )
+
+
+def idle_flags(o: Options, model: ModelConfig, degrees: Degrees, dtype: DType) -> list[str]:
+    """A notice for each flag that was given and can do nothing in this job."""
+    saving = o.use_async_save or o.save_sharded_model or o.save_total_limit
+    resuming = o.resume_from_checkpoint is not None
+    cases = [
+        (o.sequence_parallel and degrees.tp == 1, "--sequence_parallel", "with tp 1"),
+        (chunks_of(o) > 1 and degrees.pp == 1, "interleaving", "with pp 1"),
+        (o.amp_master_grad and not is_half(dtype), "--amp_master_grad", f"in {dtype.name}"),
+        (o.use_moe and not model.experts, "--use_moe", "on a model without experts, unlike the preset tiny-moe"),
+        (o.use_moe and model.experts and degrees.dp == 1, "spreading the experts", "with dp 1"),
+        (o.router_aux_loss_coef and not model.experts, "--router_aux_loss_coef", "on a model without experts"),
+        (o.eval_steps and not o.eval_data, "--eval_steps", "without --eval_data"),
+        (o.max_eval_samples and not o.eval_data, "--max_eval_samples", "without --eval_data"),
+        (saving and o.save_steps == 0, "an option for saving", "with --save_steps 0"),
+        (o.ignore_load_lr_and_optim and not resuming, "--ignore_load_lr_and_optim", "without --resume"),
+        (o.load_sharded_model, "--load_sharded_model", "here: the loader finds sharded weights itself"),
+    ]
+    return [f"{flag} has no effect {reason}" for idle, flag, reason in cases if idle]

@@ -43,11 +43,16 @@ def chunks_of(options: Options) -> int:
     return options.virtual_pp_degree or (2 if options.schedule == "interleaved" else 1)
 
 
+def given_split(options: Options) -> tuple[int, int]:
+    """tp and pp, where the layout is given."""
+    pp = options.pipeline_parallel_degree or max(len(options.pp_split) // chunks_of(options), 1)
+    return options.tensor_parallel_degree or 1, pp
+
+
 def fit_degrees(options: Options, model: ModelConfig, ranks: int) -> Degrees:
     if not layout_is_given(options):
         return _pick_degrees(options, model, ranks)
-    tp = options.tensor_parallel_degree or 1
-    pp = options.pipeline_parallel_degree or max(len(options.pp_split) // chunks_of(options), 1)
+    tp, pp = given_split(options)
     sharding = options.sharding_parallel_degree or (max(ranks // (tp * pp), 1) if options.shard_all_replicas else 1)
     if (needed := tp * pp * sharding) and ranks % needed:
         raise UsageError(

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, get_args, get_origin, get_type_hints
 from mpar.cli import Parser
 from mpar.config import RESUMED_TOPICS, Options
 from mpar.errors import UsageError, either, nearest
-from mpar.files.text import read_json, read_settings
+from mpar.files.text import parse_json, read_settings, user_path
 from mpar.foreign import translate
 
 if sys.version_info >= (3, 11):
@@ -70,7 +70,7 @@ def given_options(arguments: argparse.Namespace) -> Given:
     flags = typed(raw, "--")
     if not found.get("config"):
         return Given(flags, [])
-    path = Path(found["config"]).expanduser()
+    path = user_path(found["config"])
     table = _read_table(path) | {key: flags[key] for key in flags.keys() & {"max_steps"}}  # other keys depend on it
     ours, notices = translate(table, NAMES.keys() | DTYPE_FLAGS.keys(), str(path))
     values = typed(ours, f"{path}: ")
@@ -82,7 +82,7 @@ def given_options(arguments: argparse.Namespace) -> Given:
 def _read_table(path: Path) -> dict[str, Any]:
     text = read_settings(path)
     if path.suffix.lower() == ".json" or (path.suffix.lower() != ".toml" and text.lstrip().startswith("{")):
-        return read_json(path)
+        return parse_json(text, path)
     try:
         return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:

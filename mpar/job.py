@@ -15,7 +15,7 @@ from mpar import fit
 from mpar.arrays import DType, dtype_named, is_half, widened
 from mpar.config import Options
 from mpar.errors import UsageError, some
-from mpar.features import Features, choose_features
+from mpar.features import Features, choose_features, idle_flags
 from mpar.layout.blocks import shard_range
 from mpar.layout.buckets import BucketLayout, plan_buckets
 from mpar.layout.mesh import Mesh, training_mesh
@@ -72,8 +72,7 @@ class Job:
     def flops_per_token(self) -> int:
         """6 for each weight that a token is multiplied by, and 12 x layers x seq x hidden for attention."""
         model = self.model
-        mlp = model.ffn * (2 if model.family == "gpt2" else 3) * max(model.top_k, 1) + model.experts
-        block = model.hidden * (2 * (model.heads + model.kv_heads) * model.head_dim + mlp)
+        block = model.hidden * (2 * (model.heads + model.kv_heads) * model.head_dim + model.mlp_width + model.experts)
         attention = 12 * self.seq_len * model.heads * model.head_dim
         return model.layers * (6 * block + attention) + 6 * model.vocab * model.hidden
 
@@ -133,8 +132,6 @@ def make_job(options: Options, model: ModelConfig, ranks: int, *, pretrained: bo
     seq_len = options.seq_len or min(128, model.positions)
     if seq_len > model.positions:
         raise UsageError(f"--seq_len {seq_len} is longer than the model's {model.positions} positions")
-    if options.eval_steps and not options.eval_data:
-        notices.append("--eval_steps has no effect without --eval_data")
 
     degrees = fit.fit_degrees(options, model, ranks)
     chunks = fit.chunks_of(options) if degrees.pp > 1 else 1
@@ -145,7 +142,7 @@ def make_job(options: Options, model: ModelConfig, ranks: int, *, pretrained: bo
     parts = fit.fit_split(options.pp_split, model.layers, degrees.pp, chunks)
     micro_batch, micro_batches = fit.fit_batch(options, degrees, seq_len, chunks)
     learning_rate = (5e-5 if pretrained else 1e-3) if options.learning_rate is None else options.learning_rate
-    notices += _idle_flags(options, model, degrees, dtype)
+    notices += idle_flags(options, model, degrees, dtype)
     resolved = replace(
         options,
         tensor_parallel_degree=degrees.tp,
@@ -183,21 +180,3 @@ def make_job(options: Options, model: ModelConfig, ranks: int, *, pretrained: bo
     if chunks > 1:
         job.schedule()  # only interleaving can deadlock, and then it is refused now
     return job
-
-
-def _idle_flags(o: Options, model: ModelConfig, degrees: fit.Degrees, dtype: DType) -> list[str]:
-    saving = o.use_async_save or o.save_sharded_model or o.save_total_limit
-    resuming = o.resume_from_checkpoint is not None
-    cases = [
-        (o.sequence_parallel and degrees.tp == 1, "--sequence_parallel", "with tp 1"),
-        (fit.chunks_of(o) > 1 and degrees.pp == 1, "interleaving", "with pp 1"),
-        (o.amp_master_grad and not is_half(dtype), "--amp_master_grad", f"in {dtype.name}"),
-        (o.use_moe and not model.experts, "--use_moe", "on a model without experts, unlike the preset tiny-moe"),
-        (o.use_moe and model.experts and degrees.dp == 1, "spreading the experts", "with dp 1"),
-        (o.router_aux_loss_coef and not model.experts, "--router_aux_loss_coef", "on a model without experts"),
-        (o.max_eval_samples and not o.eval_data, "--max_eval_samples", "without --eval_data"),
-        (saving and o.save_steps == 0, "an option for saving", "with --save_steps 0"),
-        (o.ignore_load_lr_and_optim and not resuming, "--ignore_load_lr_and_optim", "without --resume"),
-        (o.load_sharded_model, "--load_sharded_model", "here: the loader finds sharded weights itself"),
-    ]
-    return [f"{flag} has no effect {reason}" for idle, flag, reason in cases if idle]

@@ -6,12 +6,12 @@ mpirun -n 4 python -m mpar.train --model openai-community/gpt2 --tp 2 --pp 2 --d
 
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from mpar import launch
 from mpar.cli import Parser, run_command, wants_help
 from mpar.errors import MparError
+from mpar.files.text import user_path
 
 if TYPE_CHECKING:  # NumPy may load only after `launch.join` has shared out the cores, hence the late imports
     from mpar.comm.world import World
@@ -30,9 +30,10 @@ def read_flags(argv: Sequence[str] | None) -> "Given":
 def train(world: "World", given: "Given", extra: Sequence["Observer"] = (), keep_output: bool = True) -> None:
     """Without `keep_output` there is no output folder: no metrics, summary or checkpoint."""
     from mpar.comm.values import together
-    from mpar.files.progress import size_text
+    from mpar.describe import job_lines
+    from mpar.display import size_text
     from mpar.run.checks import NumberChecker
-    from mpar.run.console import Console, job_lines
+    from mpar.run.console import Console
     from mpar.run.output import claim_output_dir
     from mpar.run.records import Records, TensorBoard
     from mpar.run.saver import Saver
@@ -46,7 +47,7 @@ def train(world: "World", given: "Given", extra: Sequence["Observer"] = (), keep
             f"nothing to do: the checkpoint is at step {trainer.progress.step}, and the run ends at {trainer.last_step}"
         )
         return
-    saver, timers = Saver(run, claim_output_dir(run)) if keep_output else None, None
+    timers = None
     with together(world.host, "attach the observers"):
         if trainer.job.features.timers or options.enable_optimizer_timer:
             timers = Timers(world.device, trainer.job.features.timers, options.enable_optimizer_timer)
@@ -58,8 +59,10 @@ def train(world: "World", given: "Given", extra: Sequence["Observer"] = (), keep
     if options.golden:
         from mpar.golden.recorder import PackWriter
 
-        observers.append(pack := PackWriter(trainer, Path(options.golden).expanduser(), run.tokenizer.files))
+        observers.append(pack := PackWriter(trainer, user_path(options.golden), run.tokenizer.files))
         world.say(f"pack    {pack.folder}: about {size_text(pack.nbytes)} for {trainer.last_step} step(s)")
+    # Only now, when nothing else can refuse the command, may anything of an earlier run be removed.
+    saver = Saver(run, claim_output_dir(run)) if keep_output else None
     if options.trace:
         from mpar.trace import record
 

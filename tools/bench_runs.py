@@ -14,10 +14,9 @@ from typing import NamedTuple
 import numpy as np
 
 from mpar.config import Options
-from mpar.files.tensors import TensorInfo
 from mpar.job import make_job
 from mpar.launch import THREAD_VARIABLES
-from mpar.layout.blocks import Box
+from mpar.layout.blocks import Box, TensorInfo
 from mpar.layout.params import tensor_shapes
 from mpar.models.export import write_model
 from mpar.models.families import read_config

@@ -17,9 +17,9 @@ from torch.distributed.checkpoint import filesystem, metadata
 from mpar.arrays import dtype_named
 from mpar.cli import run_command
 from mpar.errors import UsageError
-from mpar.files.tensors import TensorInfo, write_tensors
+from mpar.files.tensors import write_tensors
 from mpar.interop.pickles import read_pickle
-from mpar.layout.blocks import Box, assemble
+from mpar.layout.blocks import Box, TensorInfo, assemble
 
 CLASSES = ("Metadata", "MetadataIndex", "StorageMeta", "TensorProperties", "_MEM_FORMAT_ENCODING")
 CLASSES += ("TensorStorageMetadata", "ChunkStorageMetadata", "BytesStorageMetadata")

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import numpy as np
 
-from mpar.arrays import Array, to_host
-from mpar.checkpoint.index import Index, StoredBlock, checksum
+from mpar.arrays import Array, checksum, to_host
+from mpar.checkpoint.index import Index, StoredBlock
 from mpar.errors import UsageError
-from mpar.files.tensors import TensorFile, TensorInfo, TensorWriter
-from mpar.layout.blocks import Box, Shard, assemble
+from mpar.files.tensors import TensorFile, TensorWriter
+from mpar.layout.blocks import Box, Shard, TensorInfo, assemble
 
 
 class BlockWriter:

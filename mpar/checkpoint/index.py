@@ -14,12 +14,12 @@ from typing import Any, NamedTuple
 import xxhash
 
 from mpar import __version__
-from mpar.arrays import Array, dtype_named, raw_bytes
+from mpar.arrays import dtype_named
 from mpar.errors import UsageError
 from mpar.files.durable import write_text
-from mpar.files.tensors import CODES, TensorInfo
+from mpar.files.tensors import CODES
 from mpar.files.text import read_versioned
-from mpar.layout.blocks import Box, tiling_fault
+from mpar.layout.blocks import Box, TensorInfo, tiling_fault
 
 FORMAT, FORMAT_VERSION = "mpar-checkpoint", 1
 METADATA = "metadata.json"
@@ -31,10 +31,6 @@ class StoredBlock(NamedTuple):
     file: str
     key: str  # in that file
     checksum: str
-
-
-def checksum(array: Array) -> str:
-    return xxhash.xxh3_64_hexdigest(raw_bytes(array))
 
 
 def _seal(document: Mapping[str, Any]) -> str:

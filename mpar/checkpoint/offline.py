@@ -11,22 +11,22 @@ from typing import Any
 from mpar.arrays import is_half
 from mpar.checkpoint.files import BlockWriter, Reader
 from mpar.checkpoint.index import Index, find_checkpoint
-from mpar.checkpoint.training import best_weights, holdings
+from mpar.checkpoint.training import best_weights, holdings, saved_model, saved_options
 from mpar.config import Options
+from mpar.display import size_text
 from mpar.errors import UsageError
-from mpar.files.durable import sync_folder
+from mpar.files.durable import sync_folder, write_files
 from mpar.files.hub import TOKENIZER_FILES
-from mpar.files.progress import progress, size_text
-from mpar.files.tensors import TensorInfo, write_tensors
-from mpar.fit import fit_degrees
+from mpar.files.progress import progress
+from mpar.files.tensors import write_tensors
+from mpar.fit import given_split
 from mpar.flags import FIELDS
 from mpar.job import Job, make_job
-from mpar.layout.blocks import Box
+from mpar.layout.blocks import Box, TensorInfo
 from mpar.layout.params import tensor_shapes
 from mpar.models.export import write_model
 from mpar.models.families import declarations
 from mpar.optim.bucket import MOMENTS
-from mpar.run.resume import Resume, saved_model
 
 
 def open_checkpoint(path: Path) -> Reader:
@@ -93,11 +93,11 @@ def export(reader: Reader, out: Path, optimizer: bool) -> str:
 
 def target_job(reader: Reader, given: Mapping[str, Any], ranks: int | None) -> Job:
     """The saved run on another layout. Only the layout matters here, so the batch is made to fit."""
-    model, saved = saved_model(reader.index, reader.path), Resume(reader.path, reader.index).saved
+    model, saved = saved_model(reader.index, reader.path), saved_options(reader.index, reader.path)
     options = Options(**{**saved, "global_batch_size": None, "tensor_parallel_degree": 1, **given})
-    stages = options.pipeline_parallel_degree or len(options.pp_split) or 1
-    ranks = ranks or (options.tensor_parallel_degree or 1) * stages * (options.sharding_parallel_degree or 1)
-    return make_job(replace(options, gradient_accumulation_steps=fit_degrees(options, model, ranks).pp), model, ranks)
+    tp, pp = given_split(options)
+    ranks = ranks or tp * pp * (options.sharding_parallel_degree or 1)
+    return make_job(replace(options, gradient_accumulation_steps=pp), model, ranks)
 
 
 def planned_files(job: Job) -> dict[str, list[tuple[str, Box]]]:
@@ -135,11 +135,10 @@ def reshard(reader: Reader, out: Path, job: Job) -> str:
         for name, info in index.tensors.items():  # each tensor is read once, and dealt out to all its files
             whole = reader.read(name if name in reader.tensors else best_weights(reader.index, name))
             for file, box in places[name]:
-                writers[file].write(name, box, whole[box.within(Box.whole(info.shape))].astype(info.dtype, copy=False))
+                writers[file].write(name, box, whole[box.slices].astype(info.dtype, copy=False))
             advance(info.nbytes)
             del whole
         index.blocks = [block for writer in writers.values() for block in writer.finish()]
-        for name, content in _tokenizer_files(reader).items():
-            (out / name).write_bytes(content)
+        write_files(out, _tokenizer_files(reader))
         index.write(out)
     return f"wrote {out}: {job.degrees}, in {len(files)} files"

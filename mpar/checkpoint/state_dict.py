@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from mpar.arrays import Array, to_host
+from mpar.arrays import Array, checksum, to_host
 from mpar.checkpoint import store
-from mpar.checkpoint.index import METADATA, Index, checksum, no_checkpoint
+from mpar.checkpoint.index import METADATA, Index, no_checkpoint
 from mpar.comm.group import Group
 from mpar.comm.move import Collection
 from mpar.comm.values import all_gather_json, together

@@ -17,9 +17,8 @@ from mpar.comm.group import Group
 from mpar.comm.move import Source, deliver, match
 from mpar.comm.values import all_gather_json, broadcast_json, together
 from mpar.errors import MparError, UsageError, some
-from mpar.files.durable import replacing, sync_folder
-from mpar.files.tensors import TensorInfo
-from mpar.layout.blocks import Box, Shard
+from mpar.files.durable import sync_folder, write_files
+from mpar.layout.blocks import Box, Shard, TensorInfo
 
 TRAINING_FILES = re.compile(r"(model_state|optimizer)(\.((tp|pp|shard|moe)\d+_?)+)?\.safetensors")
 STATE_FILES = re.compile(r"state-\w+\.rank\d+\.safetensors")
@@ -97,9 +96,7 @@ class Save:
             if self.leads:
                 if fault := index.fault():
                     raise MparError(f"{self.folder} cannot be saved: {fault}")
-                for name, content in self.extras.items():
-                    with replacing(self.folder / name) as file:
-                        file.write(content)
+                write_files(self.folder, self.extras)
                 index.write(self.folder)
                 sync_folder(self.folder.parent)
                 self._remove_unlisted()
@@ -112,6 +109,8 @@ def _snapshot(shard: Shard) -> Any:
 
 def remove(folder: Path) -> None:
     """The index goes first, so that a half-removed checkpoint is not taken for a complete one."""
+    if folder.is_symlink():  # what it points to lies elsewhere, and is not the run's to remove
+        return folder.unlink(missing_ok=True)
     (folder / METADATA).unlink(missing_ok=True)
     shutil.rmtree(folder, ignore_errors=True)
 

@@ -3,14 +3,18 @@
 import hashlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from mpar.arrays import raw_bytes
-from mpar.checkpoint.index import Index
+from mpar.checkpoint.index import METADATA, Index
 from mpar.checkpoint.store import load_shards
 from mpar.comm.move import Collection
+from mpar.errors import UsageError
+from mpar.flags import resumed
 from mpar.layout.blocks import Shard
 from mpar.layout.buckets import BucketLayout
+from mpar.models.config import ModelConfig
+from mpar.models.families import read_config
 from mpar.optim.bucket import MOMENTS
 from mpar.optim.zero import ZeroAdamW
 
@@ -84,11 +88,24 @@ def load_state(optimizer: ZeroAdamW, folder: Path, index: Index, moments: Sequen
 
 def digest(optimizer: ZeroAdamW) -> str | None:
     """SHA-256 of the whole weights and moments: in order of name, each name, a zero byte, and the values. On rank 0."""
-    shards = optimizer.shards("master", once=True)
-    shards += [shard for what in MOMENTS for shard in optimizer.shards(what, f"{what}/", once=True)]
-    collection, sha = Collection(optimizer.axes.world, shards), hashlib.sha256()
+    collection, sha = Collection(optimizer.axes.world, optimizer.state(once=True)), hashlib.sha256()
     for name in sorted(collection.tensors):
         if (whole := collection.whole(name)) is not None:
             sha.update(name.encode() + b"\0")
             sha.update(raw_bytes(whole))
     return sha.hexdigest() if optimizer.axes.world.rank == 0 else None
+
+
+def saved_model(index: Index, folder: Path) -> ModelConfig:
+    return read_config(*_recorded(index, folder, "model_config"))
+
+
+def saved_options(index: Index, folder: Path) -> dict[str, Any]:
+    """Those that define the training, and not its layout."""
+    return resumed(*_recorded(index, folder, "options"))
+
+
+def _recorded(index: Index, folder: Path, key: str) -> tuple[Any, str]:
+    if key not in index.run:
+        raise UsageError(f"{folder} holds a state dict, not a training run")
+    return index.run[key], str(folder / METADATA)

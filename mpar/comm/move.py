@@ -10,8 +10,7 @@ from mpar.arrays import Array, DType, assign, dtype_named, to_host
 from mpar.comm.group import Group
 from mpar.comm.values import all_gather_json, all_to_all_json, together
 from mpar.errors import UsageError
-from mpar.files.tensors import TensorInfo
-from mpar.layout.blocks import Box, Move, Shard, plan_moves, tiling_fault
+from mpar.layout.blocks import Box, Move, Shard, TensorInfo, plan_moves, tiling_fault
 
 
 class Source(NamedTuple):
@@ -152,7 +151,7 @@ class Collection:
                 if own is not None and root is not None:
                     group.send(own, root, why=why)
                 continue
-            target = result[box.within(Box.whole(shape))]
+            target = result[box.slices]
             if own is not None:
                 target[...] = own
             if root is None:

@@ -10,12 +10,11 @@ from mpar.comm.check import CallChecker
 from mpar.comm.device import Device, choose_device
 from mpar.comm.group import Group
 from mpar.comm.monitor import Monitor
+from mpar.config import HANG_TIMEOUT
 from mpar.errors import MparError, describe
 
 if TYPE_CHECKING:
     from mpar.comm.lifeline import Lifeline
-
-HANG_TIMEOUT = 1800.0
 
 
 class World:

@@ -13,7 +13,7 @@ from mpar.data.datasets import Dataset, Synthetic, Windows
 from mpar.data.jsonl import check_ids, read_jsonl
 from mpar.data.tokenizer import BATCH_CHARACTERS, Tokenizer
 from mpar.errors import UsageError
-from mpar.files.text import open_text
+from mpar.files.text import open_text, user_path
 
 BUILT_IN = ("pydoc", "synthetic")
 KINDS = {".jsonl": "JSON Lines", ".ndjson": "JSON Lines", ".json": "JSON Lines", ".npy": "tokens", ".bin": "tokens"}
@@ -30,7 +30,7 @@ def open_dataset(name: str, tokenizer: Tokenizer, vocab: int, seq_len: int, *, f
         from pydoc_data.topics import topics
 
         return _text_windows(name, [], lambda _: (topics[key] for key in sorted(topics)), tokenizer, vocab, seq_len)
-    paths = _files(Path(name).expanduser())
+    paths = _files(user_path(name))
     kinds = {KINDS.get(path.suffix.lower(), "text"): path for path in paths}
     if len(kinds) > 1:
         mix = " and ".join(f"{kind} ({path.name})" for kind, path in kinds.items())

@@ -12,6 +12,7 @@ import numpy as np
 from mpar.arrays import Array
 from mpar.errors import UsageError
 from mpar.files import hub
+from mpar.files.text import user_path
 
 BYTES = "bytes"
 BATCH_CHARACTERS = 2**20  # handed to the tokenizer at once; it needs about 100 times that in memory
@@ -81,7 +82,7 @@ def find_tokenizer(name: str | None, model_folder: Path | None) -> Tokenizer:
             raise UsageError(f"{model_folder} has a tokenizer, but no tokenizer.json; name one with --tokenizer")
     if name is None or name == BYTES:
         return Tokenizer()
-    path = Path(name).expanduser()
+    path = user_path(name)
     if not path.exists() and hub.looks_like_hub_id(name):
         path = hub.hub_folder(name, hub.TOKENIZER_FILES, lambda folder: (folder / "tokenizer.json").exists())
     path = path / "tokenizer.json" if path.is_dir() else path

@@ -2,7 +2,7 @@
 
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
@@ -75,3 +75,8 @@ def write_bytes(path: Path, content: bytes, sync: bool = True) -> None:
 
 def write_text(path: Path, text: str, sync: bool = True) -> None:
     write_bytes(path, text.encode(), sync)
+
+
+def write_files(folder: Path, contents: Mapping[str, bytes]) -> None:
+    for name, content in contents.items():
+        write_bytes(folder / name, content)

@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from mpar.display import size_text
+
 QUIET_SECONDS = 2.0  # work that is done by then shows nothing
 LINE_SECONDS = 5.0
 
@@ -28,11 +30,3 @@ def progress(label: str, total_bytes: int) -> Iterator[Callable[[int], object]]:
             print(f"{label}: {done / max(total_bytes, 1):.0%} of {size_text(total_bytes)}", file=sys.stderr, flush=True)
 
     yield advance
-
-
-def size_text(nbytes: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if nbytes < 999.5:
-            return f"{nbytes:.3g} {unit}"
-        nbytes /= 1000
-    return f"{nbytes:.3g} TB"

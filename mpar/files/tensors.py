@@ -5,20 +5,19 @@ writes a file only from all its tensors at once, and cannot read into an array t
 """
 
 import json
-import math
 import struct
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from mpar.arrays import Array, DType, dtype_named, raw_bytes
+from mpar.arrays import Array, dtype_named, raw_bytes
 from mpar.errors import UsageError
 from mpar.files.durable import Draft
 from mpar.files.progress import progress
-from mpar.layout.blocks import Box, Shape
+from mpar.layout.blocks import Box, TensorInfo
 
 DTYPES = {
     **{"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16", "BOOL": "bool"},
@@ -26,15 +25,6 @@ DTYPES = {
     **{f"{kind[0].upper()}{bits}": f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)},
 }
 CODES = {name: code for code, name in DTYPES.items()}
-
-
-class TensorInfo(NamedTuple):
-    shape: Shape
-    dtype: DType
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
 
 
 class Tensors(Protocol):
@@ -70,7 +60,7 @@ class TensorFile:
         if box is None or box.shape == shape:
             return self.read_into(key, np.empty(shape, dtype))
         mapped = np.memmap(self.path, dtype, "r", self._starts[key], shape)
-        return np.array(mapped[box.within(Box.whole(shape))], order="C")
+        return np.array(mapped[box.slices], order="C")
 
     def read_into(self, key: str, out: Array) -> Array:
         """A whole tensor, into a contiguous host array of its shape and type."""

@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +13,11 @@ from mpar.errors import UsageError
 
 MAX_SETTINGS_BYTES = 16 * 2**20  # of a file of options, or a model's config
 MAX_NESTING = 32
+
+
+def user_path(name: str | Path) -> Path:
+    """With `~` expanded. As in a shell, a `~name` that is nobody's home stays as it is."""
+    return Path(os.path.expanduser(name))
 
 
 def _encoding(path: Path) -> str:
@@ -49,6 +55,8 @@ def open_text(path: Path) -> Iterator[TextIO]:
 
 
 def read_settings(path: Path) -> str:
+    if path.exists() and not (path.is_file() or path.is_dir()):
+        raise UsageError(f"{path} is not a regular file, and every rank has to read it")
     if path.stat().st_size > MAX_SETTINGS_BYTES:
         raise UsageError(f"{path} is larger than {MAX_SETTINGS_BYTES >> 20} MiB, the limit for a file of settings")
     with open_text(path) as file:

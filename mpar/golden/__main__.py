@@ -12,9 +12,9 @@ from pathlib import Path
 
 from mpar import launch
 from mpar.cli import Parser, run_command, wants_help
-from mpar.errors import MparError
-
-PRECISIONS = ("float32", "float64", "bfloat16", "float16")
+from mpar.config import DTYPES
+from mpar.errors import MparError, UsageError
+from mpar.files.text import user_path
 
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
@@ -25,12 +25,12 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
         "write", "run the reference (float64, one step, a small batch, unless told) and measure its tolerances"
     )
     write.add_argument("folder", metavar="DIR")
-    write.add_argument("--tolerances", nargs="*", choices=PRECISIONS, default=PRECISIONS, help="measure only these now")
+    write.add_argument("--tolerances", nargs="*", choices=DTYPES, default=DTYPES, help="measure only these now")
     add_options(write)
     compare = parser.command("compare", "name the first tensor that rounding cannot explain")
     compare.add_argument("pack", type=Path, metavar="PACK")
     compare.add_argument("candidate", type=Path, metavar="CANDIDATE", help="a pack, .safetensors, .npz or a checkpoint")
-    compare.add_argument("--dtype", choices=PRECISIONS, help="the precision in which the candidate was computed")
+    compare.add_argument("--dtype", choices=DTYPES, help="the precision in which the candidate was computed")
     compare.add_argument("--step", type=int, default=1)
     compare.add_argument("--json", action="store_true")
     return parser.parse(argv)
@@ -47,13 +47,15 @@ def _write(argv: Sequence[str]) -> int:
         with together(world.host, "read the flags"):
             arguments = _parse(argv)
             given = given_options(arguments)
+            if given.values.get("golden", arguments.folder) != arguments.folder:
+                raise UsageError(f"--golden names another folder than {arguments.folder}; leave it out")
         defaults = {"dtype": "float64", "max_steps": 1}
         if not {"per_device_train_batch_size", "gradient_accumulation_steps"} & given.values.keys():
             defaults["global_batch_size"] = 4 * world.size
         keep_output = any(name.startswith(("save_", "output_dir")) for name in given.values)
         train(world, given._replace(values=defaults | given.values | {"golden": arguments.folder}), (), keep_output)
     if world.rank == 0:
-        pack = Pack(Path(arguments.folder).expanduser())
+        pack = Pack(user_path(arguments.folder))
         for dtype in arguments.tolerances:
             print(f"measuring the rounding error of {dtype}", flush=True)
             try:

@@ -4,8 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from mpar.arrays import Array
-from mpar.checkpoint.index import checksum
+from mpar.arrays import Array, checksum
 from mpar.errors import UsageError
 from mpar.files.durable import write_text
 from mpar.files.tensors import TensorFile

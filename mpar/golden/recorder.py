@@ -9,16 +9,15 @@ from typing import Any
 import numpy as np
 
 from mpar import __version__, nn
-from mpar.arrays import Array, to_host, widened
-from mpar.checkpoint.index import checksum
+from mpar.arrays import Array, checksum, to_host, widened
 from mpar.comm.move import Collection
 from mpar.comm.values import together
+from mpar.display import size_text
 from mpar.errors import UsageError
-from mpar.files.progress import size_text
-from mpar.files.tensors import TensorInfo, write_tensors
+from mpar.files.tensors import write_tensors
 from mpar.golden.pack import CONVENTIONS, FORMAT, FORMAT_VERSION, MANIFEST, step_file, write_manifest
 from mpar.job import Job
-from mpar.layout.blocks import Shard
+from mpar.layout.blocks import Shard, TensorInfo
 from mpar.layout.params import tensor_shapes
 from mpar.models.export import write_model
 from mpar.models.families import build_layers
@@ -86,8 +85,7 @@ class Recorder(Observer):
     def step_finished(self, trainer: Trainer, metrics: dict[str, Any]) -> None:
         shards, self._shards = self._shards, []
         shards += [Shard(key, (), (), np.array(metrics[key], np.float64)) for key in ("loss", "grad_norm")]
-        for what, prefix in (("master", "param/"), *((moment, f"{moment}/") for moment in MOMENTS)):
-            shards += trainer.optimizer.shards(what, prefix, once=True)
+        shards += trainer.optimizer.state("param/", once=True)
         self.take(trainer, metrics, Collection(trainer.world.host, shards))
 
 
@@ -114,20 +112,26 @@ class PackWriter(Recorder):
             if trainer.world.rank == 0:
                 self._make_folder(self.nbytes)
 
+    def _old_files(self) -> list[Path]:
+        found = (self.folder / MANIFEST, *self.folder.glob("step-*.safetensors"), *self.folder.glob("init/*"))
+        return [path for path in found if path.is_file()]
+
     def _make_folder(self, nbytes: int) -> None:
-        if (self.folder / MANIFEST).exists() and not self.job.options.overwrite_output_dir:
+        if (old := self._old_files()) and not self.job.options.overwrite_output_dir:
+            what = "a pack" if old[0].name == MANIFEST else old[0].relative_to(self.folder)
             raise UsageError(
-                f"{self.folder} already holds a pack; choose another folder, or add --overwrite_output_dir"
+                f"{self.folder} already holds {what}; choose another folder, or add --overwrite_output_dir"
             )
         self.folder.mkdir(parents=True, exist_ok=True)
         if nbytes > (free := shutil.disk_usage(self.folder).free):
             raise UsageError(
                 f"the pack needs {size_text(nbytes)}, and the disk has {size_text(free)}; lower --max_steps"
             )
-        for old in (self.folder / MANIFEST, *self.folder.glob("step-*.safetensors")):
-            old.unlink(missing_ok=True)
 
     def run_started(self, trainer: Trainer) -> None:
+        for old in self._old_files() if trainer.world.rank == 0 else ():
+            if old.parent == self.folder:  # init/ may be this run's --model, and its files are replaced one by one
+                old.unlink()
         shards = trainer.optimizer.shards("master", once=True)
         lossy = any(not np.array_equal(values := to_host(s.data), values.astype(np.float32)) for s in shards)
         lossy = trainer.world.host.all_reduce(np.array([lossy], np.int32), op="max", why="choose the type of init/")[0]

@@ -11,8 +11,9 @@ from mpar.arrays import Array, dtype_named
 from mpar.checkpoint.files import Reader
 from mpar.checkpoint.index import METADATA, Index, complete_steps, find_checkpoint
 from mpar.errors import UsageError
-from mpar.files.tensors import TensorFile, TensorInfo, Tensors
+from mpar.files.tensors import TensorFile, Tensors
 from mpar.interop import paddle, paddlenlp
+from mpar.layout.blocks import TensorInfo
 
 
 class InMemory:

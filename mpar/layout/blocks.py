@@ -40,6 +40,11 @@ class Box(NamedTuple):
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def slices(self) -> tuple[Any, ...]:
+        """The index of this box in the whole tensor."""
+        return self.within(Box.whole(self.shape))
+
     def inside(self, shape: Shape) -> bool:
         return len(self.offset) == len(self.shape) == len(shape) and all(
             0 <= at <= at + n <= full for at, n, full in zip(self.offset, self.shape, shape, strict=True)
@@ -57,6 +62,15 @@ class Box(NamedTuple):
         """The index of this box in an array that holds `outer`. It gives a view, even of a scalar."""
         starts = (at - origin for at, origin in zip(self.offset, outer.offset, strict=True))
         return (*(slice(at, at + n) for at, n in zip(starts, self.shape, strict=True)), ...)
+
+
+class TensorInfo(NamedTuple):
+    shape: Shape
+    dtype: DType
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
 
 
 class Shard(NamedTuple):
@@ -118,7 +132,7 @@ def assemble(what: str, shape: Shape, dtype: DType, boxes: Sequence[Box], read: 
         raise UsageError(f"{what}: {fault}")
     whole = np.empty(shape, dtype)
     for number, box in enumerate(boxes):
-        target = whole[box.within(Box.whole(shape))]
+        target = whole[box.slices]
         values = read(number, target if target.flags.c_contiguous else None)
         if values is not target:
             target[...] = values

@@ -36,7 +36,7 @@ class Split:
             spec, tp, at = self._declaration(whole.shape, ranks, rank)
             local = np.empty(spec.local_shape(tp, at), whole.dtype)
             for block in spec.blocks(tp, at):
-                block.shard(local.reshape(-1)).data[...] = whole[block.box.within(Box.whole(whole.shape))]
+                block.shard(local.reshape(-1)).data[...] = whole[block.box.slices]
             shards.append(np.ascontiguousarray(local.T) if self.transposed else local)
         return shards
 
@@ -52,7 +52,7 @@ class Split:
                     f"rank {rank}'s share of {list(shape)} is {list(spec.local_shape(tp, at))}, not {list(local.shape)}"
                 )
             for block in spec.blocks(tp, at):
-                whole[block.box.within(Box.whole(shape))] = block.shard(local.reshape(-1)).data
+                whole[block.box.slices] = block.shard(local.reshape(-1)).data
         return whole
 
     def _check_axis(self, shape: Shape) -> None:

@@ -20,11 +20,9 @@ from mpar.golden.pack import Pack, write_manifest
 from mpar.golden.recorder import PackWriter
 from mpar.golden.tolerance import measure
 from mpar.job import make_job
-from mpar.layout.blocks import Box
 from mpar.models.families import read_config
 from mpar.models.source import RandomWeights
 from mpar.nn import IGNORE
-from mpar.optim.bucket import MOMENTS
 from mpar.trainer import Observer, Trainer
 
 STEPS, VOCAB, SEQ_LEN = 3, 61, 16
@@ -47,18 +45,18 @@ class _Course(Observer):
     def step_finished(self, trainer: Trainer, metrics: dict[str, Any]) -> None:
         self.losses.append(metrics["loss"])
         if self.reload and metrics["step"] == 1:
-            prefixes = {"master": "param/", **{moment: f"{moment}/" for moment in MOMENTS}}
-            shards = [shard for what, prefix in prefixes.items() for shard in trainer.optimizer.shards(what, prefix)]
+            shards = trainer.optimizer.state("param/")
             saved = Collection(trainer.world.host, shards)
             self.state = self.reload({name: saved.whole(name, root=None) for name in saved.tensors})
             for shard in shards:
-                shard.data[...] = self.state[shard.name][shard.box.within(Box.whole(shard.shape))]
+                shard.data[...] = self.state[shard.name][shard.box.slices]
             trainer.optimizer.publish()
 
 
 def _run(world: mpar.World, folder: Path, model: dict[str, Any], options: dict[str, Any], course: _Course) -> None:
     """The model has no zero bias, and the samples have uneven counts of targets: tidy inputs hide bugs."""
     fixed = {"seq_len": SEQ_LEN, "global_batch_size": 24, "max_steps": STEPS, "golden": str(folder)}
+    fixed["fused_kernels"] = False  # a lesson may plant its bug in the plain ops
     config = read_config({**model, "vocab_size": VOCAB}, "the lesson's model")
     job = make_job(Options(**typed(fixed | options)), config, world.size)
     inputs, targets = np.swapaxes([Synthetic(VOCAB, SEQ_LEN, 72, "lesson").sample(index) for index in range(72)], 0, 1)

@@ -56,6 +56,11 @@ class ModelConfig:
     raw: Mapping[str, Any] = field(default_factory=dict, compare=False)  # the config.json
     unknown: tuple[str, ...] = field(default=(), compare=False)  # its keys that mean nothing to this family
 
+    @property
+    def mlp_width(self) -> int:
+        """The MLP's weights that one token meets in a block, over the hidden size."""
+        return self.ffn * (2 if self.family == "gpt2" else 3) * max(self.top_k, 1)
+
 
 class Fields:
     """Typed reads from a config, which remember the keys that were asked for."""

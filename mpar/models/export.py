@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from mpar.arrays import Array
-from mpar.files.durable import write_text
-from mpar.files.tensors import TensorInfo, write_tensors
+from mpar.files.durable import write_files, write_text
+from mpar.files.tensors import write_tensors
+from mpar.layout.blocks import TensorInfo
 from mpar.models.config import ModelConfig
 from mpar.models.families import FAMILIES
 
@@ -27,6 +28,5 @@ def write_model(
         raw |= dict.fromkeys(family.dropout_keys, dropout)
     folder.mkdir(parents=True, exist_ok=True)
     write_tensors(folder / "model.safetensors", tensors, read)
-    for name, content in tokenizer.items():
-        (folder / name).write_bytes(content)
+    write_files(folder, tokenizer)
     write_text(folder / "config.json", json.dumps(raw, indent=2) + "\n")

@@ -4,6 +4,7 @@ import math
 
 from mpar import nn
 from mpar.models.config import Fields, ModelConfig
+from mpar.models.head import head
 
 
 def read_config(fields: Fields) -> ModelConfig:
@@ -73,11 +74,4 @@ class GPT2:
         )
 
     def head(self) -> nn.Layer:
-        c, ctx = self.config, self.ctx
-        table = "transformer.wte" if c.tied else "lm_head"
-        logits = nn.ColumnParallelLinear(ctx, c.hidden, [(table, c.vocab)], bias=False, std=c.std)
-        return nn.Sequential(
-            nn.Sequential(nn.LayerNorm(ctx, "transformer.ln_f", c.hidden, c.eps), name="transformer.ln_f"),
-            nn.Sequential(logits, name="lm_head"),
-            nn.VocabParallelCrossEntropy(ctx, c.vocab),
-        )
+        return head(self.config, self.ctx, nn.LayerNorm, "transformer.ln_f", "transformer.wte")

@@ -4,6 +4,7 @@ from typing import Any
 
 from mpar import nn
 from mpar.models.config import Fields, ModelConfig
+from mpar.models.head import head
 
 ROPE_NUMBERS = {
     "default": (),
@@ -90,14 +91,7 @@ class Llama:
         )
 
     def head(self) -> nn.Layer:
-        c, ctx = self.config, self.ctx
-        table = "model.embed_tokens" if c.tied else "lm_head"
-        logits = nn.ColumnParallelLinear(ctx, c.hidden, [(table, c.vocab)], bias=False, std=c.std)
-        return nn.Sequential(
-            nn.Sequential(nn.RMSNorm(ctx, "model.norm", c.hidden, c.eps), name="model.norm"),
-            nn.Sequential(logits, name="lm_head"),
-            nn.VocabParallelCrossEntropy(ctx, c.vocab),
-        )
+        return head(self.config, self.ctx, nn.RMSNorm, "model.norm", "model.embed_tokens")
 
     def _attention(self, at: str) -> nn.Layer:
         c, ctx = self.config, self.ctx

@@ -10,7 +10,7 @@ from mpar.arrays import Array, assign
 from mpar.errors import UsageError, nearest, some
 from mpar.files import hub
 from mpar.files.tensors import TensorFile
-from mpar.files.text import read_json
+from mpar.files.text import read_json, user_path
 from mpar.layout.blocks import Box, Shard
 from mpar.layout.params import ParamSpec, tensor_shapes
 from mpar.models.config import ModelConfig
@@ -31,7 +31,7 @@ def find_model(name: str, weights: bool = True) -> ModelSource:
     """A preset, a config.json, a Hugging Face folder or a hub id. Without `weights`, only its config is fetched."""
     if name in PRESETS:
         return ModelSource(read_config(PRESETS[name], name))
-    path = Path(name).expanduser()
+    path = user_path(name)
     if path.is_file():
         return ModelSource(read_config(read_json(path), name))
     if not path.is_dir():

@@ -9,6 +9,7 @@ import numpy as np
 from mpar.arrays import Array
 from mpar.comm.axes import Axes
 from mpar.comm.monitor import Pending
+from mpar.config import BUCKET_BYTES
 from mpar.layout.blocks import Shard
 from mpar.layout.buckets import BucketLayout, plan_buckets
 from mpar.models.source import Weights, fill
@@ -55,7 +56,7 @@ class ZeroAdamW:
 
     @classmethod
     def for_model(
-        cls, model: Layer, axes: Axes, ops: Ops, options: OptimizerOptions, bucket_bytes: int = 2**25
+        cls, model: Layer, axes: Axes, ops: Ops, options: OptimizerOptions, bucket_bytes: int = BUCKET_BYTES
     ) -> "ZeroAdamW":
         """ZeRO-1 V2 for a model of one's own that is not cut into stages."""
         specs = [parameter.spec for parameter in model.parameters()]
@@ -141,6 +142,11 @@ class ZeroAdamW:
         """See `Bucket.shards`. With `once`, copies are left out, so the job holds each owned element once."""
         buckets = [b for b in self.buckets if not once or b.layout.is_first_copy(self.axes.at)]
         return [shard for bucket in buckets for shard in bucket.shards(what, prefix)]
+
+    def state(self, weight_prefix: str = "", *, once: bool = False) -> list[Shard]:
+        """What this rank updates: its master weights, and its moments under their own prefixes."""
+        prefixes = {"master": weight_prefix, **{moment: f"{moment}/" for moment in MOMENTS}}
+        return [shard for what, prefix in prefixes.items() for shard in self.shards(what, prefix, once=once)]
 
     def _replicas(self, what: str, owned_only: bool = True) -> list[Bucket]:
         wanted = what in self.options.sync

@@ -15,8 +15,6 @@ from typing import NamedTuple, TypeAlias
 
 from mpar.errors import UsageError
 
-SCHEDULES = ("1f1b", "gpipe", "interleaved")
-
 
 class Compute(NamedTuple):
     backward: bool
@@ -67,7 +65,7 @@ def compute_order(name: str, stage: int, stages: int, chunks: int, micros: int) 
 
 
 def build_schedule(name: str, stages: int, chunks: int, micros: int) -> list[list[Step]]:
-    """`name` is one of SCHEDULES, or "forward" for evaluation."""
+    """`name` is "1f1b", "gpipe", "interleaved", or "forward" for evaluation."""
     queues = [compute_order(name, stage, stages, chunks, micros)[::-1] for stage in range(stages)]
     steps: list[list[Step]] = [[] for _ in range(stages)]
     parts, busy_until, now = range(stages * chunks), [0] * stages, 0

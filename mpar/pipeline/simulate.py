@@ -5,7 +5,7 @@ exchange, and then the two sides must mirror each other, in order. A stage goes 
 messages have moved.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from mpar.pipeline.schedule import Compute, Exchange, Step
@@ -17,15 +17,15 @@ class Deadlock(Exception):
 
 class Slot(NamedTuple):
     work: Compute
-    start: float
-    end: float
+    start: int  # in ticks
+    end: int
 
 
 class Timeline(NamedTuple):
     stages: list[list[Slot]]
 
     @property
-    def length(self) -> float:
+    def length(self) -> int:
         return max(slots[-1].end for slots in self.stages)
 
     @property
@@ -35,15 +35,11 @@ class Timeline(NamedTuple):
         return 1 - busy / (self.length * len(self.stages))
 
 
-def simulate(
-    schedule: Sequence[Sequence[Step]],
-    cost: Callable[[Compute], float] = lambda work: work.ticks,
-    transfer: float = 0.0,
-) -> Timeline:
+def simulate(schedule: Sequence[Sequence[Step]]) -> Timeline:
     stages = len(schedule)
     queues = [list(steps)[::-1] for steps in schedule]
     exists = {step for steps in schedule for step in steps if isinstance(step, Compute)}
-    clocks, entered = [0.0] * stages, [0.0] * stages
+    clocks, entered = [0] * stages, [0] * stages
     slots: list[list[Slot]] = [[] for _ in range(stages)]
     done: set[Compute] = set()
     arrived: set[Compute] = set()
@@ -58,7 +54,7 @@ def simulate(
                     step.backward and step._replace(backward=False) not in done
                 ):
                     raise Deadlock(f"stage {stage} reaches {step} without its input")
-                slots[stage].append(Slot(step, clocks[stage], clocks[stage] + cost(step)))
+                slots[stage].append(Slot(step, clocks[stage], clocks[stage] + step.ticks))
                 clocks[stage] = slots[stage][-1].end
                 done.add(step)
                 continue
@@ -67,7 +63,7 @@ def simulate(
             unmoved[stage], entered[stage] = _by_peer(step, stages), clocks[stage]
             for peer, mine in list(unmoved[stage].items()):
                 if unmoved[peer].get(stage) == Exchange(mine.recvs, mine.sends):
-                    end = max(entered[stage], entered[peer]) + transfer
+                    end = max(entered[stage], entered[peer])
                     clocks[stage], clocks[peer] = max(clocks[stage], end), max(clocks[peer], end)
                     arrived.update(mine.sends + mine.recvs)
                     del unmoved[stage][peer], unmoved[peer][stage]

@@ -13,13 +13,13 @@ from pathlib import Path
 
 from mpar.cli import Parser, run_command
 from mpar.config import Options
+from mpar.describe import job_lines, labelled, mesh_lines
 from mpar.errors import UsageError
 from mpar.flags import add_options, given_options
 from mpar.job import make_job
 from mpar.models.source import find_model
 from mpar.plan.estimate import Hardware, rank_layouts
 from mpar.plan.report import Plan, ranking_table
-from mpar.run.console import job_lines, mesh_lines
 from mpar.trace.page import write_page
 
 MAX_RANKS = 2**16
@@ -76,9 +76,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if arguments.json:
         print(json.dumps(plan.json(ranking)))
         return 0
-    head = [f"{label:8}{line}" for label, line in lines.items()] + [" " * 8 + line for line in mesh_lines(job)]
-    head += [f"note    {notice}" for notice in (*given.notices, *job.notices)]
-    print("\n".join(head), *tables[:2], plan.picture(), *tables[2:], sep="\n\n")
+    head = labelled(lines, mesh_lines(job), (*given.notices, *job.notices))
+    print(head, *tables[:2], plan.picture(), *tables[2:], sep="\n\n")
     return 0
 
 

@@ -7,9 +7,9 @@ from typing import NamedTuple
 from mpar import fit
 from mpar.config import Options
 from mpar.errors import UsageError
+from mpar.footprint import footprint
 from mpar.job import Job, make_job
 from mpar.plan.messages import Message, group_size, micro_batch_messages, update_messages
-from mpar.run.memory import footprint
 
 
 class Hardware(NamedTuple):
@@ -61,8 +61,8 @@ def estimate(job: Job, hardware: Hardware) -> Estimate:
         stages.append(
             (flops * tokens / degrees.tp / hardware.flops, _seconds(job, micro_batch_messages(job, at), hardware))
         )
-        updates.append(_seconds(job, update_messages(job, at, buckets := job.buckets(at)), hardware))
-        memories.append(sum(footprint(job, at, buckets)))
+        updates.append(_seconds(job, update_messages(job, at), hardware))
+        memories.append(sum(footprint(job, at)))
     compute, sending = max(stages, key=sum)
     # The first micro-batch has to cross the other stages too. With chunks, it takes only a part of each.
     bubble = sum(sorted(map(sum, stages))[:-1]) / (len(job.parts) // degrees.pp)

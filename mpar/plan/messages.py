@@ -1,9 +1,8 @@
 """The messages of one steady step, from shapes alone. Tests hold them to what a real run's trace shows."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from mpar.arrays import widened
 from mpar.job import Job
 from mpar.layout.blocks import shard_range
 from mpar.layout.buckets import BucketLayout
@@ -30,7 +29,7 @@ class LayerMessages:
 
     def __init__(self, job: Job) -> None:
         self.job, self.sequence_parallel = job, job.options.sequence_parallel
-        self.narrow, self.wide = job.dtype.itemsize, widened(job.dtype).itemsize
+        self.narrow, self.wide = job.dtype.itemsize, job.wide_dtype.itemsize
         self.partial = 2 * self.wide if job.options.exact else self.wide  # two planes
         self.tokens = job.micro_batch * job.seq_len
         self.padded_share = job.micro_batch * len(shard_range(job.seq_len, job.degrees.tp, 0)) * job.model.hidden
@@ -120,17 +119,17 @@ def micro_batch_messages(job: Job, at: Mapping[str, int]) -> list[Message]:
     return [message for message in found if group_size(job, message.group) > 1]
 
 
-def update_messages(job: Job, at: Mapping[str, int], buckets: Sequence[BucketLayout]) -> list[Message]:
+def update_messages(job: Job, at: Mapping[str, int]) -> list[Message]:
     found = [Message("world", "all_reduce", "sum the loss", 1, 8)]
     found += [Message("world", "all_reduce_max", "agree on the grid of the exact norm", 1, 8)] * job.options.exact
     found += [Message("world", "all_reduce", "sum the squared gradient norm", 1, 16 if job.options.exact else 8)]
-    found += [message for bucket in buckets for message in _bucket_messages(job, at, bucket)]
+    found += [message for bucket in job.buckets(at) for message in _bucket_messages(job, at, bucket)]
     return [message for message in found if group_size(job, message.group) > 1]
 
 
 def _bucket_messages(job: Job, at: Mapping[str, int], bucket: BucketLayout) -> Iterator[Message]:
-    narrow, wide, kind = job.dtype.itemsize, widened(job.dtype).itemsize, bucket.kind
-    grad, owned = wide if job.options.amp_master_grad else narrow, len(bucket.owned(at["sharding"]))
+    narrow, wide, kind = job.dtype.itemsize, job.wide_dtype.itemsize, bucket.kind
+    grad, owned = job.grad_dtype.itemsize, len(bucket.owned(at["sharding"]))
     collect, spread = ("reduce_scatter", "all_gather") if bucket.owner is None else ("reduce", "broadcast")
     if kind.tied:
         yield Message("tie", "all_reduce", "sum the tied weight's gradients", 1, bucket.size * grad)
@@ -149,7 +148,7 @@ def _bucket_messages(job: Job, at: Mapping[str, int], bucket: BucketLayout) -> I
         yield Message("tp", "broadcast", f"sync_{what}", 1, synced[what] * (at["tp"] == 0))
 
 
-def step_messages(job: Job, at: Mapping[str, int], buckets: Sequence[BucketLayout]) -> list[Message]:
+def step_messages(job: Job, at: Mapping[str, int]) -> list[Message]:
     """One entry for each reason, in order of first use."""
     found = [message.times(job.micro_batches) for message in micro_batch_messages(job, at)]
     sent = sum(message.calls for message in found if message.why == "send activation")
@@ -158,7 +157,7 @@ def step_messages(job: Job, at: Mapping[str, int], buckets: Sequence[BucketLayou
             Message("pp", "exchange", "announce the activation's shape", 1, 8 * (1 + MAX_AXES)).times(announced)
         )
     totals: dict[tuple[str, ...], Message] = {}
-    for message in found + update_messages(job, at, buckets):
+    for message in found + update_messages(job, at):
         so_far = totals.get(message[:3], message.times(0))
         totals[message[:3]] = message._replace(
             calls=so_far.calls + message.calls, nbytes=so_far.nbytes + message.nbytes

@@ -7,14 +7,13 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
-from mpar.files.progress import size_text
+from mpar.display import Table, size_text
+from mpar.footprint import footprint, peak_activations
 from mpar.job import Job
 from mpar.layout.buckets import BucketLayout
 from mpar.pipeline.simulate import simulate
 from mpar.plan.estimate import Estimate, Hardware
 from mpar.plan.messages import step_messages
-from mpar.run.memory import footprint, peak_activations
-from mpar.trace.page import Table
 
 SHOWN_BUCKETS, SHOWN_LAYOUTS, PICTURE_WIDTH = 12, 10, 110
 
@@ -24,8 +23,8 @@ class Plan:
         self.job, self.timeline = job, simulate(job.schedule())
         self.coords = {rank: job.mesh.coords(rank) for rank in job.mesh.ranks}
         activations = [peak_activations(job, stage) for stage in range(job.degrees.pp)]
-        self.memory = [footprint(job, at, job.buckets(at), activations[at["pp"]]) for at in self.coords.values()]
-        self.messages = [step_messages(job, at, job.buckets(at)) for at in self.coords.values()]
+        self.memory = [footprint(job, at, activations[at["pp"]]) for at in self.coords.values()]
+        self.messages = [step_messages(job, at) for at in self.coords.values()]
         self.stage_leaders = job.mesh.group(0, "pp")
 
     @cached_property
@@ -133,7 +132,7 @@ class Plan:
         ]
 
     def picture(self) -> str:
-        length = int(self.timeline.length)
+        length = self.timeline.length
         width = 3 if 3 * length <= PICTURE_WIDTH else 1
         lines = [
             f"Schedule: {self.job.options.schedule}, idle {self.timeline.bubble:.1%} of the time if b takes twice f's"
@@ -141,7 +140,7 @@ class Plan:
         for stage, slots in enumerate(self.timeline.stages):
             cells = [".".ljust(width)] * length
             for work, start, end in slots:
-                cells[int(start) : int(end)] = [str(work)[:width].ljust(width), "-".ljust(width)][: work.ticks]
+                cells[start:end] = [str(work)[:width].ljust(width), "-".ljust(width)][: work.ticks]
             text = "".join(cells)
             lines.append(f"  stage {stage:<3}{text[:PICTURE_WIDTH].rstrip()}{' etc.' * (len(text) > PICTURE_WIDTH)}")
         return "\n".join(lines)

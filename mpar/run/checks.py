@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from mpar.arrays import Array, module_of, to_host
-from mpar.checkpoint.index import checksum
+from mpar.arrays import Array, checksum, module_of, to_host
 from mpar.comm.record import Call, Watcher
 from mpar.comm.values import all_gather_json, together
 from mpar.errors import MparError, some

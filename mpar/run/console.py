@@ -7,15 +7,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from mpar.files.progress import size_text
-from mpar.job import Job
-from mpar.layout.mesh import replica_index
+from mpar.describe import job_lines, labelled, mesh_lines
+from mpar.display import size_text
 from mpar.run.setup import Run
 from mpar.trainer import Observer, Trainer
 
 LAUNCHER_NAMES = ("mpirun", "mpiexec", "prterun", "orterun", "srun")
 LINE_SECONDS = 30.0  # plain lines come at least this often
-MESH_ROWS = 16
 
 
 def on_terminal() -> bool:
@@ -31,44 +29,6 @@ def on_terminal() -> bool:
     except OSError:
         pass
     return sys.stdout.isatty()
-
-
-def count_text(count: float) -> str:
-    return size_text(count).replace(" ", "").removesuffix("B").replace("G", "B")
-
-
-def job_lines(job: Job) -> dict[str, str]:
-    model, options = job.model, job.options
-    experts = f", {model.experts} experts" * bool(model.experts)
-    details = [f"ZeRO-1 {job.layout()['zero']}"] * (job.degrees.sharding > 1) + [str(options.schedule)] * (
-        job.degrees.pp > 1
-    )
-    return {
-        "model": f"{options.model}: {model.family}, {model.layers} layers, hidden {model.hidden}{experts}, "
-        f"{count_text(job.size)} parameters, {'exact ' * options.exact}{job.dtype.name}",
-        "batch": f"{job.global_batch} samples of {job.seq_len} tokens = {job.degrees.replicas} replicas "
-        f"x {job.micro_batches} micro-batches x {job.micro_batch}",
-        "layout": ", ".join([str(job.degrees), *details]),
-    }
-
-
-def mesh_lines(job: Job) -> list[str]:
-    """A row for each data replica and a column for each stage. A cell is a tp group."""
-
-    def span(values: range | tuple[int, ...]) -> str:
-        regular = len(values) > 2 and tuple(values) == tuple(range(values[0], values[-1] + 1))
-        return f"{values[0]}-{values[-1]}" if regular else ",".join(map(str, values))
-
-    mesh, stages = job.mesh, range(job.degrees.pp)
-    rows = {-1: ["", *(f"layers {','.join(span(b) for b in job.parts_of(stage).values())}" for stage in stages)]}
-    for rank in mesh.ranks:
-        at = mesh.coords(rank)
-        if at["tp"] == 0 and (replica := replica_index(mesh, rank)) < MESH_ROWS:
-            row = rows.setdefault(replica, [f"dp {at['dp']} shard {at['sharding']}", *[""] * len(stages)])
-            row[1 + at["pp"]] = f"rank{'s' * (job.degrees.tp > 1)} {span(mesh.group(rank, 'tp'))}"
-    widths = [max(map(len, column)) for column in zip(*rows.values(), strict=True)]
-    lines = ["   ".join(map(str.ljust, rows[number], widths)).rstrip() for number in sorted(rows)]
-    return lines + [f"and {job.degrees.replicas - MESH_ROWS} more replicas"] * (job.degrees.replicas > MESH_ROWS)
 
 
 def timer_line(timers: Mapping[str, float]) -> str:
@@ -93,9 +53,7 @@ class Console(Observer):
                 f"after step {trainer.progress.step}" if trainer.progress.step else "weights only"
             )
         lines["layout"] = f"{layout}; connected in {trainer.connect_seconds * 1000:.0f} ms"
-        text = [f"{label:8}{line}" for label, line in lines.items()]
-        text += [" " * 8 + line for line in mesh_lines(job)] * (world.size > 1)
-        print("\n".join(text + [f"note    {notice}" for notice in self.run.notices]), flush=True)
+        print(labelled(lines, mesh_lines(job) * (world.size > 1), self.run.notices), flush=True)
         self._first_step, self._last_line = trainer.progress.step + 1, time.monotonic()
         if on_terminal():
             from tqdm import tqdm
@@ -119,7 +77,7 @@ class Console(Observer):
         if self._bar is not None:
             self._bar.set_description_str(state, refresh=False)
             self._bar.update()
-        elif due:
+        if due and (self._bar is None or options.logging_steps):
             lines.append(f"{counter}  {state}")
         if "eval_loss" in metrics:
             lines.append(f"{counter}  evaluation loss {metrics['eval_loss']:.4f}")
@@ -135,7 +93,7 @@ class Console(Observer):
             self._bar.close()
 
 
-def summary_lines(summary: Mapping[str, Any], output_dir: Path) -> list[str]:
+def summary_text(summary: Mapping[str, Any], output_dir: Path) -> str:
     state = "done" if summary["finished"] else "stopped"
     losses = f"loss {summary['first_loss']:.4f} -> {summary['loss']:.4f}"
     lines = {
@@ -149,4 +107,4 @@ def summary_lines(summary: Mapping[str, Any], output_dir: Path) -> list[str]:
         lines["timers"] = f"mean {timer_line(summary['timers'])}"
     if summary.get("digest"):
         lines["digest"] = summary["digest"]
-    return [f"{label:8}{line}" for label, line in lines.items()]
+    return labelled(lines)

@@ -8,6 +8,7 @@ from mpar.checkpoint import store
 from mpar.checkpoint.index import METADATA, read_document, step_folders
 from mpar.comm.values import broadcast_json, together
 from mpar.errors import UsageError, some
+from mpar.files.text import user_path
 from mpar.run.resume import new_run_id
 from mpar.run.setup import Run
 
@@ -17,7 +18,7 @@ def claim_output_dir(run: Run) -> Path:
     with together(world.host, "choose the output folder"):
         name = options.output_dir or (str(_new_folder(Path("runs"))) if world.rank == 0 else None)
     name, token = broadcast_json(world.host, (name, new_run_id()[:6]), 0, why="name the output folder")
-    folder = Path(options.output_dir or name).expanduser()
+    folder = user_path(options.output_dir or name)
     with together(world.host, "look into the output folder"):
         folder.mkdir(parents=True, exist_ok=True)
         if not os.access(folder, os.W_OK):

@@ -9,7 +9,6 @@ import sys
 import time
 from collections import Counter
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,8 +17,9 @@ from mpar import __version__
 from mpar.checkpoint.training import digest
 from mpar.errors import UsageError
 from mpar.files.durable import write_text
+from mpar.files.text import user_path
 from mpar.launch import mpi_library
-from mpar.run.console import summary_lines
+from mpar.run.console import summary_text
 from mpar.run.saver import Saver
 from mpar.run.timers import Timers
 from mpar.trainer import Observer, Trainer
@@ -107,7 +107,7 @@ class Records(Observer):
         optional = {"timers": {name: t / totals["steps"] for name, t in self._timers.most_common()}, "digest": sha}
         summary = self._summary | measured | {key: value for key, value in optional.items() if value}
         write_text(self.folder / "summary.json", json.dumps(summary, indent=2) + "\n", sync=False)
-        world.say("\n".join(summary_lines(summary, self.folder)))
+        world.say(summary_text(summary, self.folder))
 
 
 def _step_of(line: str) -> float:
@@ -124,7 +124,7 @@ class TensorBoard(Observer):
     def __init__(self, folder: str) -> None:
         if not importlib.util.find_spec("tensorboardX"):
             raise UsageError("--logging_dir needs `pip install tensorboardX`")
-        self.folder = Path(folder).expanduser()
+        self.folder = user_path(folder)
 
     def run_started(self, trainer: Trainer) -> None:
         from tensorboardX import SummaryWriter

@@ -8,16 +8,17 @@ from pathlib import Path
 from typing import Any
 
 from mpar.checkpoint import store
-from mpar.checkpoint.index import METADATA, Index, no_checkpoint
-from mpar.checkpoint.training import load_state
+from mpar.checkpoint.index import Index, no_checkpoint
+from mpar.checkpoint.training import load_state, saved_model, saved_options
 from mpar.comm.group import Group
 from mpar.data.tokenizer import BYTES
 from mpar.errors import UsageError, some
-from mpar.flags import FIELDS, resumed
+from mpar.files.text import user_path
+from mpar.flags import FIELDS
 from mpar.job import Job
 from mpar.layout.params import tensor_shapes
 from mpar.models.config import ModelConfig
-from mpar.models.families import declarations, read_config
+from mpar.models.families import declarations
 from mpar.optim.bucket import MOMENTS
 from mpar.optim.schedule import LossScale
 from mpar.trainer import Trainer
@@ -43,12 +44,6 @@ def run_record(trainer: Trainer, run_id: str, paths: Mapping[str, str]) -> dict[
     }
 
 
-def saved_model(index: Index, folder: Path) -> ModelConfig:
-    if "model_config" not in index.run:
-        raise UsageError(f"{folder} holds a state dict, not a training run")
-    return read_config(index.run["model_config"], str(folder / METADATA))
-
-
 @dataclass
 class Resume:
     folder: Path
@@ -61,15 +56,14 @@ class Resume:
             return None
         if not path and "output_dir" not in given:
             raise UsageError("--resume needs a path, or an --output_dir to look in", everywhere=True)
-        folder = store.locate(group, Path(path or given["output_dir"]).expanduser())
+        folder = store.locate(group, user_path(path or given["output_dir"]))
         if path and folder is None:
             raise UsageError(no_checkpoint(Path(path)), everywhere=True)
         return Resume(folder, store.open_index(group, folder)) if folder else None
 
     @cached_property
     def saved(self) -> dict[str, Any]:
-        saved_model(self.index, self.folder)
-        return resumed(self.index.run["options"], str(self.folder / METADATA))
+        return saved_options(self.index, self.folder)
 
     def options(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """`given`, with the omitted model, data and optimizer options taken from the checkpoint."""

@@ -8,17 +8,19 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from mpar import fit
+from mpar.checkpoint.training import saved_model
 from mpar.comm.values import broadcast_json, together
 from mpar.comm.world import World
 from mpar.config import Options
 from mpar.data.sources import BUILT_IN, open_dataset
 from mpar.data.tokenizer import BYTES, Tokenizer, find_tokenizer
 from mpar.errors import UsageError
+from mpar.files.text import user_path
 from mpar.flags import Given
 from mpar.job import Job, make_job
 from mpar.models.source import ModelSource, RandomWeights, StoredWeights, find_model
 from mpar.run.memory import check_memory
-from mpar.run.resume import Resume, new_run_id, saved_model
+from mpar.run.resume import Resume, new_run_id
 from mpar.trainer import Trainer
 
 
@@ -35,9 +37,7 @@ class Run:
         """For a resume from another working directory."""
         options = self.trainer.job.options
         names = {"data": options.data, "eval_data": options.eval_data}
-        paths = {
-            key: str(Path(name).expanduser().absolute()) for key, name in names.items() if name and name not in BUILT_IN
-        }
+        paths = {key: str(user_path(name).absolute()) for key, name in names.items() if name and name not in BUILT_IN}
         return paths | {"tokenizer": str(self.tokenizer.path.absolute()) if self.tokenizer.path else BYTES}
 
 
@@ -49,6 +49,7 @@ def set_up(world: World, given: Given) -> Run:
     world.configure(device=options.device, comm=options.comm, hang_timeout=options.hang_timeout, check=options.check)
     if options.offload_optimizer and not world.device.is_gpu:
         notices.append("--offload_optimizer has no effect on the CPU")
+        options = replace(options, offload_optimizer=False)
 
     # A node's first rank goes ahead, so that a hub model is downloaded once and the others find it cached.
     for my_turn in (world.local_rank == 0, world.local_rank > 0):
@@ -63,10 +64,14 @@ def set_up(world: World, given: Given) -> Run:
         eval_data = None
         if options.eval_data:
             eval_data = open_dataset(options.eval_data, tokenizer, job.model.vocab, job.seq_len, for_eval=True)
-    first = broadcast_json(everyone, [new_run_id(), data.fingerprint], 0, why="name the run and compare the data")
+    mine = [data.fingerprint, eval_data.fingerprint if eval_data else None]
+    new_id, *first = broadcast_json(everyone, [new_run_id(), *mine], 0, why="name the run and compare the data")
     with together(everyone, "compare the data"):
-        if data.fingerprint != first[1]:
-            raise UsageError(f"{options.data} is not the same data here as on rank 0")
+        for name, here, there in zip((options.data, options.eval_data), mine, first, strict=True):
+            if here != there:
+                raise UsageError(f"{name} is not the same data here as on rank 0")
+    if mine[0] == mine[1]:
+        notices.append("--eval_data is the training data, so its loss cannot show overfitting")
     check_memory(world, job)
 
     trainer = Trainer(world, job, data, eval_data)
@@ -77,7 +82,7 @@ def set_up(world: World, given: Given) -> Run:
         notices += resume.changes(job, data.fingerprint) if trainer.progress.step else []
     else:
         trainer.optimizer.load_weights(stored or RandomWeights(job.specs, options.seed))
-    run_id = resume.index.run["run_id"] if resume and trainer.progress.step else first[0]
+    run_id = resume.index.run["run_id"] if resume and trainer.progress.step else new_id
     return Run(trainer, tokenizer, resume, run_id, not fit.layout_is_given(options), [*job.notices, *notices])
 
 

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from mpar.cli import Parser, run_command
+from mpar.display import size_text
 from mpar.errors import some
 from mpar.files.durable import write_text
-from mpar.files.progress import size_text
 from mpar.trace import views
 from mpar.trace.page import write_page
 from mpar.trace.reader import read_trace

@@ -1,28 +1,12 @@
-"""Tables for a terminal, and the self-contained page that shows a trace or a plan."""
+"""The self-contained page that shows a trace or a plan."""
 
 import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
+from mpar.display import Table
 from mpar.files.durable import write_text
-
-
-class Table(NamedTuple):
-    title: str
-    head: Sequence[str]  # a name that starts with ">" marks a column of numbers
-    rows: Sequence[Sequence[object]]
-
-    def __str__(self) -> str:
-        cells = [[name.lstrip(">") for name in self.head], *([_printable(cell) for cell in row] for row in self.rows)]
-        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-        justify = [str.rjust if name.startswith(">") else str.ljust for name in self.head]
-        lines = ("  ".join(f(cell, n) for f, cell, n in zip(justify, row, widths, strict=True)) for row in cells)
-        return "\n".join([self.title, *(f"  {line}".rstrip() for line in lines)])
-
-
-def _printable(cell: object) -> str:
-    return "".join(character if character.isprintable() else "?" for character in str(cell))
 
 
 def write_page(

@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from mpar.files.progress import size_text
-from mpar.trace.page import Table
+from mpar.display import Table, size_text
 from mpar.trace.reader import Event, Trace
 
 PAGE_STEPS = 5  # the last ones; Perfetto gets them all

@@ -13,6 +13,7 @@ from typing import Any
 from mpar.comm.record import Call, Span, Watcher
 from mpar.comm.values import together
 from mpar.comm.world import World
+from mpar.files.text import user_path
 from mpar.layout.mesh import Mesh
 
 FORMAT, FORMAT_VERSION = "mpar-trace", 1
@@ -85,7 +86,7 @@ class TraceWriter(Watcher):
 
 def record(world: World, folder: str | Path, *, title: str = "", mesh: Mesh | None = None) -> None:
     """From now on, record this job in `folder`, in place of any earlier trace there. All ranks call this."""
-    folder = Path(folder).expanduser()
+    folder = user_path(folder)
     header = {"format": FORMAT, "format_version": FORMAT_VERSION, "ranks": world.size, "title": title}
     with together(world.host, "clear the trace's folder"):
         folder.mkdir(parents=True, exist_ok=True)

@@ -198,6 +198,26 @@ def test_going_back_sets_later_checkpoints_aside_and_never_removes_the_source(tm
     assert complete_steps(tmp_path / "out") == [2, 3]
 
 
+def test_a_refused_command_changes_nothing_in_the_output_folder(tmp_path, whole):
+    shutil.copytree(whole, out := tmp_path / "out")
+    done = launch.train(None, out, resume=out / "checkpoint-2", golden=tmp_path / "pack", status=2)
+    assert "a pack starts from step 1" in done.stderr and complete_steps(out) == [2, 4]
+
+
+def test_pruning_a_linked_checkpoint_removes_only_the_link(tmp_path, whole):
+    shutil.copytree(whole / "checkpoint-2", archive := tmp_path / "archive")
+    (out := tmp_path / "out").mkdir()
+    (out / "checkpoint-2").symlink_to(archive)
+    launch.train(None, out, resume="", save_total_limit=1)
+    assert complete_steps(out) == [4] and run_command(main, ["verify", str(archive)]) == 0
+
+
+def test_a_pack_is_not_written_over_other_files_unless_asked(tmp_path):
+    (theirs := tmp_path / "step-7.safetensors").write_text("theirs")
+    done = launch.train(None, tmp_path / "out", golden=tmp_path, max_steps=1, status=2, **QUICK)
+    assert "already holds step-7.safetensors" in done.stderr and theirs.exists()
+
+
 def test_a_background_save_is_completed_when_the_next_step_diverges(tmp_path):
     launch.train(2, tmp_path, use_async_save=True, learning_rate=1e30, status=1, **QUICK)
     assert complete_steps(tmp_path) == [1]

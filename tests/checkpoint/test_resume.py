@@ -170,6 +170,12 @@ def cli(*words):
     return run_command(main, [str(word) for word in words])
 
 
+def test_an_offline_reshard_counts_stages_and_not_chunks(results, folder):
+    given = {"pp_split": (1, 1, 1, 1), "virtual_pp_degree": 2}
+    job = offline.target_job(offline.open_checkpoint(folder / "degrees"), given, None)
+    assert job.degrees == (1, 1, 2, 1)
+
+
 @pytest.mark.parametrize(
     ("source", "flags", "like"),
     [

@@ -190,9 +190,8 @@ def test_no_false_alarm_in_20_seeds_of_float32_across_layouts(tmp_path, base, mo
         options = base(model, seed=seed, max_steps=2, global_batch_size=4, adam_epsilon=1e-8, dropout=0.1 * (seed % 2))
         options |= {"model": models[model] / "config.json"} if seed % 3 else {}
         runs[seed, "pack"] = options | {"ranks": 1, "golden": tmp_path / f"pack{seed}"}
-        runs[seed, "candidate"] = (
-            options | LAYOUTS[seed % 4] | {"dtype": "float32", "golden": tmp_path / f"candidate{seed}"}
-        )
+        candidate = {"dtype": "float32", "fused_kernels": seed % 8 < 4, "golden": tmp_path / f"candidate{seed}"}
+        runs[seed, "candidate"] = options | LAYOUTS[seed % 4] | candidate
     run_all(tmp_path, runs)
     for seed, step in np.ndindex(20, 2):
         verdict = compare(tmp_path / f"pack{seed}", tmp_path / f"candidate{seed}", step=step + 1)

@@ -175,3 +175,13 @@ def test_70b_on_1024_ranks(capsys):
         output(capsys, plan, "--json", "--ranks", 1024, "--model", "llama3-70b", "--tp", 8, "--pp", 8, "--bf16")
     )
     assert len(found["bytes_per_step"]) == 1024 and found["layers"][7] == list(range(70, 80))
+
+
+def test_an_offloaded_optimizer_takes_none_of_the_devices_memory(capsys):
+    kept, offloaded = (
+        json.loads(output(capsys, plan, "--json", "--ranks", 1, "--offload_optimizer", on))["memory"][0]
+        for on in (False, True)
+    )
+    assert (
+        kept["optimizer"] == 2 * kept["weights"] and offloaded["persistent"] == kept["persistent"] - kept["optimizer"]
+    )

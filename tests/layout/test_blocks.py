@@ -28,7 +28,7 @@ def test_a_flat_range_is_a_few_boxes_in_order(shape, data):
     stop = data.draw(st.integers(start, whole.size))
     boxes = flat_boxes(shape, start, stop)
     assert len(boxes) <= max(2 * len(shape) - 1, 1)
-    assert [v for box in boxes for v in whole[box.within(Box.whole(shape))].ravel()] == list(range(start, stop))
+    assert [v for box in boxes for v in whole[box.slices].ravel()] == list(range(start, stop))
 
 
 @given(shapes, st.data())

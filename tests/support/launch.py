@@ -8,22 +8,21 @@ import sys
 import time
 from pathlib import Path
 
+from mpar.learn.__main__ import OPEN_MPI_PERMISSIONS
+
 ROOT = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 WITH_DOUBLES = {"PYTHONPATH": f"{ROOT / 'tests/doubles'}{os.pathsep}{ROOT}"}
 
-# Open MPI must be told that it may run more ranks than cores, or as root.
-PERMISSIVE = {
-    "OMPI_MCA_rmaps_base_oversubscribe": "1",
-    "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
-    "OMPI_ALLOW_RUN_AS_ROOT": "1",
-    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
-}
-
 
 def environment(extra=None):
-    env = {**os.environ, **PERMISSIVE, "PYTHONPATH": str(ROOT), "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}"}
+    env = {
+        **os.environ,
+        **OPEN_MPI_PERMISSIONS,
+        "PYTHONPATH": str(ROOT),
+        "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
+    }
     env["PYTHONDONTWRITEBYTECODE"] = None  # hundreds of ranks would each compile mpar again
     return {name: value for name, value in (env | (extra or {})).items() if value is not None}
 

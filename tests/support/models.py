@@ -53,7 +53,7 @@ TRAINING = {
     "max_grad_norm": 0.05,
     "dtype": "float64",
     "device": "cpu",
-    "fused_kernels": False,  # through the doubles they need a C++ compiler, so only tests/cuda turns them on
+    "fused_kernels": False,  # through the doubles they are slow and need a C++ compiler
 }
 
 

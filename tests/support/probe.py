@@ -2,8 +2,7 @@ import sys
 
 import numpy as np
 
-from mpar.arrays import to_host
-from mpar.checkpoint.index import checksum
+from mpar.arrays import checksum, to_host
 from mpar.comm.move import Collection
 from mpar.comm.record import Watcher
 from mpar.trainer import Observer

@@ -59,3 +59,14 @@ def test_a_diverged_run_stops_with_one_message(tmp_path):
     done = launch.train(2, tmp_path, learning_rate=1e30, seq_len=8, status=1)
     (said,) = launch.messages(done)
     assert "--check finds where" in said and not list(tmp_path.glob("checkpoint-*"))
+
+
+def test_evaluation_data_is_compared_across_ranks_and_with_the_training_data(tmp_path):
+    for rank in range(2):
+        (tmp_path / str(rank)).mkdir()
+        (tmp_path / f"{rank}/eval.txt").write_text("some text " * 20 * (1 + rank))
+    source = "import os, sys, mpar.train as t; os.chdir(str(t.launch.launched_as()[2])); sys.exit(t.main())"
+    quick = {"max_steps": 1, "seq_len": 8, "global_batch_size": 2, "max_eval_samples": 2, "save_steps": 0}
+    done = launch.script(2, tmp_path, source, *launch.flags(eval_data="eval.txt", **quick), status=2)
+    assert launch.messages(done) == ["mpar: rank 1: eval.txt is not the same data here as on rank 0"]
+    assert "--eval_data is the training data" in launch.train(None, tmp_path / "out", eval_data="pydoc", **quick).stdout

@@ -54,6 +54,7 @@ def results(tmp_path_factory, base):
         "v2 overlap": run(
             dropout=0.1, ranks=4, pp=2, shard=2, bucket_bytes=9000, **{SHARD: "split_param sharding_comm_overlap"}
         ),
+        "chained overlap": run(dropout=0.1, ranks=4, shard=2, bucket_bytes=9000, **{PP: "enable_dp_comm_overlap"}),
         "checked": run(dropout=0.1, ranks=4, pp=2, shard=2, check=True, **{SHARD: "sharding_comm_overlap"}),
         "offload": run(dropout=0.1, ranks=2, shard=2, device="cuda", offload_optimizer=True),
         "20 steps": run(max_steps=20, global_batch_size=3, gradient_accumulation_steps=1, seq_len=3, data="synthetic"),
@@ -75,6 +76,7 @@ def results(tmp_path_factory, base):
         "sequence_parallel": True,
     }  # one rank has no position
     runs |= {f"ep{ep}": run("mixtral", ranks=4, shard=4 // ep, use_moe=True) for ep in (1, 2, 4)}
+    runs["ep overlap"] = runs["ep2"] | {"bucket_bytes": 2000, SHARD: "split_param sharding_comm_overlap"}
     for dtype, master in (("bfloat16", False), ("bfloat16", True), ("float16", True)):
         runs[dtype, master] = run(
             dropout=0.1, ranks=2, tp=1, gradient_accumulation_steps=12, dtype=dtype, amp_master_grad=master
@@ -96,7 +98,7 @@ SAME_MATHEMATICS = [
     "sp",
     "sp recompute",
 ]
-SAME_MATHEMATICS += ["interleaved", "dp overlap", "v1 overlap", "v2 overlap", "checked", "offload"]
+SAME_MATHEMATICS += ["interleaved", "dp overlap", "v1 overlap", "v2 overlap", "chained overlap", "checked", "offload"]
 
 
 @pytest.mark.parametrize("name", SAME_MATHEMATICS)
@@ -131,11 +133,23 @@ def overlapped(result, group, rank=0):
 
 @pytest.mark.parametrize(
     ("name", "group"),
-    [("p2p overlap", "pp"), ("dp overlap", "dp"), ("v1 overlap", "sharding"), ("v2 overlap", "sharding")],
+    [
+        ("p2p overlap", "pp"),
+        ("dp overlap", "dp"),
+        ("v1 overlap", "sharding"),
+        ("v2 overlap", "sharding"),
+        ("chained overlap", "sharding"),
+        ("chained overlap", "dp"),
+    ],
 )
 def test_overlap_leaves_calls_in_flight_during_work(results, name, group):
     assert overlapped(results[name], group)
     assert not overlapped(results["grid"], group) and not overlapped(results["checked"], group)
+
+
+def test_overlap_keeps_its_order_among_the_experts_messages(results):
+    assert_same_run(results["ep overlap"], results["experts"])
+    assert overlapped(results["ep overlap"], "dp")
 
 
 def test_a_bucket_starts_in_the_last_backward_and_a_tied_one_after_its_sum(results):

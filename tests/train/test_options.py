@@ -1,6 +1,7 @@
 """Flags, config files, and fitting a job to its ranks. None of this needs MPI."""
 
 import json
+import os
 
 import pytest
 
@@ -145,6 +146,14 @@ def test_a_bad_config_file_is_named_with_the_cause(tmp_path, text, message):
     (tmp_path / "bad.json").write_text(text)
     with pytest.raises(UsageError, match=rf"bad\.json.*{message}"):
         read_flags(["--config", str(tmp_path / "bad.json")])
+
+
+def test_a_pipe_and_an_unknown_home_are_refused_by_name(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(UsageError, match="pipe is not a regular file"):
+        read_flags(["--config", str(tmp_path / "pipe")])
+    with pytest.raises(UsageError, match="~no-such-user/x is not a file"):
+        job(1, "--model ~no-such-user/x")
 
 
 def test_another_trainers_json(tmp_path):
