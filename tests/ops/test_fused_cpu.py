@@ -31,11 +31,12 @@ def test_each_op_matches_float64(ops, name):
     assert share_of_tolerance(name, ops, ops.dtype, Ops("float64")) <= 1
 
 
-def test_without_the_processors_wide_vectors_or_threads_too(monkeypatch):
-    monkeypatch.setattr(compiler, "CHOICES", ("-no-such-flag", compiler.CHOICES[-1]))
-    narrow = CpuOps()
-    assert narrow.lanes == 8
-    assert max(share_of_tolerance(name, narrow, narrow.dtype, Ops("float64")) for name in CASES) <= 1
+@pytest.mark.parametrize(("flags", "lanes"), [("", 8), ("-D__AVX512F__", 32)])  # the compiler emulates wide vectors
+def test_with_other_processors_vectors_and_no_threads(monkeypatch, flags, lanes):
+    monkeypatch.setattr(compiler, "CHOICES", ("-no-such-flag", f"{compiler.CHOICES[-1]} {flags}"))
+    other = CpuOps()
+    assert other.lanes == lanes
+    assert max(share_of_tolerance(name, other, other.dtype, Ops("float64")) for name in CASES) <= 1
 
 
 @given(
