@@ -126,7 +126,7 @@ def share_cores(node: Any) -> bool:
     """Give this rank its share of BLAS threads, unless the user chose. True if ranks outnumber cores."""
     mine = usable_cores()
     rivals = sum(bool(mine & theirs) for theirs in node.allgather(mine))
-    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "16")  # after 2^16 cycles, leave the cores to the fused ops
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "19")  # spin for 2^19 cycles, then leave the fused ops the cores
     if not any(os.environ.get(name) for name in THREAD_VARIABLES):
         threads = max(1, len(mine) // rivals)
         os.environ.update(dict.fromkeys(THREAD_VARIABLES, str(threads)))

@@ -10,6 +10,7 @@ import os
 import statistics
 import sys
 import tempfile
+import time
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -18,6 +19,7 @@ import numpy as np
 from bench_runs import TOOLS, Workload, run, run_mpar, run_torch, thread_settings
 
 from mpar.launch import usable_cores
+from mpar.ops.fused.compiler import compiled_library
 
 CORES = len(usable_cores())
 MODELS = {"small": (4, 128, 4, 128, 16, 256), "medium": (6, 384, 6, 256, 8, 8192), "124M": (12, 768, 12, 256, 2, 50257)}
@@ -84,6 +86,9 @@ def speed(works, rounds):
     table("Threads", "NumPy sgemm, GFLOP/s", "PyTorch sgemm, GFLOP/s")
     for threads in {1, CORES}:
         row(threads, *(f"{matmul_rate(library, threads) / 1e9:.0f}" for library in ("numpy", "torch")))
+    began = time.perf_counter()
+    compiled_library()
+    print(f"\nCompiling the kernels, once for a machine: {time.perf_counter() - began:.1f} s")
     table("Model", "Layout", "mpar, tokens/s", "PyTorch, tokens/s", "Ratio", "Against mpar on 1 thread", "Launch, s")
     for work in (works["small"], works["medium"]):
         sides, base, steps = {}, "1 rank, 1 thread", STEPS[work.name]

@@ -53,7 +53,8 @@ class CpuOps(FusedOps):
     """Ranks with the same `build` compute the same bits, however many threads they have."""
 
     def __init__(self) -> None:
-        os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # threads that spin would take the cores from the BLAS
+        if "OMP_WAIT_POLICY" not in os.environ:  # threads that spin for long would take the cores from the BLAS's
+            os.environ.update(OMP_WAIT_POLICY="passive", GOMP_SPINCOUNT=os.environ.get("GOMP_SPINCOUNT", "5000"))
         try:
             path = compiled_library()
             library, self.build = ctypes.CDLL(str(path)), hashlib.sha256(path.read_bytes()).hexdigest()
