@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from bench_runs import TOOLS, Workload, run, run_mpar, run_torch, thread_settings
+from bench_runs import TOOLS, Result, Workload, run, run_mpar, run_torch, thread_settings
 
 from mpar.launch import usable_cores
 from mpar.ops.fused.compiler import compiled_library
@@ -25,15 +25,15 @@ CORES = len(usable_cores())
 MODELS = {"small": (4, 128, 4, 128, 16, 256), "medium": (6, 384, 6, 256, 8, 8192), "124M": (12, 768, 12, 256, 2, 50257)}
 STEPS = {"small": 9, "medium": 4}
 
+SIDE = 2048  # of the matrices that measure a BLAS
 MATMUL = """
 import sys, time
 library = __import__(sys.argv[1])
-a, times = library.ones((2048, 2048), dtype=library.float32), []
+a = library.ones([int(sys.argv[2])] * 2, dtype=library.float32)
 for _ in range(7):
     began = time.perf_counter()
     a @ a
-    times.append(time.perf_counter() - began)
-print(2 * 2048**3 / sorted(times)[3])
+    print(time.perf_counter() - began)
 """
 
 
@@ -51,8 +51,9 @@ def row(*cells):
     print(f"| {' | '.join(map(str, cells))} |", flush=True)
 
 
-def matmul_rate(library, threads):
-    return float(run([[sys.executable, "-c", MATMUL, library]], [thread_settings(threads)]))
+def run_matmul(library, threads):
+    seconds = run([[sys.executable, "-c", MATMUL, library, str(SIDE)]], [thread_settings(threads)])
+    return Result(list(map(float, seconds.split())), 0, 0, 0)
 
 
 def alternate(rounds, sides):
@@ -84,8 +85,10 @@ def layouts(work):
 
 def speed(works, rounds):
     table("Threads", "NumPy sgemm, GFLOP/s", "PyTorch sgemm, GFLOP/s")
-    for threads in {1, CORES}:
-        row(threads, *(f"{matmul_rate(library, threads) / 1e9:.0f}" for library in ("numpy", "torch")))
+    libraries, counts = ("numpy", "torch"), sorted({1, CORES})
+    found = alternate(rounds, {(name, n): partial(run_matmul, name, n) for n in counts for name in libraries})
+    for n in counts:
+        row(n, *(f"{2 * SIDE**3 / found[name, n].seconds / 1e9:.0f}" for name in libraries))
     began = time.perf_counter()
     compiled_library()
     print(f"\nCompiling the kernels, once for a machine: {time.perf_counter() - began:.1f} s")
@@ -94,6 +97,7 @@ def speed(works, rounds):
         sides, base, steps = {}, "1 rank, 1 thread", STEPS[work.name]
         sides["compiled"] = partial(run_torch, work, steps=steps, compiled=True)
         sides["plain"] = partial(run_mpar, work, steps=steps, fused_kernels=False)
+        sides["sgemm"] = partial(run_matmul, "numpy", 1)
         for name, layout in layouts(work).items():
             sides |= {(name, side): partial(side, work, steps=steps, **layout) for side in (run_mpar, run_torch)}
         found = alternate(rounds, sides)
@@ -101,7 +105,7 @@ def speed(works, rounds):
         pairs = {name: (found[name, run_mpar], found[name, run_torch]) for name in layouts(work)}
         pairs["1 thread; PyTorch with torch.compile"] = (alone, found["compiled"])
         pairs["1 thread; mpar with its plain ops"] = (found["plain"], found[base, run_torch])
-        share = work.tokens * work.flops_per_token / alone.seconds / matmul_rate("numpy", 1)
+        share = work.tokens * work.flops_per_token / alone.seconds / (2 * SIDE**3 / found["sgemm"].seconds)
         for name, (ours, theirs) in pairs.items():
             if abs(ours.loss - theirs.loss) > 1e-3:
                 sys.exit(f"{work.name}, {name}: mpar reached loss {ours.loss}, and PyTorch {theirs.loss}")
@@ -166,6 +170,8 @@ def checkpoints(works, rounds):
         mine, other = (statistics.median(s for found in runs for s in found.pop(key)) for runs in (ours, theirs))
         row(key, f"{mine:.2f}", f"{other:.2f}", f"{other / mine:.2f}x")
     table("Checkpoint cost", "Measured")
+    bare = statistics.median(s for found in ours for s in found.pop("bare"))
+    row("the same bytes by one bare write and fsync on each rank", f"{bare:.2f} s")
     for name, value in (ours[-1] | offline).items():
         row(name, value)
 

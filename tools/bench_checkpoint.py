@@ -84,6 +84,14 @@ def mpar_side(world, folder):
 
     found = {"save": timed(world, lambda: begin().commit(), clearing(world, folder))}
     arrays = [a for b in trainer.optimizer.buckets for a in (b.master, *b.state.values())]
+
+    def bare():
+        folder.mkdir(exist_ok=True)
+        with open(folder / f"bare{world.rank}", "wb", buffering=0) as file:
+            file.writelines(arrays)
+            os.fsync(file.fileno())
+
+    found["bare"] = timed(world, bare, clearing(world, folder))
     copy = timed(world, lambda: saves.append([array.copy() for array in arrays]), saves.clear)
     saves.clear()
     stall = timed(

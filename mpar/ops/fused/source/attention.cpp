@@ -68,22 +68,36 @@ struct Matrix {
   }
 };
 
+// A block's keys and values, and where its arrays begin. A token has `wide` values in qkv and `narrow` in the output.
+struct Head {
+  Int narrow, wide, queries, keys, values, outputs;
+  Matrix k, v;
+  Head(Int block, const T* qkv, Int length, Int kv, Int group, Int dim)
+      : k(padded(length), padded(dim)), v(padded(length), padded(dim)) {
+    narrow = kv * group * dim, wide = narrow + 2 * kv * dim;
+    Int token = block / kv * length, head = block % kv;
+    queries = token * wide + head * group * dim, outputs = token * narrow + head * group * dim;
+    keys = token * wide + narrow + head * dim, values = keys + kv * dim;
+    k.load(qkv + keys, wide, length, dim);
+    v.load(qkv + values, wide, length, dim);
+  }
+};
+
 // qkv: [batch, length, (group + 2) * kv * dim] -> out: [batch, length, kv * group * dim]. Each block leaves its
 // softmaxes, tile after tile, in `saved` elements of `weights`.
 KERNEL attend(const T* qkv, T* out, W* weights, Int saved, Int length, Int kv, Int group, Int dim, W scale) {
-  Int head = blockIdx.x % kv, narrow = kv * group * dim, wide = narrow + 2 * kv * dim, d = padded(dim);
-  qkv += blockIdx.x / kv * length * wide, out += blockIdx.x / kv * length * narrow, weights += blockIdx.x * saved;
-  Matrix k(padded(length), d), v(padded(length), d), q(LANES, d), turned(d, LANES), mixed(LANES, d);
-  k.load(qkv + narrow + head * dim, wide, length, dim);
-  v.load(qkv + narrow + (kv + head) * dim, wide, length, dim);
-  for (Int column = head * group * dim; column < (head + 1) * group * dim; column += dim)
+  Head h(blockIdx.x, qkv, length, kv, group, dim);
+  Int d = padded(dim);
+  Matrix q(LANES, d), turned(d, LANES), mixed(LANES, d);
+  weights += blockIdx.x * saved;
+  for (Int column = 0; column < group * dim; column += dim)
     for (Int first = 0; first < length; first += LANES) {
       Int keys = first + LANES, count = keys < length ? LANES : length - first;
-      q.load(qkv + first * wide + column, wide, count, dim);
+      q.load(qkv + h.queries + first * h.wide + column, h.wide, count, dim);
       turned.transpose(q);
-      multiply<false>(weights, k.at, d, 1, turned.at, keys, dim, LANES);
+      multiply<false>(weights, h.k.at, d, 1, turned.at, keys, dim, LANES);
       W peak[LANES], total[LANES] = {};
-      for (int n = 0; n < LANES; ++n) ALONG_ROW(i, n) weights[(first + n) * LANES + i] = LOWEST;
+      for (int n = 0; n < LANES; ++n) ALONG_ROW(i, n) weights[(first + n) * LANES + i] = -__builtin_inff();
       ALONG_ROW(i, LANES) peak[i] = LOWEST;
       for (W* row = weights; row < weights + keys * LANES; row += LANES)
         ALONG_ROW(i, LANES) peak[i] = row[i] > peak[i] ? row[i] : peak[i];
@@ -91,40 +105,38 @@ KERNEL attend(const T* qkv, T* out, W* weights, Int saved, Int length, Int kv, I
         ALONG_ROW(i, LANES) total[i] += row[i] = exponential((row[i] - peak[i]) * scale);
       ALONG_ROW(i, LANES) total[i] = 1 / total[i];
       for (W* row = weights; row < weights + keys * LANES; row += LANES) ALONG_ROW(i, LANES) row[i] *= total[i];
-      multiply<false>(mixed.at, weights, 1, LANES, v.at, LANES, keys, d);
-      mixed.store(out + first * narrow + column, narrow, count, dim, 1);
+      multiply<false>(mixed.at, weights, 1, LANES, h.v.at, LANES, keys, d);
+      mixed.store(out + h.outputs + first * h.narrow + column, h.narrow, count, dim, 1);
       weights += keys * LANES;
     }
 }
 
 KERNEL attend_backward(const T* qkv, const W* weights, const T* dout, T* dqkv, Int saved, Int length, Int kv,
                        Int group, Int dim, W scale) {
-  Int head = blockIdx.x % kv, narrow = kv * group * dim, wide = narrow + 2 * kv * dim, d = padded(dim);
-  qkv += blockIdx.x / kv * length * wide, dqkv += blockIdx.x / kv * length * wide;
-  dout += blockIdx.x / kv * length * narrow, weights += blockIdx.x * saved;
-  Matrix k(padded(length), d), v(padded(length), d), dk(padded(length), d), dv(padded(length), d);
-  Matrix q(LANES, d), dq(LANES, d), dmixed(LANES, d), turned(d, LANES), dscores(padded(length), LANES);
-  k.load(qkv + narrow + head * dim, wide, length, dim);
-  v.load(qkv + narrow + (kv + head) * dim, wide, length, dim);
-  for (Int column = head * group * dim; column < (head + 1) * group * dim; column += dim)
+  Head h(blockIdx.x, qkv, length, kv, group, dim);
+  Int d = padded(dim);
+  Matrix dk(padded(length), d), dv(padded(length), d), dscores(padded(length), LANES);
+  Matrix q(LANES, d), dq(LANES, d), dmixed(LANES, d), turned(d, LANES);
+  weights += blockIdx.x * saved;
+  for (Int column = 0; column < group * dim; column += dim)
     for (Int first = 0; first < length; first += LANES) {
       Int keys = first + LANES, count = keys < length ? LANES : length - first;
-      q.load(qkv + first * wide + column, wide, count, dim);
-      dmixed.load(dout + first * narrow + column, narrow, count, dim);
+      q.load(qkv + h.queries + first * h.wide + column, h.wide, count, dim);
+      dmixed.load(dout + h.outputs + first * h.narrow + column, h.narrow, count, dim);
       turned.transpose(dmixed);
-      multiply<false>(dscores.at, v.at, d, 1, turned.at, keys, dim, LANES);  // the weights' gradient, so far
+      multiply<false>(dscores.at, h.v.at, d, 1, turned.at, keys, dim, LANES);  // the weights' gradient, so far
       W mean[LANES] = {};
       for (Int n = 0; n < keys * LANES; n += LANES) ALONG_ROW(i, LANES) mean[i] += dscores.at[n + i] * weights[n + i];
       for (Int n = 0; n < keys * LANES; n += LANES)
         ALONG_ROW(i, LANES) dscores.at[n + i] = (dscores.at[n + i] - mean[i]) * weights[n + i];
-      multiply<false>(dq.at, dscores.at, 1, LANES, k.at, LANES, keys, d);
+      multiply<false>(dq.at, dscores.at, 1, LANES, h.k.at, LANES, keys, d);
       multiply<true>(dk.at, dscores.at, LANES, 1, q.at, keys, LANES, d);
       multiply<true>(dv.at, weights, LANES, 1, dmixed.at, keys, LANES, d);
-      dq.store(dqkv + first * wide + column, wide, count, dim, scale);
+      dq.store(dqkv + h.queries + first * h.wide + column, h.wide, count, dim, scale);
       weights += keys * LANES;
     }
-  dk.store(dqkv + narrow + head * dim, wide, length, dim, scale);
-  dv.store(dqkv + narrow + (kv + head) * dim, wide, length, dim, 1);
+  dk.store(dqkv + h.keys, h.wide, length, dim, scale);
+  dv.store(dqkv + h.values, h.wide, length, dim, 1);
 }
 
 KERNEL attention_lanes(Int* lanes) { *lanes = LANES; }
