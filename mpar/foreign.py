@@ -101,8 +101,10 @@ def translate(raw: Mapping[str, Any], ours: Collection[str], where: str) -> tupl
     options: dict[str, Any] = {}
     for key, value in table.items():
         if key in ours or key in RENAMED:
-            if options.setdefault(RENAMED.get(key, key), value) != value:
-                raise UsageError(f"{where}: {key} contradicts another key that sets {RENAMED.get(key, key)}")
+            name = RENAMED.get(key, key)
+            if name in options and options[name] != value:
+                raise UsageError(f"{where}: {key} contradicts another key that sets {name}")
+            options[name] = value
         elif key in OFF and value not in OFF[key]:
             raise UsageError(f"{where}: {key} = {value!r} would change the training, and mpar does not implement it")
         elif key in OFF or key in HARMLESS.split() or key.startswith(HARMLESS_PREFIXES):

@@ -132,6 +132,7 @@ def test_a_config_file_means_the_same_however_it_was_saved(tmp_path, name, encod
         ('{"tp": 2, "tp": 4}', "tp is given twice"),
         ('{"tp": 2, "tensor_parallel_degree": 4}', "contradicts"),
         ('{"learning_rate": "1,5"}', "learning_rate: expected a number"),
+        ('{"learning_rate": NaN}', "learning_rate: expected a number"),
         ('{"max_steps": true}', "expected a whole number"),
         ("[1]", "expected a JSON object"),
         ('{"a":' * 10**5, "nested more than 32 deep"),
