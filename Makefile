@@ -57,6 +57,6 @@ $(VENV)/.dev: $(VENV)/.run
 
 $(VENV)/.kernels: Makefile
 	$(PYTHON) -m venv "$(VENV)/kernels"
-	"$(VENV)/kernels/bin/python" -m pip install --quiet ml_dtypes cupy-cuda13x==14.2.0 \
+	"$(VENV)/kernels/bin/python" -m pip install --quiet ml_dtypes xxhash cupy-cuda13x==14.2.0 \
 		nvidia-cuda-nvrtc==13.0.88 nvidia-cuda-runtime==13.0.96
 	touch "$@"

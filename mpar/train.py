@@ -34,7 +34,7 @@ def train(world: "World", given: "Given", extra: Sequence["Observer"] = (), keep
     from mpar.display import size_text
     from mpar.run.checks import NumberChecker
     from mpar.run.console import Console
-    from mpar.run.output import claim_output_dir
+    from mpar.run.output import claim_output_dir, writable_folder
     from mpar.run.records import Records, TensorBoard
     from mpar.run.saver import Saver
     from mpar.run.setup import set_up
@@ -49,6 +49,8 @@ def train(world: "World", given: "Given", extra: Sequence["Observer"] = (), keep
         return
     timers = None
     with together(world.host, "attach the observers"):
+        for folder in filter(None, (options.trace, options.logging_dir if world.rank == 0 else None)):
+            writable_folder(user_path(folder))
         if trainer.job.features.timers or options.enable_optimizer_timer:
             timers = Timers(world.device, trainer.job.features.timers, options.enable_optimizer_timer)
             observers.append(timers)

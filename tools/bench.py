@@ -1,7 +1,7 @@
 """`make bench`: mpar and PyTorch in turn, on the same model, batch and threads. It prints Markdown tables.
 
 Each figure is the median over the steps of all rounds, leaving out each run's first. The whole takes about
-20 minutes on 2 cores; name sections to run only those.
+25 minutes on 2 cores; name sections to run only those.
 """
 
 import argparse
@@ -34,6 +34,23 @@ for _ in range(7):
     began = time.perf_counter()
     a @ a
     print(time.perf_counter() - began)
+"""
+
+# The cost is smaller than the noise between runs, so one job's steps take turns with and without the trace.
+TRACING = """
+import statistics, sys
+from mpar.launch import join
+with join() as world:
+    from mpar.run.setup import set_up
+    from mpar.trace import record
+    from mpar.train import read_flags
+    trainer, watchers, ratios = set_up(world, read_flags(sys.argv[2:])).trainer, world.monitor.watchers, []
+    record(world, sys.argv[1])
+    for _ in range(100):
+        traced, writer = trainer.step()["seconds"], watchers.pop()
+        ratios.append(traced / trainer.step()["seconds"])
+        watchers.append(writer)
+    world.say(str(statistics.median(ratios)))
 """
 
 
@@ -131,14 +148,14 @@ def memory(works, rounds):
 
 
 def overheads(works, rounds):
-    table("Against plain float32", "Time")
+    table("Against default float32", "Time")
     medium, small = works["medium"], works["small"]
     sides = {"plain": partial(run_mpar, medium, steps=4), "exact": partial(run_mpar, medium, steps=2, exact=True)}
     plain, exact = alternate(1, sides).values()
     row("`--exact`, medium, 1 rank", f"{exact.seconds / plain.seconds:.1f}x")
-    sides = {trace: partial(run_mpar, small, 2, steps=15, tp=2, trace=trace) for trace in (None, small.scratch / "t")}
-    plain, traced = alternate(3 * rounds, sides).values()
-    row("`--trace`, small, tp 2", f"{traced.seconds / plain.seconds:.3f}x")
+    flags = f"--tp 2 --device cpu --data synthetic --global_batch_size {small.batch} --model".split()
+    script = [sys.executable, "-c", TRACING, str(small.scratch / "trace"), *flags, str(small.folder)]
+    row("`--trace`, small, tp 2", f"{float(run([['mpirun', '-n', '2', *script]], [thread_settings(1)])):.3f}x")
 
 
 def growth(works, rounds):

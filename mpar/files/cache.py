@@ -6,12 +6,12 @@ from pathlib import Path
 
 
 def cache_folder() -> Path:
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mpar"
     try:
+        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mpar"
         home.mkdir(parents=True, exist_ok=True)
         if os.access(home, os.W_OK):
             return home
-    except OSError:
+    except (OSError, RuntimeError):  # a container's user may have no home at all
         pass
     fallback = Path(tempfile.gettempdir()) / f"mpar-{os.getuid()}"  # homes are often read-only on compute nodes
     fallback.mkdir(mode=0o700, exist_ok=True)

@@ -13,6 +13,12 @@ from mpar.run.resume import new_run_id
 from mpar.run.setup import Run
 
 
+def writable_folder(folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    if not os.access(folder, os.W_OK):
+        raise UsageError(f"{folder} is not writable")
+
+
 def claim_output_dir(run: Run) -> Path:
     world, options = run.trainer.world, run.trainer.job.options
     with together(world.host, "choose the output folder"):
@@ -20,9 +26,7 @@ def claim_output_dir(run: Run) -> Path:
     name, token = broadcast_json(world.host, (name, new_run_id()[:6]), 0, why="name the output folder")
     folder = user_path(options.output_dir or name)
     with together(world.host, "look into the output folder"):
-        folder.mkdir(parents=True, exist_ok=True)
-        if not os.access(folder, os.W_OK):
-            raise UsageError(f"{folder} is not writable")
+        writable_folder(folder)
         theirs, later = _sort_checkpoints(folder, run)
     with together(world.host, "clear the output folder"):
         for path in theirs:

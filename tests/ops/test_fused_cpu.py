@@ -4,6 +4,7 @@ import shutil
 
 import numpy as np
 import pytest
+from filelock import FileLock
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -37,6 +38,14 @@ def test_with_other_processors_vectors_and_no_threads(monkeypatch, flags, lanes)
     other = CpuOps()
     assert other.lanes == lanes
     assert max(share_of_tolerance(name, other, other.dtype, Ops("float64")) for name in CASES) <= 1
+
+
+def test_a_lock_that_is_never_released_only_delays_the_compiler(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(compiler, "LOCK_SECONDS", 0.1)
+    (library := compiler.compiled_library()).unlink()
+    with FileLock(library.with_suffix(".lock")):
+        assert compiler.compiled_library().exists()
 
 
 @given(

@@ -8,6 +8,7 @@ import shlex
 import shutil
 import subprocess
 import tempfile
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from mpar.files.cache import cache_folder
@@ -17,7 +18,7 @@ from mpar.ops.fused.kernels import SOURCE, kernels
 FLAGS = "-std=c++17 -O3 -fno-math-errno -fno-trapping-math -ffp-contract=fast -fno-exceptions -fPIC -shared"
 # The first that the compiler takes. Some have no OpenMP threads, and some no -march=native.
 CHOICES = ("-march=native -fopenmp", "-march=native -fopenmp-simd", "-fopenmp-simd")
-SECONDS = 120
+SECONDS, LOCK_SECONDS = 120, 20
 
 
 class NoKernels(Exception):
@@ -50,9 +51,13 @@ def compiled_library() -> Path:
     if not library.exists():
         if not shutil.which(compiler[0]):
             raise NoKernels(f"the fused ones need the compiler {compiler[0]}")
-        from filelock import FileLock
+        from filelock import FileLock, Timeout
 
-        with FileLock(library.with_suffix(".lock")):  # the first to get here compiles, and the others find it done
+        with ExitStack() as stack:
+            # The first to get here compiles, and the others find it done. The write is atomic, so the lock only
+            # saves work, and ranks must not queue for long behind a compiler that keeps failing.
+            with suppress(Timeout, NotImplementedError):
+                stack.enter_context(FileLock(library.with_suffix(".lock"), timeout=LOCK_SECONDS))
             if not library.exists():
                 write_bytes(library, _compile(compiler, source))
     return library

@@ -26,7 +26,7 @@ class Kernel(NamedTuple):
 def kernels() -> dict[str, Kernel]:
     """Those in .cu files are for both devices, and those in .cpp files for the CPU."""
     found = {}
-    for path in sorted(SOURCE.glob("*.c*")):
+    for path in sorted([*SOURCE.glob("[a-z]*.cu"), *SOURCE.glob("[a-z]*.cpp")]):
         for name, signature in re.findall(r"^KERNEL (\w+)\(([^)]*)\)", path.read_text(), re.MULTILINE):
             parameters = re.findall(r"(\w+)(\*?) \w+(?:,|$)", signature)
             found[name] = Kernel(path, [(kind, bool(star)) for kind, star in parameters])
