@@ -1,17 +1,28 @@
-# `make run` and `make test` work on a machine with only Python and make: they set up .venv first.
+# `make run` and `make test` work on a machine with only Python and make: they set up a venv first.
 PYTHON ?= python3
 VENV ?= .venv
 RANKS ?= 8
 ARGS ?=
 
-# The machine's own MPI if it has one, else the mpich wheel; and CuPy with NCCL if it has a GPU.
-CUDA_MAJOR := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: \([0-9]*\).*/\1/p')
-CUDA_EXTRA := $(if $(CUDA_MAJOR),$(if $(filter 12,$(CUDA_MAJOR)),cuda12,cuda13))
+# The tests have a venv of their own. Their PyTorch would overwrite a user's NCCL, and their transformers
+# would hold tokenizers at a version that users do not get.
+DEV := $(VENV)/dev
+
+# nvidia-smi prints "CUDA Version: 12.8" or, from driver 610 on, "CUDA UMD Version: 13.3".
+CUDA_MAJOR := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA[A-Z ]* Version *: *\([0-9][0-9]*\).*/\1/p' | head -n 1)
+CUDA_EXTRA := $(shell if [ 0$(CUDA_MAJOR) -ge 13 ]; then echo cuda13; elif [ 0$(CUDA_MAJOR) -eq 12 ]; then echo cuda12; fi)
 comma := ,
-EXTRAS := hub$(if $(shell command -v mpirun),,$(comma)mpich)$(if $(CUDA_EXTRA),$(comma)$(CUDA_EXTRA))
+EXTRAS := hub$(if $(CUDA_EXTRA),$(comma)$(CUDA_EXTRA))
+ifeq ($(CUDA_EXTRA),)
+ifneq ($(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),)
+$(warning nvidia-smi lists a GPU but no CUDA version of 12 or later, so CuPy is not installed; see docs/gpu.md)
+endif
+endif
 
 BIN := $(abspath $(VENV))/bin
 RUN := PATH="$(BIN):$$PATH"
+RUN_DEV := PATH="$(abspath $(DEV))/bin:$$PATH"
+INSTALLED := $(VENV)/.run$(CUDA_EXTRA)
 
 # Open MPI must be told that it may run more ranks than cores, or as root. MPICH ignores these.
 export OMPI_MCA_rmaps_base_oversubscribe := 1
@@ -19,25 +30,45 @@ export PRTE_MCA_rmaps_default_mapping_policy := :oversubscribe
 export OMPI_ALLOW_RUN_AS_ROOT := 1
 export OMPI_ALLOW_RUN_AS_ROOT_CONFIRM := 1
 
-.PHONY: run test lint bench kernels gpu-check clean
-
-run: $(VENV)/.run
-	$(RUN) mpirun -n $(RANKS) "$(BIN)/python" -m mpar.train $(ARGS)
+# $(call install,VENV,EXTRAS). The mpirun on the path is used only if it can start a job in this venv:
+# another venv's, for one, comes without a library that mpi4py could find.
+define install
+$(PYTHON) -m venv "$(1)"
+"$(1)/bin/python" -m pip install --quiet -e ".[$(2)]"
+PATH="$(abspath $(1))/bin:$$PATH" mpirun -n 2 "$(1)/bin/python" -c "import mpar; mpar.connect(device='cpu', hang_timeout=20).close()" \
+	</dev/null >/dev/null 2>&1 || "$(1)/bin/python" -m pip install --quiet -e ".[mpich]"
+endef
 
 # Two files at a time. One BLAS thread each, as idle ones spin.
-test: $(VENV)/.dev
-	$(RUN) OMP_NUM_THREADS=1 python -m pytest -n 2 --dist loadfile $(ARGS)
+PYTEST := $(RUN_DEV) OMP_NUM_THREADS=1 python -m pytest -n 2 --dist loadfile
 
-lint: $(VENV)/.dev
-	$(RUN) ruff check .
-	$(RUN) ruff format --check .
-	$(RUN) mypy
+.PHONY: run test test-all lint bench kernels gpu-check wheels clean
 
-bench: $(VENV)/.dev
-	$(RUN) python tools/bench.py $(ARGS)
+run: $(INSTALLED)
+	$(RUN) mpirun -n $(RANKS) "$(BIN)/python" -m mpar.train $(ARGS)
 
-gpu-check: $(VENV)/.dev
-	$(RUN) python tools/gpu_check.py
+test: $(DEV)/.installed
+	$(PYTEST) -m "not long" $(ARGS)
+
+test-all: $(DEV)/.installed
+	$(PYTEST) $(ARGS)
+
+lint: $(DEV)/.installed
+	$(RUN_DEV) ruff check .
+	$(RUN_DEV) ruff format --check .
+	$(RUN_DEV) mypy
+
+bench: $(DEV)/.installed
+	$(RUN_DEV) python tools/bench.py $(ARGS)
+
+# This installs nothing from the network. It takes the venv of `make run` if there is one, and else PYTHON as it is.
+gpu-check:
+	PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" $(if $(wildcard $(INSTALLED)),"$(BIN)/python",$(PYTHON)) tools/gpu_check.py $(ARGS)
+
+# For a GPU machine that has no network and lacks some of mpar's small dependencies, or MPI.
+wheels:
+	$(PYTHON) -m pip download --quiet --no-deps --only-binary :all: --dest .whl $(ARGS) \
+		filelock ml_dtypes mpi4py mpich safetensors threadpoolctl tomli tqdm xxhash
 
 # The real CuPy and NVRTC need no GPU for this. They get a venv of their own, so as not to meet the test doubles.
 kernels: $(VENV)/.kernels
@@ -46,13 +77,12 @@ kernels: $(VENV)/.kernels
 clean:
 	rm -rf "$(VENV)" build *.egg-info
 
-$(VENV)/.run: setup.cfg
-	$(PYTHON) -m venv "$(VENV)"
-	"$(BIN)/python" -m pip install --quiet -e ".[$(EXTRAS)]"
+$(INSTALLED): setup.cfg
+	$(call install,$(VENV),$(EXTRAS))
 	touch "$@"
 
-$(VENV)/.dev: $(VENV)/.run
-	"$(BIN)/python" -m pip install --quiet -e ".[dev]"
+$(DEV)/.installed: $(INSTALLED)
+	$(call install,$(DEV),dev)
 	touch "$@"
 
 $(VENV)/.kernels: Makefile

@@ -2,10 +2,13 @@
 
 import importlib
 import sys
+import warnings
 from typing import Any, TypeAlias
 
 import numpy as np
 import xxhash
+
+from mpar.errors import UsageError
 
 Array: TypeAlias = Any  # numpy.ndarray or cupy.ndarray
 DType: TypeAlias = np.dtype[Any]
@@ -33,6 +36,29 @@ def assign(target: Array, source: Array) -> None:
     """target[...] = source, between host and device in either direction."""
     xp = module_of(target)
     target[...] = to_host(source) if xp is np else xp.asarray(source)
+
+
+def cast(x: Array, dtype: DType, name: str) -> Array:
+    """x in another type. A float may be rounded to a float; any other change of a value is refused."""
+    if x.dtype == dtype:
+        return x
+    values = np.asarray(to_host(x))
+    with np.errstate(all="ignore"), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # NumPy warns of some of what is checked below
+        result = values.astype(dtype)
+        if values.dtype.kind in "biu" or dtype.kind in "biu":
+            lost = (result.astype(values.dtype) != values) | ((result < 0) != (values < 0))
+        else:
+            lost = np.isfinite(values) & ~np.isfinite(result)
+        if values.dtype.kind == "c" and dtype.kind != "c":
+            lost |= values.imag != 0
+    if lost.any():
+        raise UsageError(f"{name} has the {values.dtype.name} value {values[lost][0]}, which {dtype.name} cannot hold")
+    return result
+
+
+def is_finite(x: Array) -> bool:
+    return bool(module_of(x).isfinite(x).all())
 
 
 def is_half(dtype: DType) -> bool:

@@ -4,8 +4,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 DTYPES = ("float32", "float64", "bfloat16", "float16")
+AXIS_SPELLINGS = {"dp": "dp", "sharding": "sharding", "shard": "sharding", "pp": "pp", "tp": "tp", "mp": "tp"}
 BUCKET_BYTES = 32 * 2**20
 HANG_TIMEOUT = 1800.0
+
+# Past these, even working out what a job needs would take minutes or gigabytes.
+MAX_RANKS = 2**16
+MAX_BATCH = 2**24  # samples in a step
+MAX_MICRO_BATCHES = 2**20  # in a step, on each replica
+MAX_SEQ_LEN = 2**24
 
 # The words of the three option strings.
 WORDS = {
@@ -28,7 +35,7 @@ RESUMED_TOPICS = ("model", "data", "optimizer", "numerics")
 
 
 def _option(topic: str, default: Any, text: str, *aliases: str, **limits: Any) -> Any:
-    """`limits`: `choices`; `least` and `below` for numbers; `bare`, the value of a flag given with none."""
+    """`limits`: `choices`; `least`, `most` and `below` for numbers; `bare`, the value of a flag given with none."""
     return field(default=default, metadata={"topic": topic, "help": text, "aliases": aliases, **limits})
 
 
@@ -63,13 +70,15 @@ class Options:
     tokenizer: str | None = _option(
         "data", None, "a tokenizer.json, its folder, a hub id, or bytes (default: the model's)"
     )
-    seq_len: int | None = _option("data", None, "targets in a sample (default: 128, or the model's limit)", least=1)
-    global_batch_size: int | None = _option("data", None, "samples in a step (default: 24)", least=1)
+    seq_len: int | None = _option(
+        "data", None, "targets in a sample (default: 128, or the model's limit)", least=1, most=MAX_SEQ_LEN
+    )
+    global_batch_size: int | None = _option("data", None, "samples in a step (default: 24)", least=1, most=MAX_BATCH)
     per_device_train_batch_size: int | None = _option(
-        "batch", None, "samples in a micro-batch", "micro_batch_size", least=1
+        "batch", None, "samples in a micro-batch", "micro_batch_size", least=1, most=MAX_BATCH
     )
     gradient_accumulation_steps: int | None = _option(
-        "batch", None, "micro-batches in a step, on each replica", least=1
+        "batch", None, "micro-batches in a step, on each replica", least=1, most=MAX_MICRO_BATCHES
     )
     shuffle: bool = _option("data", True, "take the samples in a new order each epoch")
     eval_data: str | None = _option("data", None, "data for the evaluation loss")
@@ -78,7 +87,7 @@ class Options:
 
     max_steps: int = _option("optimizer", 60, "steps in the whole run", least=1)
     learning_rate: float | None = _option(
-        "optimizer", None, "the peak rate (default: 1e-3 from random weights, 5e-5 from loaded ones)", least=0
+        "optimizer", None, "the peak rate (default: 1e-3 from random weights, 5e-5 from loaded ones)", "lr", least=0
     )
     lr_scheduler_type: str = _option("optimizer", "linear", "after warm-up", choices=("constant", "linear", "cosine"))
     warmup_steps: int = _option("optimizer", 0, "steps over which the rate rises from zero", least=0)
@@ -124,10 +133,11 @@ class Options:
     golden: str | None = _option("looking inside", None, "write a golden pack to this folder")
     trace: str | None = _option("looking inside", None, "record every call and span in this folder")
     check: bool = _option("looking inside", False, "compare calls across ranks; find NaNs and drifted replicas")
-    hang_timeout: float = _option("looking inside", HANG_TIMEOUT, "seconds that one call may wait; 0 for ever", least=0)
+    hang_timeout: float = _option("looking inside", HANG_TIMEOUT, "seconds that any wait may last; 0 for ever", least=0)
     skip_profile_timer: bool = _option("looking inside", True, "false times each part of a step")
     enable_optimizer_timer: bool = _option("looking inside", False, "time the parts of the optimizer")
     logging_dir: str | None = _option("looking inside", None, "write scalars and timers for TensorBoard")
     logging_steps: int | None = _option(
         "looking inside", None, "print every N steps (default: ten times a run)", least=1
     )
+    skip_memory_check: bool = _option("memory, schedule", False, "start even if the estimated memory is too large")

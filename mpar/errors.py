@@ -20,10 +20,37 @@ class UsageError(MparError):
     status = 2
 
 
+EXPECTED = (MparError, OSError, MemoryError)
+
+
+# What other stacks call things that mpar has under a name that is nothing like it.
+SYNONYMS = {
+    "batch_size": "global_batch_size",
+    "bs": "global_batch_size",
+    "clip": "max_grad_norm",
+    "ep": "use_moe",
+    "expert_parallel_degree": "use_moe",
+    "fsdp": "shard",
+    "gbs": "global_batch_size",
+    "mbs": "micro_batch_size",
+    "mp": "tp",
+    "sp": "sequence_parallel",
+    "steps": "max_steps",
+    "vpp": "virtual_pp_degree",
+    "wd": "weight_decay",
+    "zero": "shard",
+    "zero_stage": "shard",
+}
+
+
 def nearest(word: str, known: Iterable[str]) -> str:
     """A hint to append to a message about an unknown word; empty if nothing is close."""
-    close = difflib.get_close_matches(word, list(known), n=1)
-    return f"; did you mean {close[0]}?" if close else ""
+    spellings = {name.lstrip("-"): name for name in known}  # dashes would make any two short flags look alike
+    word = word.lstrip("-")
+    if SYNONYMS.get(word) in spellings:
+        return f"; did you mean {spellings[SYNONYMS[word]]}?"
+    close = difflib.get_close_matches(word, spellings, n=1, cutoff=0.7)
+    return f"; did you mean {spellings[close[0]]}?" if close else ""
 
 
 def either(values: Iterable[object]) -> str:
@@ -38,10 +65,12 @@ def some(values: Iterable[object], most: int = 5) -> str:
     return ", ".join(words[:most]) + (f" and {len(words) - most} more" if len(words) > most else "")
 
 
-def describe(error: MparError | OSError) -> tuple[str, int]:
+def describe(error: MparError | OSError | MemoryError) -> tuple[str, int]:
     """The message and the exit status of an expected failure."""
     if isinstance(error, MparError):
         return str(error), error.status
+    if isinstance(error, MemoryError):
+        return f"out of memory ({error})" if str(error) else "out of memory", MparError.status
     message = f"{error.filename}: {error.strerror}" if error.filename else str(error)
     bad_path = FileNotFoundError | FileExistsError | NotADirectoryError | IsADirectoryError | PermissionError
     return message, UsageError.status if isinstance(error, bad_path) else MparError.status

@@ -5,14 +5,13 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-from mpar.config import Options
+from mpar.config import AXIS_SPELLINGS, Options
 from mpar.errors import UsageError, either, nearest
 from mpar.layout.mesh import AXES, default_order
 from mpar.models.config import ModelConfig
 
 DEFAULT_GLOBAL_BATCH = 24  # divides over most small meshes, so that they all run the same batch
 MICRO_BATCH_TOKENS = 2048
-AXIS_SPELLINGS = {"mp": "tp", "shard": "sharding", **{axis: axis for axis in AXES}}
 
 
 class Degrees(NamedTuple):

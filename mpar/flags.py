@@ -6,11 +6,12 @@ import re
 import sys
 from collections.abc import Collection, Mapping
 from dataclasses import fields
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, get_args, get_origin, get_type_hints
 
 from mpar.cli import Parser
-from mpar.config import RESUMED_TOPICS, Options
+from mpar.config import AXIS_SPELLINGS, RESUMED_TOPICS, Options
 from mpar.errors import UsageError, either, nearest
 from mpar.files.text import parse_json, read_settings, user_path
 from mpar.foreign import translate
@@ -50,11 +51,23 @@ def add_options(parser: Parser, only: Collection[str] = ()) -> None:
         if field.default not in (None, ()) and field.default is not False:
             settings["help"] += f" (default: {str(field.default).lower()})"
         groups[topic] = groups.get(topic) or parser.add_argument_group(topic)
-        groups[topic].add_argument(*(f"--{spelling}" for spelling in (name, *meta["aliases"])), **settings)
+        flags = [f"--{spelling}" for spelling in (name, *meta["aliases"])]
+        groups[topic].add_argument(*flags, **settings)
+        if TYPES[name] is bool or listed:
+            parser.could_be_value |= dict.fromkeys(flags, partial(_could_be_value, name))
     if not only:
         parser.add_argument("--config", metavar="FILE", help="JSON or TOML with the same names; flags win over it")
         for flag in DTYPE_FLAGS:
             parser.add_argument(f"--{flag}", nargs="?", const=True, default=argparse.SUPPRESS, help=argparse.SUPPRESS)
+            parser.could_be_value[f"--{flag}"] = lambda word: word.lower() in TRUTH
+
+
+def _could_be_value(name: str, word: str) -> bool:
+    try:
+        value = _value(name, word, "")
+    except UsageError:
+        return False
+    return name != "order" or set(value) <= AXIS_SPELLINGS.keys()
 
 
 def resumed(saved: Mapping[str, Any], where: str) -> dict[str, Any]:
@@ -146,4 +159,6 @@ def _scalar(value: Any, kind: type, meta: Mapping[str, Any], where: str) -> Any:
     if not meta.get("least", -math.inf) <= number < meta.get("below", math.inf):
         below = f" and below {meta['below']}" if "below" in meta else ""
         raise UsageError(f"{where} must be at least {meta['least']}{below}, not {value}")
+    if number > meta.get("most", math.inf):
+        raise UsageError(f"{where} may be at most {meta['most']:,}, not {value}")
     return kind(number)

@@ -13,7 +13,7 @@ import numpy as np
 
 from mpar import fit
 from mpar.arrays import DType, dtype_named, is_half, widened
-from mpar.config import Options
+from mpar.config import MAX_BATCH, MAX_MICRO_BATCHES, MAX_RANKS, Options
 from mpar.errors import UsageError, some
 from mpar.features import Features, choose_features, idle_flags
 from mpar.layout.blocks import shard_range
@@ -133,6 +133,8 @@ def make_job(options: Options, model: ModelConfig, ranks: int, *, pretrained: bo
     if seq_len > model.positions:
         raise UsageError(f"--seq_len {seq_len} is longer than the model's {model.positions} positions")
 
+    if not 1 <= ranks <= MAX_RANKS:
+        raise UsageError(f"a job may have from 1 to {MAX_RANKS:,} ranks, not {ranks:,}")
     degrees = fit.fit_degrees(options, model, ranks)
     chunks = fit.chunks_of(options) if degrees.pp > 1 else 1
     schedule = options.schedule or ("interleaved" if chunks > 1 else "1f1b")
@@ -141,6 +143,11 @@ def make_job(options: Options, model: ModelConfig, ranks: int, *, pretrained: bo
     order = fit.fit_order(options, degrees)
     parts = fit.fit_split(options.pp_split, model.layers, degrees.pp, chunks)
     micro_batch, micro_batches = fit.fit_batch(options, degrees, seq_len, chunks)
+    if micro_batches > MAX_MICRO_BATCHES or micro_batch * micro_batches * degrees.replicas > MAX_BATCH:
+        raise UsageError(
+            f"a step may have {MAX_BATCH:,} samples and {MAX_MICRO_BATCHES:,} micro-batches on each replica, not "
+            f"{degrees.replicas} replicas x {micro_batches:,} micro-batches x {micro_batch:,}"
+        )
     learning_rate = (5e-5 if pretrained else 1e-3) if options.learning_rate is None else options.learning_rate
     notices += idle_flags(options, model, degrees, dtype)
     resolved = replace(

@@ -12,6 +12,8 @@ import time
 import warnings
 from typing import TYPE_CHECKING, Any
 
+from mpar.comm.watchdog import Watchdog
+from mpar.config import HANG_TIMEOUT
 from mpar.errors import UsageError
 
 if TYPE_CHECKING:
@@ -35,7 +37,7 @@ LAUNCHERS = (
 
 def connect(**settings: Any) -> "World":
     """Join the job that the launcher started. `settings` are those of `World.configure`."""
-    world = join()
+    world = join(settings.get("hang_timeout", HANG_TIMEOUT))
     with contextlib.ExitStack() as on_error:
         on_error.push(world)
         world.configure(**settings)
@@ -43,19 +45,25 @@ def connect(**settings: Any) -> "World":
     return world
 
 
-def join() -> "World":
+def join(hang_timeout: float = HANG_TIMEOUT) -> "World":
     """`connect`, for a caller that will configure the world once it has read its options."""
-    comm = start_mpi()
-    from mpi4py import MPI
+    _, size, rank = launched_as()
+    watchdog = Watchdog(rank, size, hang_timeout)
+    with contextlib.ExitStack() as on_error:
+        on_error.callback(watchdog.close)
+        comm = start_mpi()
+        from mpi4py import MPI
 
-    node = comm.Split_type(MPI.COMM_TYPE_SHARED)
-    crowded = share_cores(node)
-    if crowded:
-        wake_gently()
-    keep_freed_memory()
-    from mpar.comm.world import World
+        node = comm.Split_type(MPI.COMM_TYPE_SHARED)
+        crowded = share_cores(node)
+        if crowded:
+            wake_gently()
+        keep_freed_memory()
+        from mpar.comm.world import World
 
-    return World(comm, node.rank, crowded)
+        world = World(comm, node.rank, crowded, watchdog)
+        on_error.pop_all()
+    return world
 
 
 def launched_as() -> tuple[str, int, int]:
@@ -82,7 +90,7 @@ def start_mpi() -> Any:
     variable, size, _ = launched_as()
     is_foreign = variable.startswith("OMPI") and MPI.get_vendor()[0] != "Open MPI"
     if not is_foreign and not MPI.Is_initialized():
-        MPI.Init_thread(MPI.THREAD_FUNNELED)
+        _initialise(MPI)
     if not MPI.Is_initialized() or (size > 1 and MPI.COMM_WORLD.size == 1):
         cure = "the mpirun that belongs to that library"
         if variable.startswith("SLURM"):
@@ -93,6 +101,15 @@ def start_mpi() -> Any:
             "or set MPI4PY_LIBMPI to the launcher's libmpi"
         )
     return MPI.COMM_WORLD
+
+
+def _initialise(mpi: Any) -> None:
+    """As `MPI.Init_thread`, which would hold the GIL while it waits for the other ranks, and so stop the watchdog."""
+    granted = ctypes.c_int()
+    ctypes.CDLL(mpi.__file__).MPI_Init_thread(None, None, mpi.THREAD_MULTIPLE, ctypes.byref(granted))
+    if mpi.Is_initialized():
+        for comm in (mpi.COMM_SELF, mpi.COMM_WORLD):
+            comm.Set_errhandler(mpi.ERRORS_RETURN)
 
 
 def _refusal(message: str) -> BaseException:

@@ -112,8 +112,8 @@ class Trainer:
             observer.gradients_ready(self, batches)
         loss = self._total(loss, "sum the loss")
 
-        rate = learning_rate(
-            step, job.learning_rate, options.lr_scheduler_type, options.warmup_steps, options.max_steps
+        rate = learning_rate(  # as in transformers, a step that float16 skips does not move the schedule on
+            optimizer.updates + 1, job.learning_rate, options.lr_scheduler_type, options.warmup_steps, options.max_steps
         )
         with self.span("optimizer"):
             with self.span("optimizer/norm"):

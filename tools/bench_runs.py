@@ -104,7 +104,9 @@ def metrics_of(folder):
     return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
 
 
-def run_mpar(work, ranks=1, *, steps, threads=1, timeout=1800, micro_batch=None, **options):
+def run_mpar(work, ranks=1, *, steps, threads=1, timeout=1800, micro_batch=None, program=None, **options):
+    """`program` is a command to take the flags, in place of mpirun and mpar.train."""
+    program = program or ["mpirun", "-n", str(ranks), sys.executable, "-m", "mpar.train"]
     out = Path(tempfile.mkdtemp(dir=work.scratch))
     options = {
         "model": work.folder,
@@ -124,11 +126,7 @@ def run_mpar(work, ranks=1, *, steps, threads=1, timeout=1800, micro_batch=None,
     flags = [word for key, value in options.items() if value is not None for word in (f"--{key}", str(value))]
     began = time.time()
     unbound = {"OMPI_MCA_hwloc_base_binding_policy": "none", "PRTE_MCA_hwloc_default_binding_policy": "none"}
-    run(
-        [["mpirun", "-n", str(ranks), sys.executable, "-m", "mpar.train", *flags]],
-        [thread_settings(threads) | unbound],
-        timeout,
-    )
+    run([[*program, *flags]], [thread_settings(threads) | unbound], timeout)
     lines, summary = metrics_of(out), json.loads((out / "summary.json").read_text())
     return Result(
         [line["seconds"] for line in lines], lines[-1]["loss"], summary["started"] - began, summary["peak_memory_bytes"]

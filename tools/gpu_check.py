@@ -1,131 +1,121 @@
-"""`make gpu-check`: everything that needs a real GPU, in one table. It needs one GPU and no network.
+"""`make gpu-check`: everything that needs a real GPU, in one table. It needs one GPU, CuPy, and no network.
 
-A check that fails or runs out of time is reported, and the rest go on. The whole takes at most 8 minutes.
+Each row of gpu_rows.py runs in a process of its own, so one that crashes or hangs is reported and the rest go on.
+The whole takes at most 8 minutes. A row that needs MPI or PyTorch is skipped, by name, where that is missing.
+This file imports nothing but Python's own library, so that it can say what else the machine lacks.
 """
 
 import argparse
+import importlib.util
 import json
 import os
-import statistics
+import shutil
+import signal
 import subprocess
 import sys
+import sysconfig
 import tempfile
 import time
-from functools import partial
+from collections import Counter
 from pathlib import Path
 
-from bench_runs import Workload, metrics_of, run, run_mpar, run_torch
-
-DEADLINE = time.monotonic() + 8 * 60
-H100_FLOPS = 989e12  # dense bfloat16
-
-OPS = """
-import json, sys
-import numpy as np
-from mpar.arrays import dtype_named, widened
-from mpar.ops import Ops
-from mpar.ops.fused.gpu import GpuOps
-from mpar.ops.fused.selfcheck import CASES, share_of_tolerance
-dtype, shares = dtype_named(sys.argv[1]), {}
-for name in CASES:
-    try:
-        grads = {dtype, widened(dtype)}
-        shares[name] = float(np.max([share_of_tolerance(name, GpuOps(dtype, g), g, Ops("float64")) for g in grads]))
-    except Exception as error:
-        shares[name] = f"{type(error).__name__}: {error}"[:200]
-print(json.dumps(shares))
-"""
-
-# NCCL refuses two ranks on one GPU unless it takes them to be on different hosts. They then talk over loopback.
-AS_SEPARATE_HOSTS = """
-import os, runpy
-from mpar.launch import launched_as
-os.environ.update(NCCL_HOSTID=f"rank{launched_as()[2]}", NCCL_SOCKET_IFNAME="lo", NCCL_NET="Socket")
-os.environ.update(NCCL_P2P_DISABLE="1", NCCL_SHM_DISABLE="1")
-runpy.run_module("mpar.train", run_name="__main__")
-"""
-LAYOUTS = {
-    1: "--tp 1",
-    2: "--tp 2 --sequence_parallel",
-    4: "--pp 2 --shard 2 --sharding_parallel_config split_param sharding_comm_overlap",
-}
+TOOLS = Path(__file__).resolve().parent
+TOTAL_SECONDS, ROW_SECONDS = 8 * 60, 150
+NEEDED = ("cupy", "numpy", "filelock", "ml_dtypes", "safetensors", "threadpoolctl", "xxhash")
 
 
-def time_left(most):
-    return max(min(most, DEADLINE - time.monotonic()), 0.01)
+def run(command: list[str], seconds: float) -> tuple[bool, str]:
+    """Whether it succeeded; and its last line, or the end of what it said about its failure."""
+    streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(command, **streams, text=True, start_new_session=True) as process:
+        try:
+            out, err = process.communicate(timeout=seconds)
+        except BaseException as error:
+            os.killpg(process.pid, signal.SIGKILL)
+            if not isinstance(error, subprocess.TimeoutExpired):
+                raise
+            return False, f"no result after {seconds:.0f} s"
+    if process.returncode:
+        return False, " ".join(err.split())[-400:] or f"status {process.returncode}"
+    return True, out.strip().rpartition("\n")[2]
 
 
-def check_ops(dtype):
-    shares = json.loads(run([[sys.executable, "-c", OPS, dtype]], timeout=time_left(60)))
-    failed = {name: share for name, share in shares.items() if isinstance(share, str) or not share <= 1}
-    return not failed, str(failed) if failed else "% of tolerance: " + ", ".join(
-        f"{n} {s:.0%}" for n, s in shares.items()
-    )
+def prepend(variable: str, folder: str | Path) -> None:
+    os.environ[variable] = os.pathsep.join(filter(None, (str(folder), os.environ.get(variable))))
 
 
-def train(scratch, small, ranks, flags):
-    folder = Path(tempfile.mkdtemp(dir=scratch))
-    common = f"--model tiny-llama --data synthetic --max_steps 2 --dropout 0.1 --save_steps 0 --hang_timeout 30 {small}"
-    command = ["mpirun", "-n", str(ranks), sys.executable, "-c", AS_SEPARATE_HOSTS, "--output_dir", str(folder)]
-    run([[*command, *f"{common} {flags}".split()]], timeout=time_left(60))
-    return metrics_of(folder), json.loads((folder / "summary.json").read_text())
+def install_wheels(folder: Path, prefix: Path) -> None:
+    """Those that this Python lacks go into a scratch folder. The machine itself is left as it is."""
+    for wheel in sorted(folder.glob("*.whl")):
+        name = wheel.name.partition("-")[0]
+        if not (shutil.which("mpirun") if name == "mpich" else importlib.util.find_spec(name)):
+            options = ["--quiet", "--no-index", "--no-deps", "--ignore-installed", "--prefix", str(prefix)]
+            ok, detail = run([sys.executable, "-m", "pip", "install", *options, str(wheel)], ROW_SECONDS)
+            if not ok:
+                print(f"{wheel.name} could not be installed: {detail}")
+    paths = sysconfig.get_paths(vars={"base": str(prefix), "platbase": str(prefix)})
+    sys.path.append(paths["platlib"])
+    importlib.invalidate_caches()
+    prepend("PYTHONPATH", paths["platlib"])
+    prepend("PATH", paths["scripts"])
+    for library in prefix.glob("**/libmpi.so.12"):
+        os.environ["MPI4PY_LIBMPI"] = str(library)
 
 
-def check_ranks(train, reference, ranks, comm):
-    lines, summary = train(ranks, f"--dtype float64 --device cuda --comm {comm} {LAYOUTS[ranks]}")
-    error = max(abs(a[key] - b[key]) for a, b in zip(lines, reference, strict=True) for key in ("loss", "grad_norm"))
-    return error < 1e-10, f"loss and norm within {error:.0e} of the CPU's; {summary['device']}"
-
-
-def check_digest(train):
-    cpu, gpu = (train(1, f"--exact --device {device}")[1]["digest"] for device in ("cpu", "cuda"))
-    return cpu == gpu, f"CPU {cpu[:16]}, GPU {gpu[:16]}"
-
-
-def check_speed(work, rates, rehearsal, side):
-    settings = {"steps": 2 if rehearsal else 12, "dtype": "bfloat16", "timeout": time_left(150)}
-    if side == "mpar":
-        result = run_mpar(work, device="cuda", **settings)
+def obstacles() -> dict[str, str]:
+    """For each thing that some rows need and this machine lacks, why."""
+    found = {}
+    if not shutil.which("mpirun"):
+        found["mpi"] = "there is no mpirun; `make wheels` fetches an MPI to carry here"
     else:
-        result = run_torch(work, device="cpu" if rehearsal else "cuda", compiled=side == "torch.compile", **settings)
-    rates[side] = rate = work.tokens / statistics.median(result.seconds[len(result.seconds) // 3 :])
-    ratio = f"; mpar is {rates['mpar'] / rate:.2f}x" if side != "mpar" and "mpar" in rates else ""
-    mfu = rate * work.flops_per_token / H100_FLOPS
-    return True, f"{rate:,.0f} tokens/s, MFU {mfu:.1%} of an H100, loss {result.loss:.3f}{ratio}"
+        join = "import mpar; mpar.connect(device='cpu', hang_timeout=20).close()"
+        ok, detail = run(["mpirun", "-n", "2", sys.executable, "-c", join], 40)
+        if not ok:
+            found["mpi"] = f"mpirun cannot start a job: {detail}"
+    if not importlib.util.find_spec("torch"):
+        found["torch"] = "PyTorch is not installed"
+    return found
 
 
-def main():
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rehearsal", action="store_true", help="tiny sizes and PyTorch on the CPU, to test the check")
     parser.add_argument(
-        "--rehearsal", action="store_true", help="tiny sizes and PyTorch on the CPU, to test this script"
+        "--only", nargs="+", default=[""], metavar="TEXT", help="the rows with one of these in their name"
     )
-    rehearsal = parser.parse_args().rehearsal
+    parser.add_argument("--wheels", type=Path, default=TOOLS.parent / ".whl", metavar="DIR", help="default: .whl")
+    arguments = parser.parse_args()
+    deadline = time.monotonic() + TOTAL_SECONDS
     os.environ["HF_HUB_OFFLINE"] = "1"
+    prepend("PATH", Path(sys.executable).parent)
+    prepend("PYTHONPATH", TOOLS.parent)
+
     with tempfile.TemporaryDirectory() as scratch:
-        small = partial(train, scratch, "--seq_len 3 --global_batch_size 2" if rehearsal else "--global_batch_size 8")
-        reference = small(1, "--dtype float64 --device cpu")[0]
-        sizes = (1, 8, 2, 4, 2, 11) if rehearsal else (12, 768, 12, 1024, 16, 50257)
-        work, rates = Workload("124M", *sizes, Path(scratch), micro_batch=sizes[4]), {}
-        checks = {
-            f"ops in {dtype} against float64": partial(check_ops, dtype) for dtype in ("float32", "bfloat16", "float16")
-        }
-        for comm, path in (("mpi", "staged"), ("nccl", "NCCL")):
-            checks |= {
-                f"{ranks} rank(s), {path}": partial(check_ranks, small, reference, ranks, comm) for ranks in LAYOUTS
-            }
-        checks["exact digest"] = partial(check_digest, small)
-        for side in ("mpar", "PyTorch eager", "torch.compile"):
-            checks[f"GPT-2 124M bfloat16, {side}"] = partial(check_speed, work, rates, rehearsal, side)
-        print(f"| {'check':36} | result | detail\n|---|---|---")
-        passed = []
-        for name, check in checks.items():
-            try:
-                ok, detail = check()
-            except (RuntimeError, subprocess.TimeoutExpired, OSError, ValueError) as error:
-                ok, detail = False, " ".join(str(error).split())[-300:]
-            passed.append(ok)
-            print(f"| {name:36} | {'ok' if ok else 'FAIL':6} | {detail}", flush=True)
-    return 0 if all(passed) else 1
+        install_wheels(arguments.wheels, Path(scratch, "packages"))
+        if missing := [name for name in NEEDED if not importlib.util.find_spec(name)]:
+            sys.exit(f"{sys.executable} lacks {', '.join(missing)}. docs/gpu.md says how to carry packages here")
+        lacks = obstacles() | ({"real GPU": "this is a rehearsal"} if arguments.rehearsal else {})
+        rows_py = [sys.executable, str(TOOLS / "gpu_rows.py"), scratch, "tiny" if arguments.rehearsal else "full"]
+        ok, listing = run(rows_py, ROW_SECONDS)
+        if not ok:
+            sys.exit(f"the check cannot start: {listing}")
+        rows = {name: need for name, need in json.loads(listing).items() if any(t in name for t in arguments.only)}
+        if not rows:
+            sys.exit(f"no row has {' or '.join(arguments.only)} in its name")
+
+        results: Counter[str] = Counter()
+        print(f"| {'check':44} | result | detail\n|---|---|---")
+        for name, need in rows.items():
+            seconds = min(ROW_SECONDS, deadline - time.monotonic())
+            if need in lacks:
+                result, detail = "skip", lacks[need]
+            else:
+                ok, detail = run([*rows_py, name], seconds) if seconds > 0 else (False, "the 8 minutes ran out")
+                result = "ok" if ok else "FAIL"
+            results[result] += 1
+            print(f"| {name:44} | {result:6} | {detail}", flush=True)
+    print(f"\n{results['ok']} passed, {results['FAIL']} failed, {results['skip']} skipped")
+    return 1 if results["FAIL"] or not results["ok"] else 0
 
 
 if __name__ == "__main__":

@@ -21,7 +21,9 @@ from transformers import AutoModelForCausalLM
 def read_pack(pack):
     """The manifest, the model with its initial weights, and step 1's inputs and (already shifted) labels."""
     manifest, step = json.loads((pack / "manifest.json").read_text()), load_file(pack / "step-1.safetensors")
-    model = AutoModelForCausalLM.from_pretrained(pack / "init", dtype=torch.float32).train()
+    model = AutoModelForCausalLM.from_pretrained(
+        pack / "init", dtype=torch.float32, experts_implementation="eager"
+    ).train()
     return manifest, model, step["input_ids"], step["labels"]
 
 
@@ -51,7 +53,8 @@ def watch_outputs(model, keys):
         return hook
 
     for name, module in model.named_modules():
-        if f"act/{name}" in keys:
+        # What transformers 5 calls Mixtral's `mlp` is `block_sparse_moe` in a pack. `compare` takes either name.
+        if {f"act/{name}", f"act/{name.removesuffix('mlp')}block_sparse_moe"} & set(keys):
             module.register_forward_hook(keep(name))
     return outputs
 

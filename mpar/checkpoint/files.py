@@ -8,19 +8,28 @@ import numpy as np
 from mpar.arrays import Array, checksum, to_host
 from mpar.checkpoint.index import Index, StoredBlock
 from mpar.errors import UsageError
-from mpar.files.tensors import TensorFile, TensorWriter
+from mpar.files.tensors import METADATA_KEY, TensorFile, TensorWriter
 from mpar.layout.blocks import Box, Shard, TensorInfo, assemble
+
+
+def _keys_in_file(blocks: Sequence[tuple[str, Box]], tensors: Mapping[str, TensorInfo]) -> dict[tuple[str, Box], str]:
+    """A whole tensor keeps its name, so that the files of a one-rank run are ordinary safetensors files."""
+    keys, taken = {}, {METADATA_KEY}
+    for name, box in blocks:
+        key = name if box.shape == tensors[name].shape else f"{name}@{','.join(map(str, box.offset))}"
+        key = key.encode(errors="replace").decode()
+        while key in taken:  # a user's own names can be anything; the index has the key that was used
+            key += "@"
+        taken.add(key)
+        keys[name, box] = key
+    return keys
 
 
 class BlockWriter:
     """One file of blocks, each a (tensor's name, box). `tensors` has the whole tensors' shapes and types."""
 
     def __init__(self, path: Path, blocks: Sequence[tuple[str, Box]], tensors: Mapping[str, TensorInfo]) -> None:
-        # A whole tensor keeps its name, so that the files of a one-rank run are ordinary safetensors files.
-        self._keys = {
-            (name, box): name if box.shape == tensors[name].shape else f"{name}@{','.join(map(str, box.offset))}"
-            for name, box in blocks
-        }
+        self._keys = _keys_in_file(blocks, tensors)
         declared = {key: TensorInfo(box.shape, tensors[name].dtype) for (name, box), key in self._keys.items()}
         self._file, self._name = TensorWriter(path, declared), path.name
         self._written: list[StoredBlock] = []
@@ -70,6 +79,8 @@ class Reader:
 
     def read(self, key: str) -> Array:
         """A whole tensor."""
+        if key not in self.tensors:
+            raise UsageError(f"{self.path} lacks {key}")
         blocks = self._by_name[key]
         boxes = [block.box for block in blocks]
         return assemble(f"{self.path}: {key}", *self.tensors[key], boxes, lambda n, out: self.block(blocks[n], out))

@@ -8,10 +8,12 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from mpar.arrays import is_half
+from mpar.arrays import cast, is_half
 from mpar.checkpoint.files import BlockWriter, Reader
 from mpar.checkpoint.index import Index, find_checkpoint
-from mpar.checkpoint.training import best_weights, holdings, saved_model, saved_options
+from mpar.checkpoint.lock import LOCK_FILE, FolderLocks
+from mpar.checkpoint.training import best_weights, check_tensors, holdings, saved_model, saved_options
+from mpar.comm.group import Group
 from mpar.config import Options
 from mpar.display import size_text
 from mpar.errors import UsageError
@@ -65,10 +67,11 @@ def verify(reader: Reader) -> str:
 @contextmanager
 def _new_folder(folder: Path) -> Iterator[None]:
     """It is removed again if the work fails."""
-    if folder.exists() and any(folder.iterdir()):
-        raise UsageError(f"{folder} is not empty; name a new folder")
     folder.mkdir(parents=True, exist_ok=True)
-    with ExitStack() as on_error:
+    with FolderLocks(Group()) as locks, ExitStack() as on_error:
+        locks.take(folder)
+        if any(path.name != LOCK_FILE for path in folder.iterdir()):
+            raise UsageError(f"{folder} is not empty; name a new folder")
         on_error.callback(shutil.rmtree, folder, ignore_errors=True)
         yield
         on_error.pop_all()
@@ -80,13 +83,14 @@ def _tokenizer_files(reader: Reader) -> dict[str, bytes]:
 
 
 def export(reader: Reader, out: Path, optimizer: bool) -> str:
+    check_tensors(reader.index, reader.path)
     config = saved_model(reader.index, reader.path)
     stored = {name: best_weights(reader.index, name) for name in tensor_shapes(declarations(config))}
+    weights = {name: reader.tensors[key] for name, key in stored.items()}
     with _new_folder(out):
         if optimizer:
-            moments = {f"{what}/{name}": reader.tensors[f"{what}/{name}"] for what in MOMENTS for name in stored}
+            moments = {f"{what}/{name}": info for what in MOMENTS for name, info in weights.items()}
             write_tensors(out / "optimizer.safetensors", moments, reader.read)
-        weights = {name: reader.tensors[key] for name, key in stored.items()}
         write_model(out, config, weights, lambda name: reader.read(stored[name]), _tokenizer_files(reader))
     return f"wrote {out}"
 
@@ -119,12 +123,12 @@ def planned_files(job: Job) -> dict[str, list[tuple[str, Box]]]:
 
 
 def reshard(reader: Reader, out: Path, job: Job) -> str:
+    check_tensors(reader.index, reader.path)
     files, wide = planned_files(job), reader.tensors[best_weights(reader.index, job.specs[0].name)].dtype
     shapes = tensor_shapes(job.specs)
     layout_options = {k: v for k, v in asdict(job.options).items() if FIELDS[k].metadata["topic"] == "layout"}
-    index = Index(
-        run=reader.index.run | {"layout": job.layout(), "options": reader.index.run["options"] | layout_options}
-    )
+    run = reader.index.run | {"layout": job.layout(), "options": reader.index.run["options"] | layout_options}
+    index = Index(values=reader.index.values, run=run)
     places = defaultdict(list)
     for file, blocks in files.items():
         for name, box in blocks:
@@ -135,7 +139,7 @@ def reshard(reader: Reader, out: Path, job: Job) -> str:
         for name, info in index.tensors.items():  # each tensor is read once, and dealt out to all its files
             whole = reader.read(name if name in reader.tensors else best_weights(reader.index, name))
             for file, box in places[name]:
-                writers[file].write(name, box, whole[box.slices].astype(info.dtype, copy=False))
+                writers[file].write(name, box, cast(whole[box.slices], info.dtype, name))
             advance(info.nbytes)
             del whole
         index.blocks = [block for writer in writers.values() for block in writer.finish()]

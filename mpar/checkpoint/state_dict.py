@@ -13,13 +13,15 @@ from typing import Any
 
 import numpy as np
 
-from mpar.arrays import Array, checksum, to_host
+from mpar.arrays import Array, cast, checksum, to_host
 from mpar.checkpoint import store
 from mpar.checkpoint.index import METADATA, Index, no_checkpoint
+from mpar.checkpoint.lock import FolderLocks
 from mpar.comm.group import Group
 from mpar.comm.move import Collection
 from mpar.comm.values import all_gather_json, together
 from mpar.errors import UsageError, some
+from mpar.files.tensors import CODES
 from mpar.layout.blocks import Shard
 
 
@@ -50,6 +52,9 @@ def _separate(state: Mapping[Any, Any]) -> tuple[list[Shard], dict[str, Any]]:
     shards, values = [], {}
     for name, holder, key in _leaves(state):
         if (found := _shards(name, leaf := holder[key])) is not None:
+            for shard in found:
+                if shard.data.dtype.name not in CODES or not shard.data.dtype.isnative:
+                    raise UsageError(f"{name} has type {shard.data.dtype}, which a checkpoint cannot hold")
             shards += found
             continue
         try:
@@ -63,8 +68,6 @@ def save(state: Mapping[Any, Any], path: str | Path, group: Group | None = None,
     """All ranks of `group` call this. A box that several hold must be the same on each, and is written once."""
     group, folder = group or Group(), Path(path)
     with together(group, "look at the state"):
-        if (folder / METADATA).exists() and not overwrite:
-            raise UsageError(f"{folder} already holds a checkpoint; pass overwrite=True to replace it")
         shards, values = _separate(state)
     collection = Collection(group, shards)
     index = Index(tensors=dict(collection.tensors))
@@ -80,7 +83,25 @@ def save(state: Mapping[Any, Any], path: str | Path, group: Group | None = None,
     own = [shards[number] for number in collection.boxes_held_by(group.rank)]
     # A new name each time, so that a checkpoint being replaced stays whole until the index is.
     name = f"state-{secrets.token_hex(4)}.rank{group.rank:02}.safetensors"
-    store.Save(group, folder, {name: own}, index).commit()
+    with together(group, "make the checkpoint's folder"):
+        folder.mkdir(parents=True, exist_ok=True)
+    with FolderLocks(group) as locks:
+        locks.take(folder)
+        with together(group, "look into the checkpoint's folder"):
+            if (folder / METADATA).exists() and not overwrite:
+                raise UsageError(f"{folder} already holds a checkpoint; pass overwrite=True to replace it")
+        store.Save(group, folder, {name: own}, index).commit()
+
+
+def _like(old: Any, value: Any, name: str) -> Any:
+    """A stored scalar, in the type of the leaf that it replaces."""
+    if isinstance(old, tuple) and isinstance(value, list):
+        return type(old)(*value) if hasattr(old, "_fields") else type(old)(value)
+    if not isinstance(old, np.generic) or isinstance(old, str):
+        return value
+    if np.asarray(value).dtype.kind not in "biuf" or np.ndim(value):
+        raise UsageError(f"{name} has the value {value!r}, which {old.dtype.name} cannot hold")
+    return cast(np.asarray(value), old.dtype, name)[()]
 
 
 def load(
@@ -88,6 +109,7 @@ def load(
 ) -> list[str]:
     """Fill the leaves that `state` has, in place and in their own types. Returns the names that were missing.
 
+    A float may be rounded, and any other value that its leaf's type cannot hold is refused.
     If it raises, the arrays' contents are undefined.
     """
     group = group or Group()
@@ -103,7 +125,7 @@ def load(
             if name not in (index.values if shards is None else index.tensors):
                 missing.append(name)
             elif shards is None:
-                scalars.append((holder, key, index.values[name]))
+                scalars.append((holder, key, _like(holder[key], index.values[name], name)))
             elif fault := next((s for s in shards if not s.box.inside(s.shape)), None):
                 raise UsageError(f"{name}: a shard at {list(fault.offset)} lies outside {list(fault.shape)}")
             else:
@@ -112,7 +134,7 @@ def load(
             raise UsageError(f"{folder} lacks {some(missing, 3)}; allow_missing=True leaves such leaves as they are")
     store.load_shards(group, folder, index, wanted)
     for holder, key, value in scalars:
-        holder[key] = type(holder[key])(value) if isinstance(holder[key], np.generic | tuple) else value
+        holder[key] = value
     return missing
 
 

@@ -9,12 +9,13 @@ from mpar.arrays import raw_bytes
 from mpar.checkpoint.index import METADATA, Index
 from mpar.checkpoint.store import load_shards
 from mpar.comm.move import Collection
-from mpar.errors import UsageError
+from mpar.errors import UsageError, some
 from mpar.flags import resumed
 from mpar.layout.blocks import Shard
 from mpar.layout.buckets import BucketLayout
+from mpar.layout.params import tensor_shapes
 from mpar.models.config import ModelConfig
-from mpar.models.families import read_config
+from mpar.models.families import declarations, read_config
 from mpar.optim.bucket import MOMENTS
 from mpar.optim.zero import ZeroAdamW
 
@@ -98,6 +99,20 @@ def digest(optimizer: ZeroAdamW) -> str | None:
 
 def saved_model(index: Index, folder: Path) -> ModelConfig:
     return read_config(*_recorded(index, folder, "model_config"))
+
+
+def check_tensors(index: Index, folder: Path) -> None:
+    """Whatever reads a training checkpoint goes by the model's declarations, and would drop any other tensor."""
+    weights = tensor_shapes(declarations(saved_model(index, folder)))
+    prefixes = ("", MASTER, *(f"{moment}/" for moment in MOMENTS))
+    known = {prefix + name for prefix in prefixes for name in weights}
+    if extra := [name for name in index.tensors if name not in known]:
+        raise UsageError(
+            f"{folder} holds {some(extra, 3)}, which its model does not declare and which would be lost; "
+            "`mpar checkpoint convert` writes every tensor out"
+        )
+    if missing := [name for name in weights if best_weights(index, name) not in index.tensors]:
+        raise UsageError(f"{folder} lacks {some(missing, 3)}")
 
 
 def saved_options(index: Index, folder: Path) -> dict[str, Any]:

@@ -1,6 +1,6 @@
-"""`--check`: before each call, the ranks compare what they are about to do.
+"""`--check`: before each call, all its ranks compare what they are about to do.
 
-Neither MPI nor NCCL does this. A mismatch there hangs, or silently mixes unrelated arrays.
+It goes beyond the envelopes that every call has: reasons and shapes must agree too, and the report lists every rank.
 """
 
 import hashlib
@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from mpar.arrays import Array
+from mpar.comm.envelope import disagreement
 from mpar.comm.record import Call, Transfer, Watcher
-from mpar.errors import MparError
 
 NOTE_BYTES = 2048
 
@@ -20,9 +20,7 @@ class CallChecker(Watcher):
     def call_started(self, call: Call) -> None:
         notes = self._swap_with_peers(call) if call.sends or call.recvs else self._swap_with_all(call)
         if any(not agrees for agrees, _ in notes.values()):
-            lines = [f"the ranks of group {call.group.name} disagree about a call:"]
-            lines += [f"  rank {call.group.ranks[peer]}: {line}" for peer, (_, line) in sorted(notes.items())]
-            raise MparError("\n".join(lines))
+            raise disagreement(call, {peer: line for peer, (_, line) in notes.items()})
 
     def _swap_with_all(self, call: Call) -> dict[int, tuple[bool, str]]:
         group = call.group

@@ -1,48 +1,63 @@
 """The words of a hang report: who waits in which call, for whom, and why that cannot end."""
 
+import os
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from types import FrameType
 from typing import Any, TypeAlias
 
-from mpar.comm.record import EVERY_MEMBER, Call
 from mpar.errors import some
 
+# What a rank tells the one that writes the report. A rank in a call gives its "call", "source" and "needs", and any
+# other says what it is doing "outside". Both give their "counters" of calls, and whether their "gpu_is_busy".
 Status: TypeAlias = dict[str, Any]
 
 
-def status_of(call: Call, counters: Mapping[str, int]) -> Status:
-    """What a waiting rank tells the rank that writes the report."""
-    needs = [
-        (peer, counter, value)
-        for rank, counter, value in call.needs
-        for peer in (call.group.ranks if rank == EVERY_MEMBER else [rank])
-    ]
-    return {"call": str(call), "source": call.source, "needs": needs, "counters": dict(counters)}
+def line_of(frame: FrameType) -> str:
+    """`folder/file.py:line`."""
+    return f"{'/'.join(frame.f_code.co_filename.split(os.sep)[-2:])}:{frame.f_lineno}"
 
 
-def explain(statuses: Mapping[int, Status], size: int, seconds: float) -> str:
-    """`statuses` has an entry for each rank that answered."""
-    silent = [rank for rank in range(size) if rank not in statuses]
-    waits_for = {
-        rank: sorted({p for p, key, n in status["needs"] if p in silent or statuses[p]["counters"].get(key, 0) < n})
-        for rank, status in statuses.items()
-    }
-    alike = defaultdict(list)
+def explain(headline: str, statuses: Mapping[int, Status], asked: Iterable[int]) -> str:
+    """`statuses` has an entry for each of the ranks `asked` that answered."""
+    silent = [rank for rank in asked if rank not in statuses]
+    waits_for = {rank: _awaited(status, statuses) for rank, status in statuses.items() if "call" in status}
+    waiting, outside = defaultdict(list), defaultdict(list)
     for rank, status in sorted(statuses.items()):
-        alike[status["call"], status["source"], tuple(waits_for[rank])].append(rank)
-    lines = [f"hang: a call has waited for more than {seconds:g} s (--hang_timeout)"]
-    for (call, source, awaited), ranks in alike.items():
+        if rank in waits_for:
+            waiting[status["call"], status["source"], tuple(waits_for[rank])].append(rank)
+        else:
+            outside[status["outside"]].append(rank)
+
+    lines = [headline]
+    for (call, source, awaited), ranks in waiting.items():
         verb = "waits" if len(ranks) == 1 else "wait"
         whom = f" for {_ranks(list(awaited))}" if awaited else ""
         lines.append(f"  {_ranks(ranks)} {verb}{whom} in {call} at {source}")
+    for doing, ranks in outside.items():
+        absence = "did not answer the call, and " if waiting else ""
+        lines.append(f"  {_ranks(ranks)} {absence}{'is' if len(ranks) == 1 else 'are'} {doing}")
+    busy = [rank for rank, status in sorted(statuses.items()) if status.get("gpu_is_busy")]
+    if busy:
+        lines.append(f"the GPU has unfinished work on {_ranks(busy)}")
     if silent:
-        lines.append(f"{_ranks(silent)} did not answer: stopped, stuck outside any call, or slower than the timeout")
+        lines.append(f"{_ranks(silent)} did not answer: stopped, gone, or stuck in a library that holds the GIL")
     elif cycle := _cycle(waits_for):
         path = " -> ".join(f"rank {rank}" for rank in cycle)
         lines.append(f"cycle: {path}. One of them skipped a call, or they call their groups in different orders")
-    else:
-        lines.append("every rank has reached its call, so the calls do not match; --check compares them")
+    elif not outside and not any(waits_for.values()):
+        lines.append("every rank has reached its call, so a GPU or the network has stalled, or the calls do not match")
     return "\n".join(lines)
+
+
+def _awaited(status: Status, statuses: Mapping[int, Status]) -> list[int]:
+    """The ranks that have not started their side of this rank's call."""
+    late = set()
+    for peer, counter, value in status["needs"]:
+        counters = statuses.get(peer, {}).get("counters", {})
+        if counters.get(counter, 0) < value:
+            late.add(peer)
+    return sorted(late)
 
 
 def _ranks(ranks: list[int]) -> str:

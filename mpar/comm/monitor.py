@@ -1,33 +1,28 @@
-"""Waiting, with a deadline and in view of the watchers. All of a rank's groups share one Monitor."""
+"""Waiting, in view of the watchers and of the watchdog. All of a rank's groups share one Monitor."""
 
 import os
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Protocol
 
 from mpar.arrays import Array
+from mpar.comm.envelope import Envelopes
 from mpar.comm.record import EVERY_MEMBER, Call, Span, Watcher, calling_line
 from mpar.comm.transport import Request
 
-RUN_AHEAD = 256  # calls queued on a GPU before the host waits, with a deadline, for the oldest
+RUN_AHEAD = 256  # calls queued on a GPU before the host waits for the oldest
 SPIN_SECONDS = 0.05  # for a rank that has a core to itself
 LONGEST_NAP = 1e-3  # seconds between polls
-ALARM_SECONDS = 0.05
-
-
-class Alarm(Protocol):
-    def check(self, call: Call, waited: float) -> None:
-        """Called now and then during a long wait. It may end the job."""
 
 
 class Monitor:
     def __init__(self, crowded: bool = False) -> None:
         self.watchers: list[Watcher] = []
-        self.alarm: Alarm | None = None
         self.crowded = crowded  # ranks outnumber cores, so a waiting rank takes time from a working one
         self.counters: Counter[str] = Counter()  # calls started, by group; messages, by group and peer
+        self.events = 0  # calls and spans so far, which is a sign of life
+        self.waiting: Call | None = None  # the call that the main thread is held up in
         self._queued: deque[tuple[Call, Request]] = deque()
 
     @contextmanager
@@ -35,32 +30,61 @@ class Monitor:
         self, name: str, *, step: int | None = None, micro: int | None = None, chunk: int | None = None
     ) -> Iterator[None]:
         span = Span(name, step, micro, chunk)
+        self.events += 1
         for watcher in self.watchers:
             watcher.span_started(span)
         yield
+        self.events += 1
         for watcher in self.watchers:
             watcher.span_finished(span)
 
+    @contextmanager
+    def blocking(self, call: Call) -> Iterator[None]:
+        """Around a library call that waits for the group but moves no array, such as making its communicator."""
+        self._number(call)
+        self.waiting = call
+        try:
+            yield
+        finally:
+            self.waiting = None
+
     def start(self, call: Call) -> None:
+        self._number(call)
+        for watcher in self.watchers:
+            watcher.call_started(call)
+        call.payload = ()
+
+    def _number(self, call: Call) -> None:
+        """Note what the peers' counters will show once they have started their side of the call."""
         group, call.source = call.group, calling_line()
-        me = group.ranks[group.rank]
-        channel = f"{group.name}@{group.ranks[0]}"
+        me, channel = group.ranks[group.rank], group.identity
+        self.events += 1
         for transfers, mine, theirs in ((call.sends, "to", "from"), (call.recvs, "from", "to")):
             for peer in (group.ranks[transfer.peer] for transfer in transfers):
                 call.needs.append((peer, f"{channel} {theirs} {me}", self._count(f"{channel} {mine} {peer}")))
         if not call.needs:
             call.needs.append((EVERY_MEMBER, channel, self._count(channel)))
-        for watcher in self.watchers:
-            watcher.call_started(call)
-        call.payload = ()
 
     def _count(self, counter: str) -> int:
         self.counters[counter] += 1
         return self.counters[counter]
 
-    def finish(self, call: Call, requests: Sequence[Request]) -> None:
+    def post(self, call: Call, launch: Callable[[], Sequence[Request]]) -> Sequence[Request]:
+        """Posting can block too: NCCL connects at first use, and a copy to the host waits for the GPU."""
+        self.waiting = call
+        try:
+            requests = launch()
+        finally:
+            self.waiting = None
+        for watcher in self.watchers:
+            watcher.call_posted(call)
+        return requests
+
+    def finish(self, call: Call, envelopes: Envelopes | None, requests: Sequence[Request]) -> None:
         for watcher in self.watchers:
             watcher.call_awaited(call)
+        if envelopes:
+            self.wait(call, envelopes.agree)
         for request in requests:
             self.wait(call, request.ready)
             if not request.finished():
@@ -75,43 +99,60 @@ class Monitor:
             call, request = self._queued.popleft()
             self.wait(call, request.finished)
 
+    def oldest_unfinished(self) -> Call | None:
+        """Of the calls that a GPU has queued. The watchdog's thread asks this."""
+        return next((call for call, request in self._queued.copy() if not request.finished()), None)
+
     def wait(self, call: Call, done: Callable[[], bool]) -> None:
-        began = time.monotonic()
-        next_alarm = ALARM_SECONDS
-        while not done():
-            waited = time.monotonic() - began
-            if not self.crowded and waited < SPIN_SECONDS:
-                os.sched_yield()
-            elif done():  # MPI moves a collective one round for each poll
-                return
-            else:  # yielding is not enough: Linux shares a core evenly between the ranks' sessions
-                time.sleep(min(waited / 64, LONGEST_NAP))
-            if waited > next_alarm and self.alarm:
-                next_alarm = waited + ALARM_SECONDS
-                self.alarm.check(call, waited)
+        began, self.waiting = time.monotonic(), call
+        try:
+            while not done():
+                waited = time.monotonic() - began
+                if not self.crowded and waited < SPIN_SECONDS:
+                    os.sched_yield()
+                elif done():  # MPI moves a collective one round for each poll
+                    return
+                else:  # yielding is not enough: Linux shares a core evenly between the ranks' sessions
+                    time.sleep(min(waited / 64, LONGEST_NAP))
+        finally:
+            self.waiting = None
 
 
 class Pending:
-    """A call that has started. Its arrays belong to it until `wait` returns."""
+    """A call that has started. Its arrays belong to it until `wait` returns.
+
+    `launch` hands them to the transport. `copies` lists the (target, source) pairs to copy at the end.
+    """
 
     def __init__(
         self,
         monitor: Monitor,
         call: Call | None = None,
-        requests: Sequence[Request] = (),
+        envelopes: Envelopes | None = None,
+        launch: Callable[[], Sequence[Request]] = tuple,
         copies: Sequence[tuple[Array, Array]] = (),
         result: Array = None,
     ) -> None:
-        self.monitor, self.call, self.requests, self.copies, self.result = (monitor, call, requests, copies, result)
-        if call:
-            for watcher in monitor.watchers:
-                watcher.call_posted(call)
+        self.monitor, self.call, self.envelopes = monitor, call, envelopes
+        self.launch, self.copies, self.result = launch, copies, result
+        self.requests: Sequence[Request] | None = None
+
+    def post(self) -> "Pending":
+        """Let the data move while the caller does something else."""
+        if self.call:
+            self.requests = self.monitor.post(self.call, self.launch)
+        return self
 
     def wait(self) -> Array:
-        if self.call:
-            self.monitor.finish(self.call, self.requests)
-            for target, source in self.copies:
-                if target is not source:
-                    target[...] = source
-            self.call, self.requests, self.copies = None, (), ()
+        if not self.call:
+            return self.result
+        if self.requests is None:
+            if self.envelopes:  # first, as MPI may crash on a collective that does not match
+                self.monitor.wait(self.call, self.envelopes.agree)
+            self.requests = self.monitor.post(self.call, self.launch)
+        self.monitor.finish(self.call, self.envelopes, self.requests)
+        for target, source in self.copies:
+            if target is not source:
+                target[...] = source
+        self.call, self.envelopes, self.launch, self.requests, self.copies = None, None, tuple, (), ()
         return self.result

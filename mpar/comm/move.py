@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mpar.arrays import Array, DType, assign, dtype_named, to_host
+from mpar.arrays import Array, DType, assign, cast, dtype_named, to_host
 from mpar.comm.group import Group
 from mpar.comm.values import all_gather_json, all_to_all_json, together
 from mpar.errors import UsageError
@@ -87,20 +87,27 @@ def deliver(
                 }
                 sends += [(pieces[box], peer) for box, peer in asked[index]]
                 own = zip(places, incoming[index], strict=True)
-                copies += [(target, block[move.box.within(source.box)]) for target, move in own if target is not out]
+                copies += [(source.name, p, block[move.box.within(source.box)]) for p, move in own if p is not out]
                 del block, pieces
                 continue
             for target in places:
                 landing = target if takes_directly(target, source.dtype) else np.empty(target.shape, source.dtype)
                 recvs.append((landing, servers[index]))
                 if landing is not target:
-                    copies.append((target, landing))
+                    copies.append((source.name, target, landing))
         host.exchange(sends, recvs, why=why)
         while copies:
-            assign(*copies.pop())
+            try:
+                _store(*copies.pop())
+            except UsageError as error:
+                failure = failure or error
     with together(host, "agree that every block arrived"):
         if failure:
             raise failure
+
+
+def _store(name: str, target: Array, values: Array) -> None:
+    assign(target, cast(values, target.dtype, name))
 
 
 def _rounds(sources: Sequence[Source], servers: dict[int, int]) -> Iterator[list[int]]:

@@ -7,6 +7,7 @@ import numpy as np
 from mpi4py import MPI
 
 from mpar.arrays import Array, assign, to_host, widened
+from mpar.comm.operands import refuse
 from mpar.comm.transport import Messages, Request
 
 OPS = {"sum": MPI.SUM, "max": MPI.MAX, "min": MPI.MIN}
@@ -30,9 +31,19 @@ class MpiRequest:
         return True
 
 
+def _on_host(x: Array) -> Array:
+    if not isinstance(x, np.ndarray):
+        refuse("this group carries NumPy arrays, and was given one on a GPU")
+    return x
+
+
+def _bytes(x: Array) -> Array:
+    return _on_host(x).view(np.uint8)
+
+
 def _summable(x: Array) -> Array:
     """MPI has no bfloat16, so 16-bit values are reduced in float32 and rounded once."""
-    return x.astype(widened(x.dtype), copy=False)
+    return _on_host(x).astype(widened(x.dtype), copy=False)
 
 
 class MpiTransport:
@@ -52,7 +63,7 @@ class MpiTransport:
         return MpiRequest(self.comm.Ireduce(wide, None, OPS[op], root).Test, [(wide, wide)])
 
     def broadcast(self, x: Array, root: int) -> Request:
-        return MpiRequest(self.comm.Ibcast(x.view(np.uint8), root).Test)
+        return MpiRequest(self.comm.Ibcast(_bytes(x), root).Test)
 
     def reduce_scatter(self, x: Array, op: str) -> Request:
         # Not in place: MPI would leave the result at the start of the buffer, not in this rank's share.
@@ -62,12 +73,12 @@ class MpiTransport:
         return MpiRequest(request.Test, [(own, total), (wide, wide)])
 
     def all_gather(self, x: Array) -> Request:
-        return MpiRequest(self.comm.Iallgather(MPI.IN_PLACE, x.view(np.uint8)).Test)
+        return MpiRequest(self.comm.Iallgather(MPI.IN_PLACE, _bytes(x)).Test)
 
     def exchange(self, sends: Messages, recvs: Messages) -> Request:
         # Synchronous sends: MPI would buffer small ones, and hide a deadlock that NCCL runs into.
-        requests = [self.comm.Irecv(x.view(np.uint8), peer) for x, peer in recvs]
-        requests += [self.comm.Issend(x.view(np.uint8), peer) for x, peer in sends]
+        requests = [self.comm.Irecv(_bytes(x), peer, tag=0) for x, peer in recvs]
+        requests += [self.comm.Issend(_bytes(x), peer, tag=0) for x, peer in sends]
         return MpiRequest(lambda: MPI.Request.Testall(requests))
 
 
@@ -77,7 +88,7 @@ class StagedTransport:
     max_count = MpiTransport.max_count
 
     def __init__(self, host: MpiTransport) -> None:
-        self.host = host
+        self.host, self.comm = host, host.comm
 
     def _staged(self, start: Callable[..., Request], x: Array, *arguments: object) -> Request:
         copy = to_host(x)

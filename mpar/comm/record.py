@@ -8,6 +8,7 @@ from types import FrameType
 from typing import TYPE_CHECKING, NamedTuple
 
 from mpar.arrays import Array
+from mpar.comm.hang import line_of
 
 if TYPE_CHECKING:
     from mpar.comm.group import Group
@@ -38,14 +39,23 @@ class Call:
     recvs: tuple[Transfer, ...] = ()
     payload: tuple[Array, ...] = ()  # the arrays handed over; watchers may look only in `call_started`
     source: str = ""
+    whole: tuple[int, ...] | None = None  # if the array is the ranks' shares, padded: the shape that they stand for
     # What the call waits for: (world rank, one of that rank's counters, the value it has to reach).
     needs: list[tuple[int, str, int]] = field(default_factory=list)
+
+    def needs_by_rank(self) -> list[tuple[int, str, int]]:
+        """`needs`, with EVERY_MEMBER spelled out."""
+        return [
+            (peer, counter, value)
+            for rank, counter, value in self.needs
+            for peer in (self.group.ranks if rank == EVERY_MEMBER else [rank])
+        ]
 
     def __str__(self) -> str:
         ranks = self.group.ranks
         words = [self.op]
         if self.dtype:
-            words.append(f"{self.dtype}{list(self.shape)}")
+            words.append(f"{self.dtype}{list(self.shape if self.whole is None else self.whole)}")
         if self.root is not None:
             words.append(f"root {ranks[self.root]}")
         words += [f"{t.dtype}{list(t.shape)} to rank {ranks[t.peer]}" for t in self.sends]
@@ -84,4 +94,4 @@ def calling_line() -> str:
     frame: FrameType = sys._getframe(1)
     while frame.f_back and frame.f_code.co_filename.startswith(_NOT_CALLERS):
         frame = frame.f_back
-    return f"{'/'.join(frame.f_code.co_filename.split(os.sep)[-2:])}:{frame.f_lineno}"
+    return line_of(frame)

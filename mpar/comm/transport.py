@@ -1,7 +1,7 @@
 """What `Group` needs from a transport: six calls that start work on flat, contiguous, non-empty arrays."""
 
 from collections.abc import Sequence
-from typing import Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 from mpar.arrays import Array
 
@@ -19,6 +19,7 @@ class Request(Protocol):
 class Transport(Protocol):
     """Every collective works in place. A rank's share of an array is its 1/size, in rank order."""
 
+    comm: Any  # the library's communicator
     max_count: int  # elements in one call; Group cuts up anything longer
 
     def all_reduce(self, x: Array, op: str) -> Request: ...

@@ -2,19 +2,21 @@
 
 import sys
 import traceback
+import zlib
 from collections.abc import Callable, Sequence
 from types import TracebackType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from mpar.comm.check import CallChecker
 from mpar.comm.device import Device, choose_device
 from mpar.comm.group import Group
 from mpar.comm.monitor import Monitor
+from mpar.comm.record import Call
+from mpar.comm.watchdog import Watchdog
 from mpar.config import HANG_TIMEOUT
-from mpar.errors import MparError, describe
+from mpar.errors import EXPECTED, MparError, describe
 
-if TYPE_CHECKING:
-    from mpar.comm.lifeline import Lifeline
+MPI_TAGS = 2**15  # every MPI has at least these
 
 
 class World:
@@ -23,7 +25,9 @@ class World:
     As a context manager it ends the whole job, with one message, if any rank leaves by an exception.
     """
 
-    def __init__(self, comm: Any = None, local_rank: int = 0, crowded: bool = False) -> None:
+    def __init__(
+        self, comm: Any = None, local_rank: int = 0, crowded: bool = False, watchdog: Watchdog | None = None
+    ) -> None:
         self.rank: int = comm.rank if comm else 0
         self.size: int = comm.size if comm else 1
         self.local_rank = local_rank
@@ -33,22 +37,21 @@ class World:
         self._groups: dict[tuple[str, tuple[int, ...]], Group] = {}
         self._destructors: list[Callable[[], None]] = []  # of communicators, in the order made
         self._stream: Any = None
-        self._lifeline: Lifeline | None = None
-        if self.size > 1:
-            from mpar.comm import lifeline
-
-            self.monitor.alarm = self._lifeline = lifeline.Lifeline(comm.Dup(), self.monitor, HANG_TIMEOUT)
+        self._watchdog = watchdog or (Watchdog(self.rank, self.size, HANG_TIMEOUT) if comm else None)
+        if self._watchdog:
+            self._watchdog.join(comm)
+            self._watchdog.monitor = self.monitor
         self.host = self._host_group("world", tuple(range(self.size)))  # everyone, for NumPy arrays
 
     def configure(
         self, *, device: str = "auto", comm: str = "auto", hang_timeout: float = HANG_TIMEOUT, check: bool = False
     ) -> None:
         """Call this on all ranks, before making groups."""
-        if self._lifeline:
-            self._lifeline.timeout = hang_timeout
         if check:
             self.monitor.watchers.insert(0, CallChecker())
         self.device = choose_device(self.host, self.local_rank, device, comm)
+        if self._watchdog:
+            self._watchdog.timeout, self._watchdog.device = hang_timeout, self.device
 
     def group(self, ranks: Sequence[int] | None = None, name: str | None = None) -> Group:
         """The group of these world ranks (default: all), in this order. Its members make it together."""
@@ -67,24 +70,29 @@ class World:
             return Group(name, ranks, 0, self.monitor)
         from mpar.comm.mpi import MpiTransport
 
-        comm = self._comm.Create_group(self._comm.group.Incl(ranks))
+        unconnected = Group(name, ranks, ranks.index(self.rank), self.monitor)
+        tag = zlib.crc32(str(ranks).encode()) % MPI_TAGS  # or groups that overlap could take each other's messages
+        with self.monitor.blocking(Call("connect", unconnected, "make the group's MPI communicator")):
+            comm = self._comm.Create_group(self._comm.group.Incl(ranks), tag)
         self._destructors.append(comm.Free)
         return Group(name, ranks, comm.rank, self.monitor, MpiTransport(comm))
 
     def _device_group(self, host: Group) -> Group:
         from mpar.comm.mpi import MpiTransport, StagedTransport
 
-        assert isinstance(host.transport, MpiTransport)
+        assert isinstance(host.transport, MpiTransport) and self._watchdog
         if self.device.transport == "staged":
             return Group(host.name, host.ranks, host.rank, self.monitor, StagedTransport(host.transport), host)
+        from cupy.cuda.nccl import get_unique_id
+
         from mpar.comm.nccl import NcclTransport
 
         self._stream = self._stream or self.device.xp.cuda.Stream(non_blocking=True)
-        host.barrier(why="meet before NCCL starts, which has no deadline")
-        nccl = NcclTransport(host.transport.comm, self._stream)
+        with self.monitor.blocking(Call("connect", host, "make the group's NCCL communicator")):
+            unique_id = host.transport.comm.bcast(get_unique_id() if host.rank == 0 else None)
+            nccl = NcclTransport(host.rank, host.size, unique_id, self._stream)
         self._destructors.append(nccl.comm.destroy)
-        if self._lifeline:
-            self._lifeline.before_abort.append(nccl.comm.abort)
+        self._watchdog.nccl.append(nccl)
         return Group(host.name, host.ranks, host.rank, self.monitor, nccl, host)
 
     def say(self, text: str) -> None:
@@ -94,26 +102,53 @@ class World:
 
     def close(self) -> None:
         self.host.barrier(why="end the job")
-        while self._destructors:  # destroying is collective, so all ranks do it in one order
-            self._destructors.pop(0)()
+        if not self._watchdog:
+            return
+        with self._watchdog.lock:  # it must not be asking a communicator that is being destroyed
+            self._watchdog.nccl = []
+        with self.monitor.blocking(Call("disconnect", self.host, "destroy the communicators")):
+            while self._destructors:  # destroying is collective, so all ranks do it in one order
+                self._destructors.pop(0)()
+        self._watchdog.close()
 
     def __enter__(self) -> "World":
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
         if error is None or (isinstance(error, SystemExit) and not error.code):
-            self.close()
-        elif self._lifeline is None:
+            self._close_or_fail()
             return
-        elif isinstance(error, MparError) and error.everywhere:
+        cause = self._device_error() or error
+        if not self._watchdog or self.size == 1:  # nobody is left waiting, so the error takes its usual course
+            if self._watchdog:
+                self._watchdog.close()
+            if cause is not error:
+                raise cause from error
+        elif isinstance(cause, MparError) and cause.everywhere:
             if self.rank == 0:
-                print(f"mpar: {error}", file=sys.stderr, flush=True)
-            self.close()
-            raise SystemExit(error.status)
-        elif isinstance(error, KeyboardInterrupt):
-            self._lifeline.fail("mpar: interrupted", 130)
-        elif isinstance(error, MparError | OSError):
-            message, status = describe(error)
-            self._lifeline.fail(f"mpar: rank {self.rank}: {message}", status)
+                print(f"mpar: {cause}", file=sys.stderr, flush=True)
+            self._close_or_fail()
+            raise SystemExit(cause.status)
+        elif isinstance(cause, KeyboardInterrupt):
+            self._watchdog.fail("mpar: interrupted", 130)
+        elif isinstance(cause, EXPECTED):
+            message, status = describe(cause)
+            self._watchdog.fail(f"mpar: rank {self.rank}: {message}", status)
         else:
-            self._lifeline.fail(f"mpar: rank {self.rank} failed:\n{''.join(traceback.format_exception(error))}", 1)
+            self._watchdog.fail(f"mpar: rank {self.rank} failed:\n{''.join(traceback.format_exception(cause))}", 1)
+
+    def _close_or_fail(self) -> None:
+        """Closing is a call too, and fails if another rank is still in a different one."""
+        try:
+            self.close()
+        except BaseException as error:
+            self.__exit__(type(error), error, error.__traceback__)
+            raise
+
+    def _device_error(self) -> MparError | None:
+        """Once a GPU has failed, whichever call came next raised. The GPU's own error says more."""
+        try:
+            self.device.is_busy()
+        except MparError as error:
+            return error
+        return None

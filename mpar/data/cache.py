@@ -13,7 +13,7 @@ import numpy as np
 from mpar.arrays import Array, raw_bytes
 from mpar.files.cache import cache_folder
 from mpar.files.durable import replacing, write_text
-from mpar.files.progress import progress
+from mpar.files.progress import file_work, progress
 
 CACHE_FROM_BYTES = 4 * 2**20  # smaller inputs are prepared in memory, by each rank
 VERSION = 1  # of what builders write
@@ -29,35 +29,58 @@ class Prepared(NamedTuple):
 
 def prepare(paths: Sequence[Path], settings: Any, dtypes: Mapping[str, str], build: Builder) -> Prepared:
     """Columns of the given types, built from `paths`. `settings` is all else that the result depends on."""
-    stats = [path.stat() for path in paths]
-    total = sum(stat.st_size for stat in stats)
+    total = sum(path.stat().st_size for path in paths)
     if total < CACHE_FROM_BYTES:
         buffers = {column: io.BytesIO() for column in dtypes}
         fingerprint = _write(build(lambda done: None), buffers, dtypes)
         return Prepared({c: np.frombuffer(buffer.getvalue(), dtypes[c]) for c, buffer in buffers.items()}, fingerprint)
 
+    inputs = [(str(path.resolve()), *_stamp(path)) for path in paths]
+    stem = cache_folder() / hashlib.sha256(json.dumps([VERSION, inputs, settings]).encode()).hexdigest()[:32]
+    record, files = stem.with_suffix(".json"), {column: stem.with_suffix(f".{column}") for column in dtypes}
+    drafts = f".{stem.name}.*.partial"
+
     from filelock import FileLock
 
-    inputs = [(str(p.resolve()), s.st_size, s.st_mtime_ns, s.st_ctime_ns) for p, s in zip(paths, stats, strict=True)]
-    stem = cache_folder() / hashlib.sha256(json.dumps([VERSION, inputs, settings]).encode()).hexdigest()[:32]
-    done, files = stem.with_suffix(".json"), {column: stem.with_suffix(f".{column}") for column in dtypes}
-
-    def sizes() -> list[int]:
-        return [path.stat().st_size if path.exists() else -1 for path in files.values()]
-
-    with FileLock(stem.with_suffix(".lock")):  # the first to get here builds, and the others find it done
-        if not done.exists() or json.loads(done.read_text())["sizes"] != sizes():
-            for leftover in stem.parent.glob(f".{stem.name}.*.partial"):
+    lock = FileLock(stem.with_suffix(".lock"))  # the first to get here builds, and the others find it done
+    with file_work.awaiting(f"another process to prepare {paths[0].name}", stem.parent, drafts):
+        lock.acquire()
+    with ExitStack() as held:
+        held.callback(lock.release)
+        fingerprint = _recorded_fingerprint(record, files)
+        if not fingerprint:
+            for leftover in stem.parent.glob(drafts):
                 leftover.unlink()
             with ExitStack() as stack:
                 outputs = {column: stack.enter_context(replacing(path)) for column, path in files.items()}
                 advance = stack.enter_context(progress(f"preparing {paths[0].name}", total))
                 fingerprint = _write(build(advance), outputs, dtypes)
-            write_text(done, json.dumps({"fingerprint": fingerprint, "sizes": sizes(), "inputs": inputs}))
+            write_text(
+                record, json.dumps({"fingerprint": fingerprint, "seal": _seal(fingerprint, files), "inputs": inputs})
+            )
     columns = {
         c: np.memmap(p, dtypes[c], "r") if p.stat().st_size else np.empty(0, dtypes[c]) for c, p in files.items()
     }
-    return Prepared(columns, json.loads(done.read_text())["fingerprint"])
+    return Prepared(columns, fingerprint)
+
+
+def _stamp(path: Path) -> tuple[int, int, int]:
+    """What changes whenever a file is written to."""
+    stat = path.stat()
+    return stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+
+
+def _seal(fingerprint: str, files: Mapping[str, Path]) -> str:
+    return hashlib.sha256(json.dumps([fingerprint, [_stamp(path) for path in files.values()]]).encode()).hexdigest()
+
+
+def _recorded_fingerprint(record: Path, files: Mapping[str, Path]) -> str:
+    """Empty unless the record and its files are all as they were written."""
+    try:
+        found = json.loads(record.read_bytes())
+        return str(found["fingerprint"]) if found["seal"] == _seal(found["fingerprint"], files) else ""
+    except (OSError, ValueError, KeyError, TypeError):
+        return ""
 
 
 def _write(pieces: Iterator[tuple[str, Array]], outputs: Mapping[str, BinaryIO], dtypes: Mapping[str, str]) -> str:

@@ -2,8 +2,8 @@
 
 import hashlib
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -34,23 +34,26 @@ class Tokenizer:
         return hashlib.sha256(self.files["tokenizer.json"]).hexdigest() if self.path else BYTES
 
     @cached_property
-    def _backend(self) -> Any:
+    def _encode_batch(self) -> Callable[..., list[Any]]:
+        """The library's function, with whatever padding or truncation the file asks for turned off."""
         try:
             import tokenizers
         except ImportError:
             raise UsageError(f"{self.path} needs `pip install tokenizers`; --tokenizer bytes does not") from None
         try:
-            backend = tokenizers.Tokenizer.from_file(str(self.path))
+            backend: Any = tokenizers.Tokenizer.from_str(self.files["tokenizer.json"].decode("utf-8-sig"))
+            if not tokenizers.__version__.startswith("0."):
+                return partial(backend.compile().encode_batch, padding=None, truncation=None)
         except Exception as error:  # the library raises nothing more specific
             raise UsageError(f"{self.path} is not a tokenizer.json ({error})") from None
-        backend.no_truncation()
+        backend.no_truncation()  # version 0 stays in use, as transformers 5 requires it
         backend.no_padding()
-        return backend
+        return partial(backend.encode_batch_fast)
 
     def encode(self, texts: Sequence[str], special_tokens: bool) -> list[Array]:
         if not self.path:
             return [np.frombuffer(text.encode(), np.uint8) for text in texts]
-        encodings = self._backend.encode_batch_fast(list(texts), add_special_tokens=special_tokens)
+        encodings = self._encode_batch(list(texts), add_special_tokens=special_tokens)
         return [np.array(encoding.ids, np.int32) for encoding in encodings]
 
     @cached_property

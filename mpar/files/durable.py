@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
+from mpar.files.progress import file_work
+
 WRITE_BEHIND_BYTES = 2**23
 
 
@@ -41,6 +43,7 @@ class Draft:
             file.seek(offset)
             for start in range(0, len(content), WRITE_BEHIND_BYTES):
                 nbytes = file.write(content[start : start + WRITE_BEHIND_BYTES])
+                file_work.advance()
                 if hasattr(os, "posix_fadvise"):
                     os.posix_fadvise(file.fileno(), offset + start, nbytes, os.POSIX_FADV_DONTNEED)
 

@@ -16,7 +16,7 @@ from safetensors import SafetensorError, safe_open
 from mpar.arrays import Array, dtype_named, raw_bytes
 from mpar.errors import UsageError
 from mpar.files.durable import Draft
-from mpar.files.progress import progress
+from mpar.files.progress import file_work, progress
 from mpar.layout.blocks import Box, TensorInfo
 
 DTYPES = {
@@ -24,6 +24,7 @@ DTYPES = {
     **{"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2", "C64": "complex64"},
     **{f"{kind[0].upper()}{bits}": f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)},
 }
+METADATA_KEY = "__metadata__"  # the one key of a header that is not a tensor
 CODES = {name: code for code, name in DTYPES.items()}
 
 
@@ -47,7 +48,7 @@ class TensorFile:
                     header = json.loads(file.read(struct.unpack("<Q", file.read(8))[0]))
             except SafetensorError as error:
                 raise UsageError(f"{path} is truncated, damaged or not a safetensors file ({error})") from None
-            header.pop("__metadata__", None)
+            header.pop(METADATA_KEY, None)
             for key, entry in header.items():
                 if entry["dtype"] not in DTYPES:
                     raise UsageError(f"{path}: {key} has type {entry['dtype']}, which mpar cannot read")
@@ -68,6 +69,7 @@ class TensorFile:
             file.seek(self._starts[key])
             if file.readinto(raw_bytes(out)) != self.tensors[key].nbytes:
                 raise UsageError(f"{self.path} was cut short while {key} was being read")
+        file_work.advance()
         return out
 
 
@@ -79,11 +81,13 @@ class TensorWriter:
 
     def __init__(self, path: Path, tensors: Mapping[str, TensorInfo]) -> None:
         self.tensors, self._starts = tensors, {}
-        header: dict[str, object] = {"__metadata__": {"format": "pt"}}  # transformers looks for this
+        header: dict[str, object] = {METADATA_KEY: {"format": "pt"}}  # transformers looks for this
         end = 0
         for key, (shape, dtype) in sorted(
             tensors.items(), key=lambda item: -item[1].dtype.itemsize
         ):  # keeps all aligned
+            if key == METADATA_KEY:
+                raise UsageError(f"a tensor cannot be named {key}, which safetensors keeps for itself")
             if dtype.name not in CODES or not dtype.isnative:
                 raise UsageError(f"{key} has type {dtype}, which safetensors cannot hold")
             self._starts[key], end = end, end + tensors[key].nbytes

@@ -15,34 +15,34 @@ from mpar.cli import Parser, run_command, wants_help
 from mpar.config import DTYPES
 from mpar.errors import MparError, UsageError
 from mpar.files.text import user_path
+from mpar.flags import add_options, given_options
+from mpar.train import hang_timeout_in, train
 
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
-    from mpar.flags import add_options
-
     parser = Parser("mpar golden", __doc__)
     write = parser.command(
         "write", "run the reference (float64, one step, a small batch, unless told) and measure its tolerances"
     )
     write.add_argument("folder", metavar="DIR")
     write.add_argument("--tolerances", nargs="*", choices=DTYPES, default=DTYPES, help="measure only these now")
+    write.could_be_value["--tolerances"] = DTYPES.__contains__
     add_options(write)
     compare = parser.command("compare", "name the first tensor that rounding cannot explain")
     compare.add_argument("pack", type=Path, metavar="PACK")
     compare.add_argument("candidate", type=Path, metavar="CANDIDATE", help="a pack, .safetensors, .npz or a checkpoint")
     compare.add_argument("--dtype", choices=DTYPES, help="the precision in which the candidate was computed")
     compare.add_argument("--step", type=int, default=1)
+    compare.add_argument("--strict", action="store_true", help="need every key of each kind that the candidate has")
     compare.add_argument("--json", action="store_true")
     return parser.parse(argv)
 
 
 def _write(argv: Sequence[str]) -> int:
-    with launch.join() as world:
+    with launch.join(hang_timeout_in(lambda: given_options(_parse(argv)))) as world:
         from mpar.comm.values import together
-        from mpar.flags import given_options
         from mpar.golden.pack import Pack, write_manifest
         from mpar.golden.tolerance import measure
-        from mpar.train import train
 
         with together(world.host, "read the flags"):
             arguments = _parse(argv)
@@ -74,7 +74,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     from mpar.golden.compare import compare
 
     arguments = _parse(argv)
-    verdict = compare(arguments.pack, arguments.candidate, dtype=arguments.dtype, step=arguments.step)
+    verdict = compare(
+        arguments.pack, arguments.candidate, dtype=arguments.dtype, step=arguments.step, strict=arguments.strict
+    )
     print(json.dumps(verdict.json(), indent=1) if arguments.json else verdict.text())
     return 0 if verdict.ok else 1
 

@@ -16,7 +16,10 @@ MANIFEST = "manifest.json"
 CONVENTIONS = {
     "input_ids": "[batch, seq]. Short samples are padded at the end with token 0. Use no attention mask.",
     "labels": "[batch, seq], already shifted: labels[b, t] is the target for position t, or -100 for none.",
-    "loss": "The cross-entropy summed over the targets of the whole batch, divided by their count.",
+    "loss": "The cross-entropy summed over the targets of the whole batch, divided by their count. "
+    "With router_aux_loss_coef, it also holds that coefficient times the experts' balance loss, averaged over layers "
+    "and sequences. In one sequence and layer, that loss is the number of experts times the sum over experts of "
+    "(its picks per token) x (its mean router probability), without the padding.",
     "act": "The named module's output, [batch, seq, features]. An attention or MLP output is after its dropout "
     "and before the residual is added; a block's output includes the residual. act/lm_head is the logits.",
     "dact": "The gradient of `loss` with respect to that output, with no loss scale or other factor.",

@@ -1,5 +1,6 @@
 """Other stacks' files, read without those stacks, as whole tensors under their own names."""
 
+import pickle
 import zipfile
 import zlib
 from collections.abc import Mapping
@@ -14,6 +15,8 @@ from mpar.errors import UsageError
 from mpar.files.tensors import TensorFile, Tensors
 from mpar.interop import paddle, paddlenlp
 from mpar.layout.blocks import TensorInfo
+
+TORCH_MAGIC = bytes.fromhex("6cfc9c46f9206aa85019")  # near the start of a file in torch.save's older format
 
 
 class InMemory:
@@ -72,4 +75,13 @@ def open_tensors(path: Path, tp_map: Path | None = None) -> Tensors:
         return Npz(path)
     if paddlenlp.coordinates(path):
         raise UsageError(f"{path} is one rank's part of a checkpoint; name its folder, {path.parent}")
+    with path.open("rb") as file:
+        head = file.read(64)
+    if head.startswith(b"PK") or TORCH_MAGIC in head:
+        raise UsageError(
+            f"{path} is an archive as torch.save writes, which mpar does not read. "
+            "Load it in PyTorch, and write its tensors with safetensors.torch.save_file"
+        )
+    if not head.startswith(pickle.PROTO) and not path.suffix.startswith(".pd"):
+        raise UsageError(f"{path} is not a kind of file that mpar reads: .safetensors, .npz, or one of paddle.save")
     return InMemory(path, paddle.read_saved(path).tensors)

@@ -70,6 +70,9 @@ def default_order(tp: int, sharding: int, moe: bool) -> tuple[str, ...]:
 
 def training_mesh(degrees: Mapping[str, int], order: Sequence[str]) -> Mesh:
     shape = [degrees[axis] for axis in order]
+    for axis, degree in zip(order, shape, strict=True):
+        if degree < 1:
+            raise UsageError(f"the {axis} degree is {degree}: the job has too few ranks for the other degrees")
     return Mesh(np.arange(np.prod(shape)).reshape(shape), order)
 
 

@@ -52,6 +52,15 @@ class ParamSpec:
     partial_over_tp: bool = False  # each tp rank sees only some tokens, so the gradients must be summed
     expert: int | None = None
 
+    def __str__(self) -> str:
+        words = [" + ".join(str(list(part.box.shape)) for part in self.parts)]
+        words.append("whole on every tp rank" if self.axis is None else f"split over tp along axis {self.axis}")
+        if self.partial_over_tp:
+            words.append("with a partial gradient")
+        if self.expert is not None:
+            words.append(f"in expert {self.expert}")
+        return " ".join(words)
+
     @property
     def name(self) -> str:
         return self.parts[0].name

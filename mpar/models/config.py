@@ -30,6 +30,19 @@ UNSUPPORTED: dict[str, object] = {
     "router_jitter_noise": 0,
 }
 
+# The most that a config may ask for. The largest models in use are far below these.
+LIMITS = {
+    "layers": 2**13,
+    "hidden": 2**20,
+    "heads": 2**16,
+    "head_dim": 2**16,
+    "ffn": 2**22,
+    "vocab": 2**24,
+    "experts": 2**14,
+}
+MAX_EXPERTS_IN_ALL = 2**16
+MAX_LEARNED_POSITIONS = 2**24
+
 
 @dataclass(frozen=True)
 class ModelConfig:
@@ -60,6 +73,15 @@ class ModelConfig:
     def mlp_width(self) -> int:
         """The MLP's weights that one token meets in a block, over the hidden size."""
         return self.ffn * (2 if self.family == "gpt2" else 3) * max(self.top_k, 1)
+
+    def check_limits(self, where: str) -> None:
+        sizes = {name: (getattr(self, name), most) for name, most in LIMITS.items()}
+        sizes["layers x experts"] = (self.layers * self.experts, MAX_EXPERTS_IN_ALL)
+        if not self.rope:
+            sizes["positions"] = (self.positions, MAX_LEARNED_POSITIONS)
+        for name, (size, most) in sizes.items():
+            if size > most:
+                raise UsageError(f"{where}: {name} = {size:,}, and mpar's limit is {most:,}")
 
 
 class Fields:

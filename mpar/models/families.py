@@ -32,6 +32,7 @@ def read_config(raw: Mapping[str, Any], where: str) -> ModelConfig:
         raise UsageError(f"{where}: model_type = {kind}: mpar implements only {either(FAMILIES)}")
     fields = Fields(raw, where)
     config = FAMILIES[kind].read_config(fields)
+    config.check_limits(where)
     return replace(config, raw=raw, unknown=fields.unknown())
 
 

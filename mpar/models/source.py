@@ -6,9 +6,10 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from mpar.arrays import Array, assign
+from mpar.arrays import Array, assign, cast
 from mpar.errors import UsageError, nearest, some
 from mpar.files import hub
+from mpar.files.progress import file_work
 from mpar.files.tensors import TensorFile
 from mpar.files.text import read_json, user_path
 from mpar.layout.blocks import Box, Shard
@@ -32,6 +33,8 @@ def find_model(name: str, weights: bool = True) -> ModelSource:
     if name in PRESETS:
         return ModelSource(read_config(PRESETS[name], name))
     path = user_path(name)
+    if path.is_file() and path.suffix in (".safetensors", ".bin", ".pt", ".pth", ".gguf"):
+        raise UsageError(f"--model {name} is a file of weights; name a folder with config.json and model.safetensors")
     if path.is_file():
         return ModelSource(read_config(read_json(path), name))
     if not path.is_dir():
@@ -95,6 +98,10 @@ class StoredWeights:
                     raise UsageError(
                         f"{file.path}: {key} is {found}, but config.json needs floats {list(shapes[name])}"
                     )
+                if name in self.places:
+                    other, other_key = self.places[name]
+                    if not np.array_equal(other.read(other_key), file.read(key)):
+                        raise UsageError(f"{file.path}: {key} differs from {other_key} in {other.path.name}")
                 self.places[name] = (file, key)
         if missing := [name for name in shapes if name not in self.places]:
             raise UsageError(f"{folder} lacks {some(missing, 3)}")
@@ -124,4 +131,5 @@ def fill(shards: Sequence[Shard], weights: Weights) -> None:
         for start in range(box.offset[0], box.offset[0] + box.shape[0], step):
             part = box.along(0, range(start, min(start + step, box.offset[0] + box.shape[0])))
             values = weights.read(shard.name, shard.shape, part)
-            assign(shard.data[part.within(box)], values.astype(shard.data.dtype, copy=False))
+            assign(shard.data[part.within(box)], cast(values, shard.data.dtype, shard.name))
+            file_work.advance()

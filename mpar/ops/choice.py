@@ -32,5 +32,8 @@ def fastest_ops(world: World, dtype: DType, grad_dtype: DType) -> Ops:
             ops.description += f" ({next(obstacles, 'the nodes differ in processor or compiler')})"
             return ops
     with together(world.host, "check the fused kernels"):
-        check_fused_ops(ops, grad_dtype)
+        try:
+            check_fused_ops(ops, grad_dtype)
+        finally:
+            world.device.synchronize()  # a GPU that has failed is this rank's to report, and is no fault of an op
     return ops

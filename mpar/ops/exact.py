@@ -21,13 +21,20 @@ from mpar.ops.primitives import rows_of
 
 SMALLEST, LARGEST = 2.0**-400, 2.0**400  # of a row's magnitude, so that products stay normal numbers
 GRID = 2.0**-40  # of sums over the batch
-BUDGET = 2.0**12  # for all the terms of such a sum; twice this, for a tied weight, is 2^53 grid steps
+BUDGET = 2.0**12  # for the magnitudes of such a sum's terms; twice this, for a tied weight, is 2^53 grid steps
 ROUNDER = 1.5 * 2.0**52  # (x + ROUNDER * step) - ROUNDER * step is x rounded to a multiple of step, never -0
 
 
 def _headroom(length: int) -> int:
     """The bits that each of `length` terms may have if their sum is to fit in 53."""
     return 53 - (max(length, 4) - 1).bit_length()
+
+
+def over_budget(what: str, total: float) -> MparError:
+    return MparError(
+        f"--exact cannot sum {what}: its terms' magnitudes come to {total:.3g}, and must stay within {BUDGET:g}. "
+        "The run has diverged"
+    )
 
 
 class ExactOps(Ops):
@@ -39,6 +46,10 @@ class ExactOps(Ops):
     def __init__(self, sequences: int, seq_len: int, xp: Any = np) -> None:
         super().__init__("float64", xp)
         self.sequences, self.seq_len = sequences, seq_len
+        # A large term is one above its equal share of the budget. run/budget.py says how such terms are made safe.
+        self.allows_large_terms = False
+        self.met_large_term = False
+        self.adds_magnitudes = False
 
     def product(self, a: Array, b: Array) -> Array:
         return self.collapse(self._planes(a, b, self._peak(a, -1), self._peak(b, -2), a.shape[-1]))
@@ -150,13 +161,18 @@ class ExactOps(Ops):
         return self.xp.stack([Ops.sum(self, piece) for piece in self._cut(x, peak, _headroom(length))])
 
     def _on_grid(self, terms: Array, count: int) -> Array:
-        """Terms of a sum over the batch, rounded so that all `count` of them add up exactly."""
-        limit = BUDGET / max(count, 1)
-        if terms.size and not -limit <= terms.min() <= terms.max() <= limit:
-            raise MparError(
-                f"--exact cannot sum a loss or gradient term of {float(abs(terms).max()):.3g}: each of {count} "
-                f"terms must stay within {limit:.3g}. The run has diverged, or the batch has very few targets"
-            )
+        """Terms of a sum over the batch, which has `count` in all, rounded so that they add up exactly."""
+        share = BUDGET / max(count, 1)
+        if terms.size and not -share <= terms.min() <= terms.max() <= share:
+            largest = float(abs(terms).max())
+            if not self.allows_large_terms:
+                raise MparError(
+                    f"--exact cannot sum a loss or gradient term of {largest:.3g}: "
+                    f"each of {count} terms must stay within {share:.3g}"
+                )
+            if not largest <= BUDGET:
+                raise over_budget("a loss or a gradient", largest)
+            self.met_large_term = True
         rounded = terms + ROUNDER * GRID
         rounded -= ROUNDER * GRID
-        return rounded
+        return abs(rounded) if self.adds_magnitudes else rounded

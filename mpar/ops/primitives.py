@@ -14,6 +14,7 @@ from mpar.arrays import Array, DType, dtype_named, widened
 from mpar.comm.group import Group
 
 CACHE_BYTES = 128 * 1024  # of one array in a run of elementwise passes, so that a few fit in L2
+ONE_HOT_TOKENS = 128  # in one product, whose cost grows as the square of this
 
 
 def rows_of(x: Array) -> Array:
@@ -103,15 +104,22 @@ class Primitives:
             self._accumulate(grad, self.xp.einsum("ij,ij->j", x, self.wide(rows_of(times))))
 
     def add_rows(self, grad: Array, ids: Array, x: Array) -> None:
-        """grad[ids[i]] += x[i] for each token i whose id is not -1. `ids` is on the host."""
-        xp, width = self.xp, grad.shape[1]
+        """grad[ids[i]] += x[i] for each token i whose id is not -1. `ids` is on the host.
+
+        Tokens with the same id are summed by a product with a one-hot matrix. On a GPU, `add.at` would use atomics,
+        whose order changes from run to run.
+        """
+        xp, ids, x = self.xp, ids.ravel(), rows_of(x)
         tokens = np.flatnonzero(ids >= 0)
         if not tokens.size:
             return
-        rows, slots = np.unique(ids.ravel()[tokens], return_inverse=True)
-        sums = xp.zeros((rows.size, width), self.wide_dtype)
-        cells = xp.asarray(slots)[:, None] * width + xp.arange(width)
-        xp.add.at(sums.reshape(-1), cells.reshape(-1), self.wide(rows_of(x)[xp.asarray(tokens)]).reshape(-1))
+        rows, slots = np.unique(ids[tokens], return_inverse=True)
+        sums = xp.zeros((rows.size, grad.shape[1]), self.wide_dtype)
+        for start in range(0, tokens.size, ONE_HOT_TOKENS):
+            part = slice(start, start + ONE_HOT_TOKENS)
+            used = np.unique(slots[part])
+            one_hot = (used[:, None] == slots[part]).astype(self.wide_dtype)  # [used slots, tokens]
+            sums[xp.asarray(used)] += xp.asarray(one_hot) @ self.wide(x[xp.asarray(tokens[part])])
         rows = xp.asarray(rows)
         grad[rows] = (sums + self.wide(grad[rows])).astype(grad.dtype, copy=False)
 

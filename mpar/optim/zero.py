@@ -10,10 +10,11 @@ from mpar.arrays import Array
 from mpar.comm.axes import Axes
 from mpar.comm.monitor import Pending
 from mpar.config import BUCKET_BYTES
+from mpar.errors import UsageError
 from mpar.layout.blocks import Shard
 from mpar.layout.buckets import BucketLayout, plan_buckets
 from mpar.models.source import Weights, fill
-from mpar.nn import Layer, Sequential
+from mpar.nn import Layer, Parameter, Sequential
 from mpar.ops import Ops, portable
 from mpar.ops.adamw import AdamStep
 from mpar.optim.bucket import MOMENTS, Bucket, waves
@@ -34,6 +35,20 @@ class OptimizerOptions:
     sync: frozenset[str] = frozenset()  # of "grad", "param" and "moment": what tp rank 0 imposes on its peers
 
 
+def _spreads_experts(parameters: Sequence[Parameter], axes: Axes) -> bool:
+    """Layers that were split over other groups than `axes` would have unlike gradients added together."""
+    contexts = [(parameter.spec, parameter.context) for parameter in parameters if parameter.context]
+    for spec, ctx in contexts:
+        if spec.axis is not None and ctx.tp.size * axes.tp.size > 1 and ctx.tp.ranks != axes.tp.ranks:
+            raise UsageError(f"{spec.name} is split over ranks {list(ctx.tp.ranks)}; give its Context tp=axes.tp")
+        if spec.expert is not None and ctx.ep.size > 1 and set(ctx.ep.ranks) != set(axes.dp.ranks):
+            raise UsageError(f"experts are spread over ranks {list(ctx.ep.ranks)}; give their Context ep=axes.dp")
+    spread = {ctx.ep.size > 1 for spec, ctx in contexts if spec.expert is not None}
+    if len(spread) > 1:
+        raise UsageError("some experts are spread over ranks and others are not; give all their contexts one ep")
+    return any(spread) if spread else any(ctx.ep.size > 1 for _, ctx in contexts)  # a rank may have no expert
+
+
 class ZeroAdamW:
     """Allocates the parameters of `layers`. `total_size` counts the elements of the whole model."""
 
@@ -49,7 +64,10 @@ class ZeroAdamW:
         self.axes, self.ops, self.options, self.total_size = axes, ops, options, total_size
         update_ops = Ops(ops.dtype) if options.offload and ops.xp is not np else ops
         grad_dtype = ops.wide_dtype if options.master_grad else ops.dtype
-        parameters = {parameter.spec.name: parameter for parameter in Sequential(*layers).parameters()}
+        parameters: dict[str, Parameter] = {}
+        for parameter in Sequential(*layers).parameters():
+            if parameters.setdefault(parameter.spec.name, parameter) is not parameter:
+                raise UsageError(f"two contexts declare {parameter.spec.name}; rename one, or tie them in one context")
         self.buckets = [Bucket(b, parameters, axes.at, axes.tp.size, ops, update_ops, grad_dtype) for b in layouts]
         self.reducer = Reducer(self.buckets, layers, axes, options.overlap)
         self.updates = 0  # Adam's t, which a skipped step does not advance
@@ -60,6 +78,7 @@ class ZeroAdamW:
     ) -> "ZeroAdamW":
         """ZeRO-1 V2 for a model of one's own that is not cut into stages."""
         specs = [parameter.spec for parameter in model.parameters()]
+        spread_experts = _spreads_experts(model.parameters(), axes)
         layouts = plan_buckets(
             specs,
             tp=axes.tp.size,
@@ -67,8 +86,13 @@ class ZeroAdamW:
             split_param=True,
             itemsize=ops.dtype.itemsize,
             limit=bucket_bytes,
+            spread_experts=spread_experts,
         )
-        return cls([model], layouts, sum(spec.size for spec in specs), axes, ops, options)
+        total_size = sum(spec.size for spec in specs)
+        if spread_experts:
+            own = sum(spec.size for spec in specs if spec.expert is not None)
+            total_size += axes.dp.all_reduce(own, why="count the other ranks' experts") - own
+        return cls([model], layouts, total_size, axes, ops, options)
 
     def load_weights(self, weights: Weights) -> None:
         """Each rank takes only what it will update, and the sharding group hands that round."""

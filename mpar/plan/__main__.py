@@ -22,7 +22,6 @@ from mpar.plan.estimate import Hardware, rank_layouts
 from mpar.plan.report import Plan, ranking_table
 from mpar.trace.page import write_page
 
-MAX_RANKS = 2**16
 HARDWARE = {
     "flops": "FLOP/s that one rank achieves",
     "bandwidth": "bytes a second out of one rank",
@@ -59,8 +58,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.add_argument(f"--{name}", type=float, metavar="X", help=text)
     add_options(parser)
     arguments = parser.parse(argv)
-    if not 1 <= arguments.ranks <= MAX_RANKS:
-        raise UsageError(f"--ranks must be from 1 to {MAX_RANKS}")
     hardware = _hardware({name: value for name in HARDWARE if (value := getattr(arguments, name)) is not None})
     given = given_options(arguments)
     options = Options(**given.values)

@@ -121,7 +121,9 @@ def micro_batch_messages(job: Job, at: Mapping[str, int]) -> list[Message]:
 
 def update_messages(job: Job, at: Mapping[str, int]) -> list[Message]:
     found = [Message("world", "all_reduce", "sum the loss", 1, 8)]
-    found += [Message("world", "all_reduce_max", "agree on the grid of the exact norm", 1, 8)] * job.options.exact
+    if job.options.exact:
+        found.append(Message("world", "all_reduce", "vote on measuring the exact sums", 1, 8))
+        found.append(Message("world", "all_reduce_max", "agree on the grid of the exact norm", 1, 8))
     found += [Message("world", "all_reduce", "sum the squared gradient norm", 1, 16 if job.options.exact else 8)]
     found += [message for bucket in job.buckets(at) for message in _bucket_messages(job, at, bucket)]
     return [message for message in found if group_size(job, message.group) > 1]

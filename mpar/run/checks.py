@@ -6,16 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from mpar.arrays import Array, checksum, module_of, to_host
+from mpar.arrays import Array, checksum, is_finite, to_host
 from mpar.comm.record import Call, Watcher
 from mpar.comm.values import all_gather_json, together
 from mpar.errors import MparError, some
 from mpar.nn import MicroBatch
 from mpar.trainer import Observer, Trainer
-
-
-def _is_finite(x: Array) -> bool:
-    return bool(module_of(x).isfinite(x).all())
 
 
 class NumberChecker(Watcher, Observer):
@@ -29,14 +25,14 @@ class NumberChecker(Watcher, Observer):
 
     def call_started(self, call: Call) -> None:
         if call.group is self.tp and call.op in ("all_reduce", "reduce_scatter") and "float" in call.dtype:
-            self._handed_over |= not _is_finite(call.payload[0])
+            self._handed_over |= not is_finite(call.payload[0])
 
     def see(self, batch: MicroBatch, name: str, array: Array) -> None:
         handed_over, self._handed_over = self._handed_over, False
         if self.overflow_is_routine and name.startswith("dact/"):
             return
         # After an all-reduce every tp rank has the NaN. Those that put one in are where it came from.
-        mine = np.array([[handed_over, not _is_finite(array)]], np.int32)
+        mine = np.array([[handed_over, not is_finite(array)]], np.int32)
         put_in, have = self.tp.host.all_gather(mine, why="look for NaNs").T
         if have.any():
             ranks = [self.tp.ranks[position] for position in np.flatnonzero(put_in if put_in.any() else have)]
@@ -49,7 +45,7 @@ class NumberChecker(Watcher, Observer):
     def gradients_ready(self, trainer: Trainer, batches: Sequence[MicroBatch]) -> None:
         with together(trainer.world.host, "look for NaNs"):
             for shard in reversed(trainer.optimizer.shards("grad")):
-                if not self.overflow_is_routine and not _is_finite(shard.data):
+                if not self.overflow_is_routine and not is_finite(shard.data):
                     raise MparError(
                         f"the first NaN or infinity is in the gradient of {shard.name}, at step {batches[0].step}"
                     )

@@ -95,9 +95,9 @@ class Console(Observer):
 
 def summary_text(summary: Mapping[str, Any], output_dir: Path) -> str:
     state = "done" if summary["finished"] else "stopped"
-    losses = f"loss {summary['first_loss']:.4f} -> {summary['loss']:.4f}"
+    losses = "" if summary["loss"] is None else f", loss {summary['first_loss']:.4f} -> {summary['loss']:.4f}"
     lines = {
-        state: f"step {summary['step']} in {summary['seconds']:.1f} s, {losses}",
+        state: f"step {summary['step']} in {summary['seconds']:.1f} s{losses}",
         "speed": f"{summary['tokens_per_second']:,.0f} tokens/s, {summary['samples_per_second']:,.1f} samples/s, "
         f"{summary['flops_per_second'] / 1e9:,.1f} GFLOP/s",
         "memory": f"{size_text(summary['peak_memory_bytes'])} at the peak, on the fullest rank",

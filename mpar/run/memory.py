@@ -12,31 +12,52 @@ from mpar.errors import UsageError
 from mpar.footprint import footprint, optimizer_bytes
 from mpar.job import Job
 
+OWN_CGROUPS, CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+BYTES_PER_TOKEN = 16  # a step's inputs and targets are all on the host at once
 
-def host_memory() -> int:
-    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    limit = Path("/sys/fs/cgroup/memory.max")
-    text = limit.read_text().strip() if limit.exists() else ""
-    return min(total, int(text)) if text.isdigit() else total
+
+def host_limits() -> dict[str, int]:
+    """The bytes of each pool that this process's memory counts against: the host, and the cgroups around it."""
+    host = socket.gethostname()
+    limits = {f"host {host}": os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")}
+    memberships = OWN_CGROUPS.read_text().splitlines() if OWN_CGROUPS.exists() else []
+    for _, controllers, own in (line.split(":", 2) for line in memberships):
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        for cgroup in (Path(own), *Path(own).parents):  # Slurm sets its limit some levels above the process
+            # Version 2 has one tree with no name, and version 1 a tree for each controller.
+            file = (
+                CGROUPS
+                / controllers
+                / cgroup.relative_to("/")
+                / ("memory.limit_in_bytes" if controllers else "memory.max")
+            )
+            text = file.read_text().strip() if os.access(file, os.R_OK) else ""
+            if text.isdigit():
+                limits[f"host {host} (cgroup {cgroup})"] = int(text)
+    return limits
 
 
 def check_memory(world: World, job: Job) -> None:
-    at, host = job.mesh.coords(world.rank), socket.gethostname()
+    at = job.mesh.coords(world.rank)
     need = footprint(job, at)
-    pools = {f"host {host}": (sum(need), host_memory())}
+    tokens = job.micro_batch * job.micro_batches * job.seq_len * BYTES_PER_TOKEN
+    on_host, pools = tokens + sum(need), {}
     if world.device.is_gpu:
-        offloaded = optimizer_bytes(job, at) * job.options.offload_optimizer
-        gpu = f"GPU {world.device.identity[:8]} of {host}"
-        pools = {f"host {host}": (offloaded, host_memory()), gpu: (sum(need), world.device.memory)}
+        on_host = tokens + (optimizer_bytes(job, at) if job.options.offload_optimizer else 0)
+        pools[f"GPU {world.device.identity[:8]} of {socket.gethostname()}"] = (sum(need), world.device.memory)
+    pools |= {pool: (on_host, capacity) for pool, capacity in host_limits().items()}
     needed: Counter[str] = Counter()
     for theirs in all_gather_json(world.host, pools, why="add up the memory needed"):
         needed.update({pool: nbytes for pool, (nbytes, _) in theirs.items()})
     with together(world.host, "check the memory"):
         for pool, (_, capacity) in pools.items():
             if needed[pool] > capacity:
-                detail = ", ".join(f"{name} {size_text(nbytes)}" for name, nbytes in need._asdict().items())
+                parts = need._asdict() | {"tokens": tokens}
+                detail = ", ".join(f"{name} {size_text(nbytes)}" for name, nbytes in parts.items())
                 raise UsageError(
                     f"the ranks on {pool} need about {size_text(needed[pool])} of memory, and it has "
                     f"{size_text(capacity)} (rank {world.rank}: {detail}). Use more nodes with --tp, --pp or --shard, "
-                    "a smaller --micro_batch_size, or --recompute; `mpar plan` compares layouts"
+                    "a smaller --micro_batch_size, or --recompute; `mpar plan` compares layouts. "
+                    "This is an estimate, and --skip_memory_check starts the job anyway"
                 )

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from mpar.checkpoint import store
 from mpar.checkpoint.index import METADATA, read_document, step_folders
+from mpar.checkpoint.lock import FolderLocks
 from mpar.comm.values import broadcast_json, together
 from mpar.errors import UsageError, some
 from mpar.files.text import user_path
@@ -19,14 +20,16 @@ def writable_folder(folder: Path) -> None:
         raise UsageError(f"{folder} is not writable")
 
 
-def claim_output_dir(run: Run) -> Path:
+def claim_output_dir(run: Run, locks: FolderLocks) -> Path:
     world, options = run.trainer.world, run.trainer.job.options
     with together(world.host, "choose the output folder"):
         name = options.output_dir or (str(_new_folder(Path("runs"))) if world.rank == 0 else None)
     name, token = broadcast_json(world.host, (name, new_run_id()[:6]), 0, why="name the output folder")
     folder = user_path(options.output_dir or name)
-    with together(world.host, "look into the output folder"):
+    with together(world.host, "make the output folder"):
         writable_folder(folder)
+    locks.take(folder)
+    with together(world.host, "look into the output folder"):
         theirs, later = _sort_checkpoints(folder, run)
     with together(world.host, "clear the output folder"):
         for path in theirs:

@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import math
 import os
 import platform
 import resource
@@ -9,18 +10,24 @@ import sys
 import time
 from collections import Counter
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from mpar import __version__
+from mpar.checkpoint.index import complete_steps
+from mpar.checkpoint.lock import FolderLocks
 from mpar.checkpoint.training import digest
+from mpar.comm.values import together
+from mpar.describe import labelled
 from mpar.errors import UsageError
 from mpar.files.durable import write_text
 from mpar.files.text import user_path
 from mpar.launch import mpi_library
 from mpar.run.console import summary_text
 from mpar.run.saver import Saver
+from mpar.run.setup import Run
 from mpar.run.timers import Timers
 from mpar.trainer import Observer, Trainer
 
@@ -49,6 +56,7 @@ class Records(Observer):
         self._totals: Counter[str] = Counter()
         self._timers: Counter[str] = Counter()
         self._eval_loss: float | None = None
+        self.earlier: list[dict[str, Any]] = []  # on rank 0, the metrics of the steps before this job's
 
     def run_started(self, trainer: Trainer) -> None:
         self._began, job = time.perf_counter(), trainer.job
@@ -56,7 +64,9 @@ class Records(Observer):
             return
         path = self.folder / "metrics.jsonl"
         lines = path.read_text(errors="replace").splitlines(keepends=True) if path.exists() else []
-        write_text(path, "".join(line for line in lines if _step_of(line) <= trainer.progress.step), sync=False)
+        kept = [line for line in lines if _step_of(line) <= trainer.progress.step]
+        write_text(path, "".join(kept), sync=False)
+        self.earlier = [json.loads(line) for line in kept]
         self._metrics = path.open("a", buffering=1)
         self._summary = {
             "finished": False,
@@ -72,12 +82,16 @@ class Records(Observer):
         write_text(self.folder / "summary.json", json.dumps(self._summary, indent=2) + "\n", sync=False)
 
     def step_finished(self, trainer: Trainer, metrics: dict[str, Any]) -> None:
+        self.count(metrics)
+        if trainer.world.rank == 0:
+            self._metrics.write(json.dumps(metrics) + "\n")
+
+    def count(self, metrics: dict[str, Any]) -> None:
+        """Take a step into the summary."""
         self._losses[1:] = [metrics["loss"]]
         self._eval_loss = metrics.get("eval_loss", self._eval_loss)
         self._totals.update(steps=1, tokens=metrics["tokens"], seconds=metrics["seconds"])
         self._timers.update(metrics.get("timers", {}))
-        if trainer.world.rank == 0:
-            self._metrics.write(json.dumps(metrics) + "\n")
 
     def run_finished(self, trainer: Trainer) -> None:
         job, world, totals = trainer.job, trainer.world, self._totals
@@ -90,16 +104,17 @@ class Records(Observer):
         if world.rank:
             return
         self._metrics.close()
-        rate = totals["tokens"] / totals["seconds"]
+        seconds = totals["seconds"] or math.inf  # no step is counted if a killed run's metrics are gone
+        rate = totals["tokens"] / seconds
         measured = {
             "finished": trainer.progress.step >= job.options.max_steps,
             "step": trainer.progress.step,
-            "first_loss": self._losses[0],
-            "loss": self._losses[-1],
+            "first_loss": self._losses[0] if self._losses else None,
+            "loss": self._losses[-1] if self._losses else None,
             "eval_loss": self._eval_loss,
-            "seconds": time.perf_counter() - self._began,
+            "seconds": max(time.perf_counter() - self._began, totals["seconds"]),
             "tokens_per_second": rate,
-            "samples_per_second": totals["steps"] * job.global_batch / totals["seconds"],
+            "samples_per_second": totals["steps"] * job.global_batch / seconds,
             "flops_per_second": rate * job.flops_per_token,
             "peak_memory_bytes": int(peak),
             "checkpoint": self.saver.saved and str(self.saver.saved),
@@ -108,6 +123,39 @@ class Records(Observer):
         summary = self._summary | measured | {key: value for key, value in optional.items() if value}
         write_text(self.folder / "summary.json", json.dumps(summary, indent=2) + "\n", sync=False)
         world.say(summary_text(summary, self.folder))
+
+
+def complete_records(run: Run, locks: FolderLocks) -> None:
+    """For a resume with no step left to run. A job killed just after its last save never closed its summary."""
+    assert run.resume
+    trainer, world, folder = run.trainer, run.trainer.world, run.resume.folder.parent
+    with together(world.host, "look at the summary"):
+        is_open = world.rank == 0 and _was_left_open(folder, run)
+    if not world.host.broadcast(is_open, 0, why="say whether the summary is complete"):
+        if trainer.job.options.exact:
+            world.say(labelled({"digest": str(digest(trainer.optimizer))}))
+        return
+    locks.take(folder)
+    saver = Saver(run, folder)
+    saver.saved = run.resume.folder
+    saver.prune(trainer.progress.step)
+    records = Records(saver, None)
+    records.run_started(trainer)
+    for metrics in records.earlier:
+        records.count(metrics)
+    records.run_finished(trainer)
+
+
+def _was_left_open(folder: Path, run: Run) -> bool:
+    """Is `folder` this run's, at its newest checkpoint, with a summary that says nothing of its end?"""
+    path, named = folder / "summary.json", run.trainer.job.options.output_dir
+    is_this_runs = user_path(named).resolve() == folder.resolve() if named else path.exists()
+    if not is_this_runs or complete_steps(folder)[-1:] != [run.trainer.progress.step] or not os.access(folder, os.W_OK):
+        return False
+    try:
+        return "step" not in json.loads(path.read_bytes())
+    except (FileNotFoundError, ValueError):
+        return True
 
 
 def _step_of(line: str) -> float:
@@ -129,7 +177,8 @@ class TensorBoard(Observer):
     def run_started(self, trainer: Trainer) -> None:
         from tensorboardX import SummaryWriter
 
-        self._writer = SummaryWriter(str(self.folder), purge_step=trainer.progress.step + 1)
+        # It writes from a thread of its own, every two minutes unless told, and an abort does not wait for that.
+        self._writer = SummaryWriter(str(self.folder), purge_step=trainer.progress.step + 1, flush_secs=0.1)
 
     def step_finished(self, trainer: Trainer, metrics: dict[str, Any]) -> None:
         scalars = {f"train/{key}": value for key, value in metrics.items() if key not in ("step", "timers")}

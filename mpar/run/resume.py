@@ -9,8 +9,9 @@ from typing import Any
 
 from mpar.checkpoint import store
 from mpar.checkpoint.index import Index, no_checkpoint
-from mpar.checkpoint.training import load_state, saved_model, saved_options
+from mpar.checkpoint.training import check_tensors, load_state, saved_model, saved_options
 from mpar.comm.group import Group
+from mpar.comm.values import together
 from mpar.data.tokenizer import BYTES
 from mpar.errors import UsageError, some
 from mpar.files.text import user_path
@@ -59,7 +60,12 @@ class Resume:
         folder = store.locate(group, user_path(path or given["output_dir"]))
         if path and folder is None:
             raise UsageError(no_checkpoint(Path(path)), everywhere=True)
-        return Resume(folder, store.open_index(group, folder)) if folder else None
+        if folder is None:
+            return None
+        index = store.open_index(group, folder)
+        with together(group, "check the checkpoint's tensors"):
+            check_tensors(index, folder)
+        return Resume(folder, index)
 
     @cached_property
     def saved(self) -> dict[str, Any]:

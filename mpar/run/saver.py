@@ -1,61 +1,63 @@
-"""When a run saves, what it keeps, and stopping on a scheduler's notice."""
+"""When a run saves, what it keeps, and stopping on a scheduler's signal."""
 
-import signal
-import threading
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from mpar.arrays import is_finite
 from mpar.checkpoint import store
 from mpar.checkpoint.index import Index, complete_steps, step_folders
 from mpar.checkpoint.training import files_to_save
+from mpar.comm.signals import stop_request
+from mpar.comm.values import together
+from mpar.errors import MparError
 from mpar.run.resume import run_record
 from mpar.run.setup import Run
 from mpar.trainer import Observer, Trainer
 
-NOTICES = (signal.SIGUSR1, signal.SIGTERM)
 VOTE = "vote on stopping, and on a save in progress"
 
 
 class Saver(Observer):
     def __init__(self, run: Run, output_dir: Path) -> None:
         self.run, self.output_dir, self.options = run, output_dir, run.trainer.job.options
-        self.noticed = False
         self.saved: Path | None = None  # the newest complete checkpoint that this job wrote
         self._pending: store.Save | None = None
-        self._handlers: dict[signal.Signals, Any] = {}
+        self._prune_for: int | None = None  # the step of a checkpoint that is to replace older ones
 
     def run_started(self, trainer: Trainer) -> None:
-        if threading.current_thread() is threading.main_thread():
-            self._handlers = {notice: signal.signal(notice, self._notice) for notice in NOTICES}
-
-    def _notice(self, number: int, frame: object) -> None:
-        self.noticed = True
+        stop_request.is_training = True
 
     def step_finished(self, trainer: Trainer, metrics: dict[str, Any]) -> None:
         step, every = trainer.progress.step, self.options.save_steps
         # A signal may reach one rank only, and the writers finish at different times.
-        votes = np.array([self.noticed, self._pending is not None and self._pending.busy], np.int32)
+        votes = np.array([stop_request.received is not None, self._pending is not None and self._pending.busy], "i4")
         stop, busy = trainer.world.host.all_reduce(votes, op="max", why=VOTE)
         if stop:
-            trainer.last_step = step
-        due = every != 0 and (step == trainer.last_step or (every is not None and step % every == 0))
-        if due or (self._pending and not busy):
+            trainer.last_step, stop_request.is_granted = step, True
+        is_last = step == trainer.last_step
+        is_due = every != 0 and (is_last or (every is not None and step % every == 0))
+
+        if self._pending and (is_due or not busy):
             with trainer.span("save"):
                 self.commit()
-                if due:
-                    self._begin(trainer)
-                if not self.options.use_async_save or step == trainer.last_step:
+        # This step began from that checkpoint's weights or later ones, and its loss was finite. Only that shows
+        # the checkpoint to be worth more than the older ones: weights can be finite and still far too large.
+        self._prune_if_due()
+        if is_due or is_last:
+            _refuse_diverged_weights(trainer)
+        if is_due:
+            with trainer.span("save"):
+                self._begin(trainer)
+                if not self.options.use_async_save or is_last:
                     self.commit()
 
     def run_finished(self, trainer: Trainer) -> None:
-        for notice, handler in self._handlers.items():
-            signal.signal(notice, signal.SIG_IGN if self.noticed else handler)  # a notice may be sent twice
+        self._prune_if_due()
 
     def _begin(self, trainer: Trainer) -> None:
         options = self.options
-        trainer.world.monitor.drain()
         degrees = trainer.job.degrees._asdict()
         self._pending = store.Save(
             trainer.world.host,
@@ -73,9 +75,33 @@ class Saver(Observer):
             return
         save.commit()
         self.saved = save.folder
-        if save.leads and self.options.save_total_limit:  # only now that the new one is safe
-            step = save.index.run["step"]
-            oldest_kept = [n for n in complete_steps(self.output_dir) if n <= step][-self.options.save_total_limit :][0]
-            for number, folder in step_folders(self.output_dir).items():
-                if number < oldest_kept:
-                    store.remove(folder)
+        if save.leads:
+            self._prune_for = save.index.run["step"]
+
+    def _prune_if_due(self) -> None:
+        step, self._prune_for = self._prune_for, None
+        if step is not None:
+            self.prune(step)
+
+    def prune(self, step: int) -> None:
+        """Keep the newest --save_total_limit checkpoints up to `step`."""
+        complete = [number for number in complete_steps(self.output_dir) if number <= step]
+        if not self.options.save_total_limit or not complete:
+            return
+        oldest_kept = complete[-self.options.save_total_limit :][0]
+        for number, folder in step_folders(self.output_dir).items():
+            if number < oldest_kept:
+                store.remove(folder)
+
+
+def _refuse_diverged_weights(trainer: Trainer) -> None:
+    """The step's finite norm vouches for the moments, but the update itself can overflow."""
+    trainer.world.monitor.drain()
+    with together(trainer.world.host, "check that the weights are finite"):
+        for bucket in trainer.optimizer.buckets:
+            if not is_finite(bucket.own(bucket.data)):
+                name = next((s.name for s in bucket.shards("weights") if not is_finite(s.data)), "a weight")
+                raise MparError(
+                    f"step {trainer.progress.step} left {name} with values that are not finite in "
+                    f"{bucket.data.dtype.name}, so it is not saved; lower --learning_rate"
+                )

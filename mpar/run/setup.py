@@ -19,6 +19,8 @@ from mpar.files.text import user_path
 from mpar.flags import Given
 from mpar.job import Job, make_job
 from mpar.models.source import ModelSource, RandomWeights, StoredWeights, find_model
+from mpar.ops.exact import ExactOps
+from mpar.run.budget import ExactBudget
 from mpar.run.memory import check_memory
 from mpar.run.resume import Resume, new_run_id
 from mpar.trainer import Trainer
@@ -72,9 +74,12 @@ def set_up(world: World, given: Given) -> Run:
                 raise UsageError(f"{name} is not the same data here as on rank 0")
     if mine[0] == mine[1]:
         notices.append("--eval_data is the training data, so its loss cannot show overfitting")
-    check_memory(world, job)
+    if not options.skip_memory_check:
+        check_memory(world, job)
 
     trainer = Trainer(world, job, data, eval_data)
+    if isinstance(trainer.ops, ExactOps):
+        trainer.observers.append(ExactBudget(trainer.ops))
     if resume:
         resume.restore(trainer)
         if given.values.get("gradient_accumulation_steps", job.micro_batches) != job.micro_batches:

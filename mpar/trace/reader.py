@@ -85,10 +85,11 @@ class Trace:
         """The sending and the receiving call of each message. Order pairs them, as it does on the wire."""
         ends: dict[tuple[Any, ...], tuple[list[Event], list[Event]]] = defaultdict(lambda: ([], []))
         for call in self.calls:
+            group = (call.what["group"], *call.what["ranks"])  # groups may share a name
             for message in call.what["sends"]:
-                ends[call.what["group"], call.rank, message["peer"]][0].append(call)
+                ends[group, call.rank, message["peer"]][0].append(call)
             for message in call.what["recvs"]:
-                ends[call.what["group"], message["peer"], call.rank][1].append(call)
+                ends[group, message["peer"], call.rank][1].append(call)
         for sends, recvs in ends.values():
             yield from zip(sends, recvs, strict=False)
 

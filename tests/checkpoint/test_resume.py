@@ -16,6 +16,7 @@ from tests.support.runs import run_all
 
 V2 = {"sharding_parallel_config": "split_param"}
 EXACT = {"exact": True, "dropout": 0.1, "global_batch_size": 8}
+LATE_COUNTER = {"observer": "tests.support.observers:LateCounter", "lr_scheduler_type": "constant"}
 # (model and options, then each leg's last step and layout). 50 samples at 8 a step: the epoch ends in step 7.
 JOURNEYS = {
     "degrees": (
@@ -50,7 +51,7 @@ JOURNEYS = {
         dtype: (
             (
                 "gpt2",
-                {"dtype": dtype, "max_steps": 4, "dropout": 0.1, "observer": "tests.support.observers:LateCounter"},
+                {"dtype": dtype, "max_steps": 4, "dropout": 0.1, **LATE_COUNTER},
             ),
             *(
                 (step, {"ranks": 2, "shard": 2, "micro_batch_size": 6, "save_sharded_model": sharded, **V2})

@@ -1,4 +1,5 @@
 import json
+import time
 from pydoc_data.topics import topics
 
 import numpy as np
@@ -135,3 +136,22 @@ def test_each_epoch_is_a_new_permutation(samples):
 def test_synthetic_data_is_fixed_and_learnable():
     inputs, targets = read("synthetic", vocab=61, seq_len=500).sample(7)
     assert set((targets - inputs) % 61) == {1, 2}
+
+
+@pytest.mark.parametrize("suffix", [".json", ".tokens"])
+@pytest.mark.parametrize(
+    "damage",
+    [lambda b: b"", lambda b: b[:-3], lambda b: b"[]", lambda b: b[:20] + bytes([b[20] ^ 1]) + b[21:]],
+    ids=["empty", "cut", "other", "altered"],
+)
+def test_a_damaged_cache_is_rebuilt(tmp_path, monkeypatch, suffix, damage):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    (tmp_path / "a.txt").write_text(TEXT, encoding="utf-8")
+    right = read(tmp_path / "a.txt")
+    monkeypatch.setattr(cache, "CACHE_FROM_BYTES", 1)
+    read(tmp_path / "a.txt")
+    (path,) = tmp_path.glob(f"mpar/*{suffix}")
+    time.sleep(0.02)  # a file's times move in ticks
+    path.write_bytes(damage(path.read_bytes()))
+    again = read(tmp_path / "a.txt")
+    assert (contents(again), again.fingerprint) == (contents(right), right.fingerprint)

@@ -79,6 +79,7 @@ torch_candidate.main(Path(sys.argv[1]), sys.argv[2], summing)
 """
 
 
+@pytest.mark.long
 def test_ddp_passes_unless_it_sums(packs, tmp_path):
     (tmp_path / "summing.py").write_text(SUMMING_DDP)
     for script, out in ((launch.ROOT / "tools/torch_candidate.py", "honest"), (tmp_path / "summing.py", "summing")):
@@ -183,6 +184,7 @@ LAYOUTS = [
 ]
 
 
+@pytest.mark.long
 def test_no_false_alarm_in_20_seeds_of_float32_across_layouts(tmp_path, base, models):
     runs = {}
     for seed in range(20):

@@ -165,7 +165,12 @@ def test_layouts_are_ranked_by_what_the_hardware_favours(capsys):
 
     fast, slow = ranking("--bandwidth", 1e15), ranking("--bandwidth", 1e7)
     assert fast[0]["job"]["pp"] == 1 and slow[0]["job"]["pp"] > 1 and len(fast) == 19
-    assert [e["seconds"] for e in slow] == sorted(e["seconds"] for e in slow)
+    # With free messages, the best layout shares the products out evenly: 6 FLOPs a weight, and attention's.
+    flops = 24 * 128 * (6 * (12 * 12 * 768**2 + 50257 * 768) + 12 * 12 * 128 * 768)
+    assert fast[0]["seconds"] == pytest.approx(flops / 8 / 1e13, rel=1e-3)
+    # Plain data parallelism sends every gradient twice round a ring of 8.
+    (plain,) = [e for e in slow if e["job"]["dp"] == 8]
+    assert plain["seconds"] - fast[0]["seconds"] == pytest.approx(2 * 7 / 8 * 4 * 124_439_808 / 1e7, rel=1e-3)
     least = min(e["memory"] for e in fast)
     assert ranking("--bandwidth", 1e15, "--memory", least)[0]["memory"] == least < fast[0]["memory"]
 

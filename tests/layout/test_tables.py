@@ -1,14 +1,20 @@
 """mpar's layout arithmetic against tables that Paddle computed."""
 
-import numpy as np
+import math
 
+import numpy as np
+import pytest
+
+from mpar.config import Options
 from mpar.data.datasets import Windows
 from mpar.data.loader import Dealer, sample_order
 from mpar.fit import fit_split
+from mpar.job import make_job
 from mpar.layout.blocks import shard_range
 from mpar.layout.buckets import assign_owners, group_by_size, plan_buckets
-from mpar.layout.mesh import default_order, replica_index, training_mesh
+from mpar.layout.mesh import replica_index, training_mesh
 from mpar.layout.params import ParamSpec, Part
+from mpar.models.source import find_model
 from mpar.pipeline.schedule import Compute, build_schedule
 
 
@@ -24,10 +30,22 @@ def test_topology(tables):
             assert [list(group) for group in mesh.groups(ours(axis))] == groups
 
 
-def test_default_orders():
-    assert default_order(tp=2, sharding=2, moe=True) == ("sharding", "pp", "dp", "tp")
-    assert default_order(tp=1, sharding=1, moe=False) == ("pp", "dp", "sharding", "tp")
-    assert default_order(tp=1, sharding=2, moe=False) == ("dp", "sharding", "pp", "tp")
+@pytest.mark.parametrize(
+    ("degrees", "moe", "neighbours"),
+    [
+        ((2, 2, 2, 2), False, {"tp": (0, 1), "pp": (0, 2), "sharding": (0, 4), "dp": (0, 8)}),
+        ((2, 2, 2, 1), False, {"pp": (0, 1), "sharding": (0, 2), "dp": (0, 4)}),
+        ((4, 1, 2, 1), False, {"dp": (0, 1, 2, 3), "pp": (0, 4)}),
+        ((2, 2, 2, 2), True, {"tp": (0, 1), "dp": (0, 2), "pp": (0, 4), "sharding": (0, 8)}),
+    ],
+)
+def test_a_job_puts_the_axes_with_most_traffic_on_neighbouring_ranks(degrees, moe, neighbours):
+    _, shard, pp, tp = degrees
+    options = Options(
+        tensor_parallel_degree=tp, pipeline_parallel_degree=pp, sharding_parallel_degree=shard, use_moe=moe
+    )
+    mesh = make_job(options, find_model("tiny-moe").config, math.prod(degrees)).mesh
+    assert {axis: mesh.group(0, axis) for axis in neighbours} == neighbours
 
 
 def test_replica_index_ignores_the_order():

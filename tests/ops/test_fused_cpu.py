@@ -148,3 +148,11 @@ main(sys.argv[2:])
 def test_the_ranks_are_fused_only_if_all_have_the_same_build(tmp_path, setting, words):
     done = launch.script(2, tmp_path, UNLIKE_NODES, setting.format(tmp_path), *launch.flags(**QUICK))
     assert words in device_line(done)
+
+
+def test_a_damaged_library_in_the_cache_is_compiled_again(tmp_path):
+    env = {"XDG_CACHE_HOME": str(tmp_path)}
+    launch.train(None, tmp_path / "first", env=env, **QUICK)
+    (library,) = tmp_path.glob("mpar/*.so")
+    library.write_bytes(library.read_bytes()[:5000])
+    assert device_line(launch.train(2, tmp_path / "second", env=env, **QUICK)).endswith("; fused ops")

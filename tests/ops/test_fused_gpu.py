@@ -34,7 +34,7 @@ print(json.dumps(shares))
 
 def test_each_kernel_matches_its_plain_version_and_float64(tmp_path):
     shares = json.loads(launch.script(None, tmp_path, SHARES, env=launch.WITH_DOUBLES).stdout)
-    assert len(shares) == 108 and not {name: share for name, share in shares.items() if not share <= 1}
+    assert len(shares) == 117 and not {name: share for name, share in shares.items() if not share <= 1}
 
 
 def test_a_wrong_kernel_stops_the_run_before_it_starts(tmp_path):
@@ -42,6 +42,15 @@ def test_a_wrong_kernel_stops_the_run_before_it_starts(tmp_path):
     (message,) = launch.messages(launch.train(2, tmp_path / "out", env=env, status=1))
     assert (
         "'bias with GELU' differs" in message and "--fused_kernels false" in message and not (tmp_path / "out").exists()
+    )
+
+
+def test_cublas_is_told_to_keep_partial_sums_wide_and_the_check_would_notice(tmp_path):
+    source = "import sys, mpar.ops.fused.cublas as c, mpar.train as t\nc.FULL_PRECISION_REDUCTION = 0\n"
+    source += "sys.exit(t.run_command(t.main))"
+    assert (
+        "'long matmul' differs"
+        in launch.script(None, tmp_path, source, "--bf16", env=launch.WITH_DOUBLES, status=1).stderr
     )
 
 
@@ -117,8 +126,3 @@ with pytest.raises(AssertionError, match="races a side stream"):
 
 def test_the_doubles_are_strict(tmp_path):
     assert launch.script(None, tmp_path, MISTAKES, env=launch.WITH_DOUBLES).returncode == 0
-
-
-def test_the_gpu_check_runs_through_the_doubles():
-    done = launch.python(None, launch.ROOT / "tools/gpu_check.py", "--rehearsal", env=launch.WITH_DOUBLES, timeout=400)
-    assert "FAIL" not in done.stdout and done.stdout.count("| ok") == 13, done.stdout

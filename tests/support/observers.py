@@ -68,3 +68,9 @@ class DriftingMoments(Observer):
         for bucket in _on_second_tp_rank(trainer) * (metrics["step"] == 1):
             for moment in bucket.state.values():
                 moment *= 1.25
+
+
+class Crashes(Observer):
+    def step_finished(self, trainer, metrics):
+        if trainer.world.rank == trainer.world.size - 1:
+            raise ZeroDivisionError("planted")

@@ -33,24 +33,49 @@ class Result:
         return [e for e in events if e["event"] == "start" and all(e[key] == value for key, value in wanted.items())]
 
 
+class Results(dict):
+    """Looking up a run that failed fails that test, with the run's output."""
+
+    def __getitem__(self, name):
+        found = super().__getitem__(name)
+        assert isinstance(found, Result), f"the run {name} failed:\n{found}"
+        return found
+
+    def items(self):
+        return [(name, self[name]) for name in self]
+
+
 def run_all(folder, runs, env=None, timeout=600):
-    """`runs` maps a name to its options, with `ranks` and optionally `observer` ("module:Class") among them."""
+    """`runs` maps a name to its options, with `ranks` and optionally `observer` ("module:Class") among them.
+
+    When a run crashes or hangs, the ranks are launched again for those after it.
+    """
     plan = [
-        {"output_dir": str(folder / str(number)), "save_steps": 0, **options}
+        {"output_dir": str(folder / str(number)), "save_steps": 0, "hang_timeout": 90, **options}
         for number, options in enumerate(runs.values())
     ]
     folder.mkdir(exist_ok=True)
     (folder / "plan.json").write_text(json.dumps(plan, default=str))
-    ranks = max(options["ranks"] for options in plan)
-    launch.python(ranks, "-m", "tests.support.runs", folder, env=env, timeout=timeout)
-    results = {}
-    for number, (name, options) in enumerate(zip(runs, plan, strict=True)):
-        seen = [pickle.loads((folder / f"{number}.{rank}.pickle").read_bytes()) for rank in range(options["ranks"])]
-        results[name] = Result(Path(options["output_dir"]), seen[0].pop("tensors"), seen)
+    results, names = Results(), list(runs)
+    while (first := len(results)) < len(plan):
+        ranks, output = max(options["ranks"] for options in plan[first:]), ""
+        try:
+            launch.python(ranks, "-m", "tests.support.runs", folder, first, env=env, timeout=timeout)
+        except AssertionError as error:
+            output = str(error)
+        for number in range(first, len(plan)):
+            if not (folder / f"{number}.done").exists():
+                results[names[number]] = output
+                break
+            paths = [folder / f"{number}.{rank}.pickle" for rank in range(plan[number]["ranks"])]
+            seen = [pickle.loads(path.read_bytes()) for path in paths]
+            results[names[number]] = Result(Path(plan[number]["output_dir"]), seen[0].pop("tensors"), seen)
+        else:
+            assert not output, output
     return results
 
 
-def main(folder):
+def main(folder, first):
     from mpar.launch import join
 
     crowded = join().monitor.crowded
@@ -63,7 +88,7 @@ def main(folder):
     from tests.support.probe import Probe
 
     everyone = MPI.COMM_WORLD
-    for number, options in enumerate(json.loads((folder / "plan.json").read_text())):
+    for number, options in list(enumerate(json.loads((folder / "plan.json").read_text())))[first:]:
         ranks, observer = options.pop("ranks"), options.pop("observer", None)
         if everyone.rank < ranks:
             with World(everyone.Create_group(everyone.group.Incl(range(ranks))), everyone.rank, crowded) as world:
@@ -72,10 +97,11 @@ def main(folder):
                 extra = [pkgutil.resolve_name(observer)()] if observer else []
                 train(world, read_flags(launch.flags(**options)), [*extra, probe])
                 (folder / f"{number}.{world.rank}.pickle").write_bytes(pickle.dumps(probe.seen))
+            (folder / f"{number}.done").touch()
         request = everyone.Ibarrier()
         while not request.Test():
             time.sleep(0.005)
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(Path(sys.argv[1]), int(sys.argv[2]))

@@ -1,5 +1,6 @@
 """The docs' `sh` and `python` blocks run, and what they say will happen does."""
 
+import ast
 import json
 import re
 
@@ -51,7 +52,17 @@ def test_the_tour_has_the_right_bytes_and_one_loss(tmp_path):
 @pytest.mark.parametrize(("name", "number"), [(n, i) for n in PAGES for i in range(len(blocks(n, "python")))])
 def test_an_example_runs(tmp_path, name, number):
     source = blocks(name, "python")[number]
-    assert "assert" in source and launch.script(4, tmp_path, source).returncode == 0
+    launch.script(4, tmp_path, source)
+    # Its claims must be reached and be able to fail: with the last one negated, it does.
+    tree = ast.parse(source)
+    claim = max((node for node in ast.walk(tree) if isinstance(node, ast.Assert)), key=lambda node: node.lineno)
+    claim.test = ast.UnaryOp(ast.Not(), claim.test)
+    (tmp_path / "negated").mkdir()
+    assert "AssertionError" in launch.script(4, tmp_path / "negated", ast.unparse(tree), status=1).stderr
+
+
+def test_the_tours_own_model_runs_on_one_rank_too(tmp_path):
+    assert "step 60" in launch.script(None, tmp_path, *blocks("tour.md", "python")).stdout
 
 
 def test_links_lead_somewhere_and_every_option_word_is_in_the_table():

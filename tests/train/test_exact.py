@@ -14,7 +14,7 @@ from mpar.models.families import read_config
 from tests.support import launch
 from tests.support.compare import relative_error
 from tests.support.hub import GPT2, SMOLLM, real_model
-from tests.support.models import CONFIGS, write_samples
+from tests.support.models import CONFIGS, random_weights, write_model, write_samples
 from tests.support.runs import run_all
 
 V2 = {"sharding_parallel_config": "split_param"}
@@ -141,6 +141,7 @@ print(max(np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in pairs if np.lina
 
 
 @pytest.mark.parametrize("name", [GPT2, SMOLLM])
+@pytest.mark.long
 def test_gradients_are_close_to_float64_on_real_weights(tmp_path, name):
     data = write_samples(tmp_path / "english.jsonl", real_model(name, 128)[1])
     words = launch.flags(model=name, data=data, seq_len=128, global_batch_size=2, device="cpu")
@@ -169,3 +170,62 @@ def test_the_recorded_digests(tmp_path, machine):
     options |= {"dropout": 0.1, "weight_decay": 0.1, "lr_scheduler_type": "cosine", "device": "cpu"}
     results = run_all(tmp_path, {model: {**options, "model": model} for model in RECORDED}, env=MACHINES[machine])
     assert {model: result.digest for model, result in results.items()} == RECORDED
+
+
+@pytest.fixture(scope="module")
+def padded(tmp_path_factory, base):
+    """Few targets among much padding, so that single terms are far above their equal share of the budget."""
+    folder = tmp_path_factory.mktemp("padded")
+    data = write_samples(folder / "short.jsonl", [{"input_ids": [1, 2, 3]}, *[{"input_ids": [4]}] * 47])
+
+    def run(gain, **options):
+        weights = random_weights(CONFIGS["gpt2"])
+        weights["transformer.ln_f.weight"] *= gain
+        model = write_model(folder / f"model{gain}", CONFIGS["gpt2"], weights)
+        return (
+            base(exact=True, seq_len=40, global_batch_size=48, max_steps=2) | {"model": model, "data": data} | options
+        )
+
+    return run
+
+
+PADDED_LAYOUTS = [
+    {"ranks": 1},
+    {"ranks": 4, "tp": 2, "pp": 2, "sequence_parallel": True, "pipeline_parallel_config": "enable_release_grads"},
+    {"ranks": 4, "shard": 2, "sharding_parallel_config": "split_param sharding_comm_overlap"},
+]
+
+
+def test_padding_alone_does_not_stop_a_run(tmp_path, padded):
+    runs = {number: padded(8, **layout) for number, layout in enumerate(PADDED_LAYOUTS)}
+    results = run_all(tmp_path, runs | {"float64": padded(8, ranks=1, exact=False)})
+    assert (
+        results[1].calls(why="sum the loss's magnitudes")
+        and results[0].digest == results[1].digest == results[2].digest
+    )
+    grads = {key: value for key, value in results["float64"].tensors.items() if key.startswith("grad/")}
+    assert max(relative_error(results[0].tensors[key], value) for key, value in grads.items()) < 1e-5
+
+
+# Each token adds +size or -size to a gain's gradient. They cancel, and only their magnitudes are too large.
+CANCELLING = """
+import sys
+import numpy as np
+from mpar import nn, train
+size, backward = float(sys.argv[1]), nn.LayerNorm.backward
+def with_terms(self, saved, dy, batch):
+    if "ln_f" in self.gain.spec.name:
+        signs = np.array([[(-1.0) ** row] for row in batch.rows])
+        self.ops.add_token_sum(self.gain.grad[:1], size * signs)
+    return backward(self, saved, dy, batch)
+nn.LayerNorm.backward = with_terms
+sys.exit(train.run_command(train.main, sys.argv[2:]))
+"""
+
+
+@pytest.mark.parametrize("ranks", [None, 4])
+@pytest.mark.parametrize(("size", "status"), [(1020, 0), (1028, 1)])
+def test_the_limit_is_on_the_sum_of_magnitudes_on_any_layout(tmp_path, base, ranks, size, status):
+    words = launch.flags(**base(exact=True, tp=1, global_batch_size=4, max_steps=1, save_steps=0))
+    done = launch.script(ranks, tmp_path, CANCELLING, size, *words, status=status)
+    assert ("ln_f.weight: its terms' magnitudes come to 4.11e+03" in done.stderr) == bool(status)

@@ -55,6 +55,7 @@ def results(tmp_path_factory, base):
             dropout=0.1, ranks=4, pp=2, shard=2, bucket_bytes=9000, **{SHARD: "split_param sharding_comm_overlap"}
         ),
         "chained overlap": run(dropout=0.1, ranks=4, shard=2, bucket_bytes=9000, **{PP: "enable_dp_comm_overlap"}),
+        "no overlap": run(dropout=0.1, ranks=8, pp=2, shard=2, bucket_bytes=9000),
         "checked": run(dropout=0.1, ranks=4, pp=2, shard=2, check=True, **{SHARD: "sharding_comm_overlap"}),
         "offload": run(dropout=0.1, ranks=2, shard=2, device="cuda", offload_optimizer=True),
         "20 steps": run(max_steps=20, global_batch_size=3, gradient_accumulation_steps=1, seq_len=3, data="synthetic"),
@@ -144,7 +145,11 @@ def overlapped(result, group, rank=0):
 )
 def test_overlap_leaves_calls_in_flight_during_work(results, name, group):
     assert overlapped(results[name], group)
-    assert not overlapped(results["grid"], group) and not overlapped(results["checked"], group)
+    assert results["no overlap"].calls(group=group) and not overlapped(results["no overlap"], group)
+
+
+def test_checking_turns_overlap_off(results):
+    assert results["checked"].calls(group="sharding") and not overlapped(results["checked"], "sharding")
 
 
 def test_overlap_keeps_its_order_among_the_experts_messages(results):
@@ -252,6 +257,7 @@ def test_an_overflow_on_one_rank_makes_all_skip(results):
         (False, 2**14),
     ]
     assert [rank["updates"] for rank in results["overflow"].ranks] == [3] * 4 and not drifted(results["overflow"])
+    assert lines[1]["learning_rate"] > lines[2]["learning_rate"] == lines[3]["learning_rate"]  # as in transformers
     before, after = results["before the overflow"].tensors, results["at the overflow"].tensors
     assert all(np.array_equal(before[name], after[name]) for name in before)
 

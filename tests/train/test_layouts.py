@@ -2,6 +2,9 @@
 
 import pytest
 
+from mpar.golden.compare import compare
+from mpar.golden.pack import Pack, write_manifest
+from mpar.golden.tolerance import measure
 from tests.support.compare import assert_same_run, drifted
 from tests.support.launch import WITH_DOUBLES
 from tests.support.runs import run_all
@@ -81,3 +84,41 @@ def test_zero_forms_use_their_own_collectives(results):
     v2 = results["shard3-v2-small-buckets"].calls(group="sharding")
     assert {call["op"] for call in v2} == {"reduce_scatter", "all_gather"}
     assert len(v2) > 2 * len(results["pp2-shard3-v2-tied"].calls(group="sharding"))
+
+
+# The default path: float32 with the fused ops. Each layout is held to a float64 pack, tensor by tensor.
+FLOAT32_LAYOUTS = {
+    "one rank": ("gpt2", {"ranks": 1}),
+    "picked": ("gpt2", {"ranks": 8}),
+    "tp4": ("gpt2", {"ranks": 4, "tp": 4}),
+    "tp3-sequence": ("llama", {"ranks": 3, "tp": 3, "sequence_parallel": True}),
+    "dp3-overlap": ("llama", {"ranks": 3, "tp": 1, "pipeline_parallel_config": "enable_dp_comm_overlap"}),
+    "pp3-gpipe": ("llama", {"ranks": 3, "pp": 3, "schedule": "gpipe"}),
+    "pp2-interleaved-recompute": ("llama-tied", {"ranks": 2, "pp": 2, "virtual_pp_degree": 2, "recompute": True}),
+    "shard3-v1": ("llama-tied", {"ranks": 3, "shard": 3}),
+    "pp2-shard3-v2-tied": ("gpt2", {"ranks": 6, "pp": 2, "shard": 3, "bucket_bytes": 20000, **V2}),
+    "tp2-shard2-dp2": ("llama-tied", {"ranks": 8, "tp": 2, "shard": 2, "micro_batch_size": 1}),
+    "experts-tp2-ep2": ("mixtral", {"ranks": 4, "tp": 2, "use_moe": True, "sequence_parallel": True}),
+    "experts-pp2-ep3": ("mixtral", {"ranks": 6, "pp": 2, "use_moe": True}),
+}
+
+
+@pytest.fixture(scope="module")
+def float32(tmp_path_factory, base):
+    folder, common = tmp_path_factory.mktemp("float32"), {"max_steps": 2, "global_batch_size": 12}
+    runs = {model: base(model, **common, ranks=1, golden=folder / model) for model, _ in FLOAT32_LAYOUTS.values()}
+    for name, (model, layout) in FLOAT32_LAYOUTS.items():
+        runs[name] = base(model, **common, **layout, dtype="float32", fused_kernels=True, golden=folder / name)
+    results = run_all(folder, runs)
+    for pack in (Pack(folder / model) for model in runs.keys() - FLOAT32_LAYOUTS.keys()):
+        write_manifest(pack.folder, pack.manifest | {"tolerances": {"float32": measure(pack, "float32")}})
+    return results
+
+
+@pytest.mark.parametrize("name", FLOAT32_LAYOUTS)
+def test_the_default_float32_path_is_within_rounding_on_every_layout(float32, name):
+    folder = float32[name].folder.parent
+    for step in (1, 2):
+        verdict = compare(folder / FLOAT32_LAYOUTS[name][0], folder / name, step=step)
+        assert verdict.ok and verdict.dtype == "float32" and not verdict.absent, verdict.text()
+    assert not drifted(float32[name])

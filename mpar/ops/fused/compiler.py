@@ -13,6 +13,7 @@ from pathlib import Path
 
 from mpar.files.cache import cache_folder
 from mpar.files.durable import write_bytes
+from mpar.files.progress import file_work
 from mpar.ops.fused.kernels import SOURCE, kernels
 
 FLAGS = "-std=c++17 -O3 -fno-math-errno -fno-trapping-math -ffp-contract=fast -fno-exceptions -fPIC -shared"
@@ -48,19 +49,30 @@ def compiled_library() -> Path:
     machine = (platform.system(), platform.machine(), platform.libc_ver(), features)
     name = hashlib.sha256(repr((source, compiler, FLAGS, CHOICES, machine)).encode()).hexdigest()[:32]
     library = cache_folder() / f"kernels-{name}.so"
-    if not library.exists():
+    if not _is_whole(library):
         if not shutil.which(compiler[0]):
             raise NoKernels(f"the fused ones need the compiler {compiler[0]}")
         from filelock import FileLock, Timeout
 
         with ExitStack() as stack:
+            stack.enter_context(file_work.awaiting("the C++ compiler", library.parent, library.name))
             # The first to get here compiles, and the others find it done. The write is atomic, so the lock only
             # saves work, and ranks must not queue for long behind a compiler that keeps failing.
             with suppress(Timeout, NotImplementedError):
                 stack.enter_context(FileLock(library.with_suffix(".lock"), timeout=LOCK_SECONDS))
-            if not library.exists():
-                write_bytes(library, _compile(compiler, source))
+            if not _is_whole(library):
+                code = _compile(compiler, source)
+                write_bytes(library.with_suffix(".sha256"), hashlib.sha256(code).digest())
+                write_bytes(library, code)
     return library
+
+
+def _is_whole(library: Path) -> bool:
+    """Loading a damaged library would crash the process, so it is checked against the digest beside it."""
+    try:
+        return hashlib.sha256(library.read_bytes()).digest() == library.with_suffix(".sha256").read_bytes()
+    except FileNotFoundError:
+        return False
 
 
 def _compile(compiler: list[str], source: str) -> bytes:

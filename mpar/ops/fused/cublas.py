@@ -12,6 +12,8 @@ from cupy.cuda import cublas, runtime
 
 from mpar.arrays import Array, widened
 
+# CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION. Without it, the parts of a long sum may be added in 16 bits.
+FULL_PRECISION_REDUCTION = 16
 DATA_TYPES = {"float16": "CUDA_R_16F", "bfloat16": "CUDA_R_16BF", "float32": "CUDA_R_32F", "float64": "CUDA_R_64F"}
 
 
@@ -39,8 +41,11 @@ def gemm(a: Array, b: Array, out: Array, accumulate: bool = False) -> Array:
         described = (x.data.ptr, getattr(runtime, DATA_TYPES[x.dtype.name]), x.shape[-1])
         return (*described, x.shape[-2] * x.shape[-1]) if stack else described
 
+    handle = cupy.cuda.get_cublas_handle()
+    cublas.setMathMode(handle, FULL_PRECISION_REDUCTION)  # each time, as the handle is CuPy's too
+
     # cuBLAS is column-major, so it sees the transposes of these arrays. Ask it for out^T = b^T a^T.
-    head = (cupy.cuda.get_cublas_handle(), b_flag, a_flag, n, m, k)
+    head = (handle, b_flag, a_flag, n, m, k)
     body = (alpha.ctypes.data, *matrix(b), *matrix(a), beta.ctypes.data, *matrix(out))
     if stack:
         cublas.gemmStridedBatchedEx(*head, *body, math.prod(stack), compute, cublas.CUBLAS_GEMM_DEFAULT)

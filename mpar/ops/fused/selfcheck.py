@@ -13,6 +13,7 @@ from mpar.ops.adamw import AdamStep
 from mpar.ops.attention import Heads
 
 ROWS, WIDTH = (2, 19), 301
+LONG_SUM = 8192
 HEADS = Heads(kv=2, group=2, dim=6)
 
 
@@ -36,6 +37,15 @@ def _products(ops: Ops, new: Inputs) -> Sequence[Array]:
     a, b, stack = new(*ROWS, 11), new(11, 7), new(2, 3, 5, 11)
     split = ops.finish(ops.matmul(a, new(7, 11).T, split=Group(ranks=(0, 1)), length=22))
     return ops.matmul(a, b), split, ops.product(stack, new(2, 3, 4, 11).swapaxes(-1, -2))
+
+
+def _long_product(ops: Ops, new: Inputs) -> Sequence[Array]:
+    """A BLAS cuts a long sum into parts. Here they are large and cancel, so parts kept in 16 bits would show."""
+    half = new.rng.integers(0, 8, (LONG_SUM // 2, 8))
+    b = np.concatenate([half, -new.rng.permuted(half, axis=0)])
+    b[0] += 1 + np.arange(8)
+    a, b = (ops.xp.asarray(x.astype(ops.dtype)) for x in (np.ones((8, LONG_SUM)), b))
+    return (ops.matmul(a, b),)
 
 
 def _gradient_sums(ops: Ops, new: Inputs) -> Sequence[Array]:
@@ -89,6 +99,7 @@ def _adamw(ops: Ops, new: Inputs) -> Sequence[Array]:
 
 CASES: dict[str, Callable[[Ops, Inputs], Sequence[Array]]] = {
     "matmul": _products,
+    "long matmul": _long_product,
     "weight gradient": _gradient_sums,
     "embedding gradient": _embedding,
     "LayerNorm": partial(_norm, True),

@@ -84,7 +84,11 @@ def test_barrier_waits_for_the_last_rank(group, mpi_tmp_path):
 def test_a_group_of_one_makes_no_call(world):
     alone, before = world.group([world.rank]), dict(world.monitor.counters)
     x = world.device.xp.ones(3)
-    assert alone.all_reduce(x, why="test") is alone.all_gather(x, why="test") is alone.all_to_all(x, why="test") is x
+    assert alone.all_reduce(x, why="test") is x
+    for collective in (alone.all_gather, alone.reduce_scatter, alone.all_to_all):
+        result = collective(x, why="test")
+        result += 1
+        assert (to_host(x).tolist(), to_host(result).tolist()) == ([1] * 3, [2] * 3)  # a new array, as on many ranks
     assert world.monitor.counters == before
 
 
@@ -109,3 +113,43 @@ def test_mistakes_are_refused_before_anything_is_sent(world, group):
         group.all_gather(x, length=7, why="test")
     with pytest.raises(ValueError, match="not 'mean'"):
         group.all_reduce(x, op="mean", why="test")
+
+
+@pytest.mark.parametrize("kind", [np.float64, np.float32, np.int64, float, int])
+def test_a_scalars_new_value_is_returned(group, kind):
+    mine, total = kind(group.rank + 1), group.size * (group.size + 1) // 2
+    found = [
+        group.all_reduce(mine, why="test"),
+        group.broadcast(mine, 2, why="test"),
+        group.reduce(mine, 1, why="test"),
+    ]
+    assert found == [total, 3, total if group.rank == 1 else mine] and {type(value) for value in found} == {kind}
+    if group.rank == 0:
+        group.send(mine, 1, why="test")
+    if group.rank == 1:
+        assert group.recv(mine, 0, why="test") == 1
+
+
+def test_what_cannot_be_sent_or_written_is_refused_with_the_callers_line(group):
+    host, peer = group.host, (group.rank + 1) % group.size
+    for mistake, words in [
+        (lambda: host.start_all_reduce(np.float64(1), why="test"), "not the scalar"),
+        (lambda: host.exchange(recvs=[(np.float64(1), peer)], why="test"), "not the scalar"),
+        (lambda: host.all_gather(np.float64(1), why="test"), "not the scalar"),
+        (lambda: host.all_gather(np.ones(()), why="test"), "has no axis 0"),
+        (lambda: host.all_reduce([1.0], why="test"), "not a list"),
+        (lambda: host.all_reduce(np.broadcast_to(1.0, 3), why="test"), "read-only"),
+        (lambda: host.broadcast(np.array([None]), 0, why="test"), "Python objects"),
+        (lambda: host.all_reduce(np.ones(2, bool), why="test"), "the sum of bool"),
+        (lambda: host.reduce(np.ones(2, complex), 0, op="max", why="test"), "the max of complex128"),
+        (lambda: host.reduce_scatter(np.array(["a"] * 9), why="test"), "the sum of <U1"),
+        (lambda: host.all_reduce(np.ones(2, ">f4"), why="test"), "the sum of >f4"),
+        (lambda: host.exchange([(np.ones(1), group.rank)], [(np.ones(3), group.rank)], why="test"), r"expects \[3\]"),
+    ]:
+        with pytest.raises(UsageError, match=rf"test_collectives.py:\d+: .*{words}"):
+            mistake()
+
+
+def test_a_root_may_broadcast_an_array_that_is_read_only(group):
+    x = np.broadcast_to(7.0, 3) if group.rank == 0 else np.zeros(3)
+    assert group.host.broadcast(x, 0, why="test").tolist() == [7] * 3

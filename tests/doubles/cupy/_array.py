@@ -46,9 +46,7 @@ class Ufunc:
         return call(self.ufunc, arguments, given, ("out", "dtype"))
 
     def at(self, a, indices, b):
-        if a.dtype == BFLOAT16:
-            raise TypeError("cupy.add.at does not support bfloat16")
-        self.ufunc.at(unwrap(a, write=True), _index(a, indices), unwrap(b))
+        raise TypeError("cupy.add.at uses atomics, so its result changes from run to run")
 
 
 def matmul(a, b, out=None):
@@ -100,7 +98,7 @@ class ndarray:
         return (self[index] for index in range(len(self)))
 
     def get(self):
-        state.synchronisations += 1
+        state.synchronise()
         return unwrap(self).copy(order="C")
 
     def __bool__(self):

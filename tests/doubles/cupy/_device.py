@@ -1,6 +1,7 @@
 """The pretend device: its live allocations, the memory that a side stream is using, and counts for tests."""
 
 import ctypes
+import time
 import weakref
 
 import numpy as np
@@ -14,6 +15,16 @@ class State:
         # (stream, its operation's number, start, end, is written, owner), until the compute stream waits
         self.in_use = []
         self.synchronisations = 0
+        self.status = 0  # tests plant 600 for work that never ends, and 700 for an error
+
+    def synchronise(self):
+        from cupy.cuda.runtime import CUDARuntimeError
+
+        self.synchronisations += 1
+        while self.status == 600:
+            time.sleep(3600)
+        if self.status:
+            raise CUDARuntimeError(self.status)
 
     def allocated(self):
         return sum(array.nbytes for array in self.allocations.values())

@@ -11,6 +11,7 @@ import numpy as np
 from filelock import FileLock
 
 from cupy._array import ndarray, unwrap
+from cupy._device import state
 from mpar.files.cache import cache_folder
 
 SHIM = Path(__file__).with_name("shim.h")
@@ -18,6 +19,9 @@ SHIM = Path(__file__).with_name("shim.h")
 
 class RawKernel:
     def __init__(self, code, name, options=()):
+        self.traps = "__trap()" in code
+        if self.traps:
+            return
         if planted := os.environ.get("DOUBLE_KERNEL_BUG"):
             code = code.replace(*planted.split("=>"))
         names = re.findall(r"^KERNEL (\w+)\(", code, re.MULTILINE)
@@ -36,6 +40,9 @@ class RawKernel:
         self.launch = getattr(ctypes.CDLL(str(library)), f"launch_{name}")
 
     def __call__(self, grid, block, args):
+        if self.traps:
+            state.status = 700
+            return
         assert 0 < grid[0] < 2**31 and 0 < block[0] <= 1024 and len(grid) == len(block) == 1, "invalid configuration"
         assert all(isinstance(value, ndarray | np.generic) for value in args), "a Python number has no definite type"
         values = [np.array(unwrap(v).ctypes.data if isinstance(v, ndarray) else v) for v in args]

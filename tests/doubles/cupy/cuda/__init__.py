@@ -20,10 +20,9 @@ class Device:
 
 
 class Event:
-    done = True
-
     def __init__(self, block=False, disable_timing=False, interprocess=False):
         self.stream = self.position = None
+        self.ptr = id(self)
 
 
 class Stream:

@@ -15,6 +15,13 @@ _TYPES = {0: np.float32, 1: np.float64, 2: np.float16, 14: ml_dtypes.bfloat16}
 _SUPPORTED = {(68, 0, 0), (68, 2, 2), (68, 2, 0), (68, 14, 14), (68, 14, 0), (70, 1, 1)}
 
 
+_settings = {"math mode": 0}
+
+
+def setMathMode(handle, mode):
+    _settings["math mode"] = mode
+
+
 def _matrices(pointer, code, rows, columns, ld, stride, count, write=False):
     assert ld >= max(rows, 1), "CUBLAS_STATUS_INVALID_VALUE: leading dimension"
     flat = state.memory(pointer, (count - 1) * stride + (columns - 1) * ld + rows, _TYPES[code])
@@ -55,7 +62,13 @@ def gemmStridedBatchedEx(
     a = _matrices(A, Atype, *((k, m) if transa else (m, k)), lda, strideA, batchCount).astype(wide)
     b = _matrices(B, Btype, *((n, k) if transb else (k, n)), ldb, strideB, batchCount).astype(wide)
     c = _matrices(C, Ctype, m, n, ldc, strideC, batchCount, write=True)
-    result = scalar.from_address(alpha).value * ((a.mT if transa else a) @ (b.mT if transb else b))
+    a, b = a.mT if transa else a, b.mT if transb else b
+    if k >= 1024 and not _settings["math mode"] & 16:  # a long sum is split, and its parts are kept in C's type
+        parts = [a[..., start : start + 512] @ b[:, start : start + 512] for start in range(0, k, 512)]
+        product = sum(part.astype(c.dtype).astype(wide) for part in parts)
+    else:
+        product = a @ b
+    result = scalar.from_address(alpha).value * product
     keep = scalar.from_address(beta).value
     c[...] = result + keep * c.astype(wide) if keep else result
 

@@ -1,8 +1,11 @@
 """NCCL over synchronous MPI: bare pointers and counts, no tags, no buffering, and NCCL's rules enforced.
 
-DOUBLE_NCCL=absent imitates a missing library; DOUBLE_NCCL=fails has rank 1 report an asynchronous error.
+DOUBLE_NCCL plants a fault. "absent" is a missing library, and "garbles" changes the data. On rank 1, "fails" is an
+asynchronous error, and "init hangs", "call hangs" and "destroy hangs" block for ever. With "abort hangs", an abort
+returns only once all of the rank's communicators are being aborted.
 """
 
+import importlib
 import itertools
 import os
 import struct
@@ -11,11 +14,19 @@ import weakref
 
 import ml_dtypes
 import numpy as np
-from mpi4py import MPI
 
 from cupy._device import state
 from cupy.cuda import streams
 
+
+class _Lazily:
+    """Importing NCCL needs no MPI."""
+
+    def __getattr__(self, name):
+        return getattr(importlib.import_module("mpi4py.MPI"), name)
+
+
+MPI = _Lazily()
 available = os.environ.get("DOUBLE_NCCL") != "absent"
 
 NCCL_SUM, NCCL_PROD, NCCL_MAX, NCCL_MIN, NCCL_AVG = range(5)
@@ -25,6 +36,16 @@ _TYPES = ["i1", "u1", "i4", "u4", "i8", "u8", "f2", "f4", "f8", ml_dtypes.bfloat
 _OPS = {NCCL_SUM: np.add, NCCL_MAX: np.maximum, NCCL_MIN: np.minimum}
 _serial = itertools.count(1)
 _group = None
+_live = set()
+
+
+def _planted(fault):
+    return os.environ.get("DOUBLE_NCCL") == fault and MPI.COMM_WORLD.rank == 1
+
+
+def _block_if(fault):
+    while _planted(fault):
+        time.sleep(3600)
 
 
 class NcclError(RuntimeError):
@@ -61,6 +82,8 @@ def _wait(requests):
 class NcclCommunicator:
     def __init__(self, ndev, commId, rank, config=None):
         assert type(commId) is bytes and len(commId) == 128 and state.device is not None
+        _block_if("init hangs")
+        _live.add(self)
         world, (root, tag) = MPI.COMM_WORLD, struct.unpack_from("<qq", commId)
         gpu = (os.environ.get("NCCL_HOSTID"), state.device)
         if rank == 0:
@@ -75,6 +98,7 @@ class NcclCommunicator:
         self._comm = world.Create_group(world.group.Incl([other for _, other, _ in members]))
 
     def _memory(self, pointer, count, datatype, stream, written):
+        _block_if("call hangs")
         assert self._comm is not None, "the communicator has been destroyed"
         if type(stream) is not int or type(count) is not int:
             raise TypeError("an integer is required")
@@ -97,7 +121,7 @@ class NcclCommunicator:
         assert (notes == notes[0]).all(), f"mismatched collectives: {[note.tobytes() for note in notes]}"
         arrays = np.empty((self._comm.size, array.size), array.dtype)
         _wait([self._comm.Iallgather(array.view(np.uint8), arrays.view(np.uint8))])
-        return arrays
+        return arrays + 1 if os.environ.get("DOUBLE_NCCL") == "garbles" else arrays
 
     def _buffers(self, send, recv, datatype, stream, in_place_offset=0):
         """Each is (pointer, count). They may overlap only in NCCL's in-place arrangement."""
@@ -159,16 +183,21 @@ class NcclCommunicator:
         _wait([(comm.Issend if kind == "send" else comm.Irecv)(a.view(np.uint8), peer) for kind, peer, a in calls])
 
     def check_async_error(self):
-        if os.environ.get("DOUBLE_NCCL") == "fails" and MPI.COMM_WORLD.rank == 1:
+        if _planted("fails"):
             raise NcclError("NCCL_ERROR_REMOTE_ERROR: remote process exited or there was a network error")
 
     def destroy(self):
+        _block_if("destroy hangs")
+        _live.remove(self)
         _wait([self._comm.Ibarrier()])  # collective, so ranks that destroy in different orders hang
         self._comm.Free()
         self._comm = None
 
     def abort(self):
-        print("double: communicator aborted", flush=True)
+        _live.discard(self)
+        while _live and os.environ.get("DOUBLE_NCCL") == "abort hangs":
+            time.sleep(0.01)
+        os.write(1, b"double: communicator aborted\n")
         self._comm = None
 
 

@@ -1,4 +1,4 @@
-"""DOUBLE_GPUS is the number of GPUs on the node."""
+"""DOUBLE_GPUS is the number of GPUs on the node. `state.status` is what the device answers to every query."""
 
 import os
 
@@ -8,13 +8,14 @@ CUDA_R_32F, CUDA_R_64F, CUDA_R_16F, CUDA_R_16BF = 0, 1, 2, 14
 
 
 class CUDARuntimeError(RuntimeError):
-    pass
+    def __init__(self, status):
+        super().__init__({100: "cudaErrorNoDevice", 700: "cudaErrorIllegalAddress"}[status])
 
 
 def getDeviceCount():
     count = int(os.environ.get("DOUBLE_GPUS", "8"))
     if not count:
-        raise CUDARuntimeError("cudaErrorNoDevice: no CUDA-capable device is detected")
+        raise CUDARuntimeError(100)
     return count
 
 
@@ -24,5 +25,17 @@ def getDeviceProperties(device):
     return {"name": b"Double", "uuid": uuid, "totalGlobalMem": 2**34, **place}
 
 
+def setDevice(device):
+    assert device == (state.device or 0), "a thread has selected another GPU than the rank's"
+
+
+def streamQuery(stream):
+    return state.status
+
+
+def eventQuery(event):
+    return state.status
+
+
 def deviceSynchronize():
-    state.synchronisations += 1
+    state.synchronise()

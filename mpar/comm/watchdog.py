@@ -1,0 +1,198 @@
+"""One thread on each rank gives every wait a deadline, wherever the main thread is.
+
+Ten times a second it looks for:
+
+    an error of the GPU or of NCCL      reported at once, by this rank
+    a wait that has gone on too long    for MPI to start, in a call, for the GPU, or for a download
+    a stop signal that has no effect
+
+While any rank is getting through files, no rank's wait is a hang. This module does not import NumPy,
+because the watchdog starts before MPI does.
+"""
+
+import atexit
+import faulthandler
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from mpar.comm import hang
+from mpar.comm.abort import DEFER_SECONDS, Cause, Channel, abort, exit_after
+from mpar.comm.signals import stop_request
+from mpar.errors import MparError
+from mpar.files.progress import file_work
+
+if TYPE_CHECKING:
+    from mpar.comm.device import Device
+    from mpar.comm.monitor import Monitor
+    from mpar.comm.record import Call
+
+TICK_SECONDS = 0.1
+START_SECONDS = 10.0  # a job may take this long to start, however short its timeout
+SIGTERM_SECONDS = 15.0  # without a sign of life, before SIGTERM ends a job unsaved
+REPORT_SECONDS = 3.0  # between a rank's reports of progress, at the most
+CLAIMING_SECONDS = 3 * DEFER_SECONDS  # longer than any claim of the floor can take
+
+
+class Stopwatch:
+    """How long a value has stayed the same."""
+
+    def __init__(self) -> None:
+        self.value: object = None
+        self.since = time.monotonic()
+        self.longest = 0.0  # of the stretches that have ended
+
+    def read(self, value: object) -> float:
+        now = time.monotonic()
+        if value != self.value:
+            self.longest = max(self.longest, now - self.since)
+            self.value, self.since = value, now
+        return now - self.since
+
+
+class Watchdog:
+    """`rank` and `size` are the launcher's until `join` is called. A `timeout` of 0 means no deadline."""
+
+    def __init__(self, rank: int, size: int, timeout: float) -> None:
+        self.rank, self.size = rank, size
+        self.timeout = max(timeout, START_SECONDS) if timeout else 0.0
+        self.monitor: Monitor | None = None  # until there is one, the rank is starting MPI
+        self.device: Device | None = None
+        self.nccl: list[Any] = []  # the live NcclTransports
+        self.lock = threading.Lock()  # held for each look, and for good by whoever ends the job
+        self._comm: Any = None
+        self._channel: Channel | None = None
+        self._main_thread = threading.get_ident()
+        self._gpu_is_busy = False
+        self._gpu_call: Call | None = None  # the oldest that the GPU has not finished
+        self._stopwatches = {name: Stopwatch() for name in ("wait", "gpu call", "gpu", "progress", "life", "signal")}
+        self._reported = (file_work.count, 0)  # the progress that the other ranks have been told of
+        self._last_report = time.monotonic()
+        self._has_timer = False
+        self._closed = threading.Event()
+        self._thread = threading.Thread(target=self._watch, name="mpar watchdog", daemon=True)
+        self._thread.start()
+        atexit.register(self.close)  # before MPI is finalised
+
+    def join(self, comm: Any) -> None:
+        """Meet the other ranks' watchdogs. That takes an MPI which several threads may call."""
+        from mpi4py import MPI
+
+        self.rank, self.size = comm.rank, comm.size
+        if comm.size > 1 and MPI.Query_thread() == MPI.THREAD_MULTIPLE:
+            self._channel = Channel(comm.Dup(), self._status)
+            self._comm = MPI.COMM_WORLD
+
+    def close(self) -> None:
+        self._closed.set()
+        self._thread.join()
+        atexit.unregister(self.close)
+        if self._has_timer:
+            faulthandler.cancel_dump_traceback_later()
+
+    def fail(self, report: str, status: int) -> NoReturn:
+        """For the main thread, which has met an error that the other ranks do not know of."""
+        self.lock.acquire(timeout=CLAIMING_SECONDS)  # unless the watchdog is already ending the job
+        self._end(Cause.FAILURE, lambda: report, status)
+
+    def _watch(self) -> None:
+        while not self._closed.wait(TICK_SECONDS):
+            with self.lock:
+                try:
+                    self._look()
+                except Exception as error:
+                    reason = str(error) if isinstance(error, MparError) else f"\n{traceback.format_exc()}"
+                    self._end(Cause.FAILURE, f"mpar: rank {self.rank}: {reason}".rstrip, MparError.status)
+
+    def _look(self) -> None:
+        if self.device and self.device.is_gpu:
+            self._look_at_gpu(self.device)
+        if self._channel:
+            self._channel.listen()
+        stagnant = self._seconds_without_progress()
+        if self.timeout and min(self._seconds_waited(), stagnant) > self.timeout:
+            headline = f"hang: a wait has lasted more than {self.timeout:g} s (--hang_timeout)"
+            self._end(Cause.HANG, lambda: self._explain(headline), MparError.status)
+        self._look_at_signal(stagnant)
+
+    def _look_at_gpu(self, device: "Device") -> None:
+        if self.timeout and self.size > 1:
+            # A CUDA call that blocks may hold the GIL. On every rank at once, that would silence all watchdogs.
+            exit_after(self.timeout + CLAIMING_SECONDS, show_stacks=True)
+            self._has_timer = True
+        self._gpu_is_busy = device.is_busy()
+        for transport in self.nccl:
+            transport.check()
+        self._gpu_call = self.monitor.oldest_unfinished() if self.monitor else None
+
+    def _seconds_waited(self) -> float:
+        """In the longest of the waits that this rank is in."""
+        monitor, stopwatches = self.monitor, self._stopwatches
+        if monitor is None:
+            return stopwatches["wait"].read("starting")
+        # A GPU that is slow lets the main thread move on now and then. One that is stuck does not.
+        place = (monitor.events, self._main_line()) if self._gpu_is_busy else None
+        waits = {"wait": monitor.waiting or file_work.awaited, "gpu call": self._gpu_call, "gpu": place}
+        seconds = {name: stopwatches[name].read(wait) for name, wait in waits.items()}
+        return max((seconds[name] for name, wait in waits.items() if wait), default=0.0)
+
+    def _seconds_without_progress(self) -> float:
+        """On any rank's files. This also tells the other ranks of progress here."""
+        file_work.poll()
+        heard = self._channel.progress_reports if self._channel else 0
+        news = (file_work.count, heard if self.rank == 0 else 0)  # rank 0 passes on what it hears
+        interval = min(self.timeout / 4, REPORT_SECONDS) if self.timeout else REPORT_SECONDS
+        if self._channel and news != self._reported and time.monotonic() > self._last_report + interval:
+            self._channel.report_progress()
+            self._reported, self._last_report = news, time.monotonic()
+        return self._stopwatches["progress"].read((file_work.count, heard))
+
+    def _look_at_signal(self, stagnant: float) -> None:
+        life = self._stopwatches["life"]
+        lifeless = min(life.read(self.monitor.events if self.monitor else None), stagnant)
+        number = stop_request.received
+        unanswered = self._stopwatches["signal"].read(number)
+        if number is None or stop_request.is_granted:
+            return
+        patience = self.timeout or float("inf")
+        if number == signal.SIGTERM and not stop_request.is_training:  # with nothing to save, do not load on
+            patience, lifeless = SIGTERM_SECONDS, unanswered
+        elif number == signal.SIGTERM:  # a job with long passes has long pauses too
+            patience = min(patience, max(SIGTERM_SECONDS, 2 * life.longest))
+        if min(unanswered, lifeless) > patience:
+            headline = f"{number.name} came {unanswered:.0f} s ago, and the job has reached no step to save at"
+            self._end(Cause.SIGNAL, lambda: self._explain(headline), 128 + number)
+
+    def _main_line(self) -> str:
+        frame = sys._current_frames().get(self._main_thread)
+        return hang.line_of(frame) if frame else "its end"
+
+    def _status(self) -> hang.Status:
+        monitor, awaited = self.monitor, file_work.awaited
+        if monitor is None:
+            return {"outside": "starting MPI, which needs every rank"}
+        status: hang.Status = {"counters": dict(monitor.counters), "gpu_is_busy": self._gpu_is_busy}
+        if call := monitor.waiting or self._gpu_call:
+            return status | {"call": str(call), "source": call.source, "needs": call.needs_by_rank()}
+        return status | {"outside": f"waiting for {awaited.what}" if awaited else f"at {self._main_line()}"}
+
+    def _explain(self, headline: str) -> str:
+        statuses = {self.rank: self._status()}
+        if self._channel:
+            return "mpar: " + hang.explain(headline, self._channel.statuses | statuses, range(self.size))
+        return "mpar: " + hang.explain(headline, statuses, [self.rank])
+
+    def _end(self, cause: Cause, report: Callable[[], str], status: int) -> NoReturn:
+        """`report` is asked for last, when the other ranks have answered."""
+        exit_after(CLAIMING_SECONDS)
+        try:
+            if self._channel:
+                self._channel.claim(cause)
+            else:  # the ranks cannot agree on who speaks, so they take turns until the launcher ends them
+                time.sleep(min(self.rank, 16))
+        finally:
+            abort(report(), status, [transport.comm.abort for transport in self.nccl], self._comm)

@@ -1,0 +1,117 @@
+"""Which of a candidate's tensors stands for which of the pack's keys, and which of them may have been meant to."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from mpar.arrays import Array
+from mpar.errors import UsageError
+from mpar.files.tensors import Tensors
+from mpar.layout.blocks import Shape, TensorInfo
+
+# What DDP, torch.compile, FSDP, activation checkpointing, Lightning and Paddle put into the names of what they wrap.
+WRAPPERS = ("module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_forward_module", "_layers")
+# In memory, transformers 5 stacks Mixtral's experts: [experts, 2 x ffn, hidden] and [experts, hidden, ffn].
+STACKED = {"gate_up_proj": ("w1", "w3"), "down_proj": ("w2",)}
+
+
+class Source(NamedTuple):
+    """One of the candidate's tensors, or some rows of one expert in a stack."""
+
+    key: str
+    shape: Shape
+    place: tuple[int, slice] | None = None
+
+
+def kind_of(key: str) -> str:
+    """`grad` for `grad/<name>`. A key such as `loss` is a kind by itself."""
+    return key.partition("/")[0]
+
+
+class Candidate:
+    """A file's tensors under the pack's keys, which `pack` lists in order with their shapes."""
+
+    def __init__(self, file: Tensors, pack: Mapping[str, Shape]) -> None:
+        self.file, self.pack = file, pack
+        self.sources: dict[str, Source] = {}
+        self.unknown: list[str] = []
+        self._latest: tuple[str, Array] = ("", None)  # a stack serves many keys in a row
+        for key, info in file.tensors.items():
+            found = self._meanings(key, info)
+            if not found:
+                self.unknown.append(key)
+            for meaning, source in found.items():
+                self._add(meaning, source)
+        self.keys = [key for key in pack if key in self.sources]
+        self.absent = [key for key in pack if key not in self.sources]
+
+    def _meanings(self, key: str, info: TensorInfo) -> dict[str, Source]:
+        if key in self.pack:
+            return {key: Source(key, info.shape)}
+        kind, _, name = _with_kind(key).partition("/")
+        name = ".".join(word for word in name.split(".") if word not in WRAPPERS)
+        in_checkpoint = re.sub(r"\.mlp(?=$|\.gate\.|\.experts\.)", ".block_sparse_moe", name)
+        for meaning in (f"{kind}/{name}", f"{kind}/{in_checkpoint}"):
+            if meaning in self.pack:
+                return {meaning: Source(key, info.shape)}
+        module, _, last = in_checkpoint.rpartition(".")
+        if last not in STACKED or len(info.shape) != 3:
+            return {}
+        experts, rows, width = info.shape[0], info.shape[1] // len(STACKED[last]), info.shape[2]
+        found = {
+            f"{kind}/{module}.{expert}.{weight}.weight": Source(
+                key, (rows, width), (expert, slice(n * rows, (n + 1) * rows))
+            )
+            for expert in range(experts)
+            for n, weight in enumerate(STACKED[last])
+        }
+        is_whole = rows * len(STACKED[last]) == info.shape[1] and found.keys() <= self.pack.keys()
+        return found if is_whole else {}
+
+    def _add(self, meaning: str, source: Source) -> None:
+        other = self.sources.setdefault(meaning, source)
+        if other is source:
+            return
+        if _precedence(source.key) == _precedence(other.key):
+            raise UsageError(f"{self.file.path} has both {other.key} and {source.key}; which of them is {meaning}?")
+        self.sources[meaning] = max(other, source, key=lambda each: _precedence(each.key))
+
+    def read(self, key: str) -> Array:
+        source = self.sources[key]
+        if not source.place:
+            return self.file.read(source.key)
+        if self._latest[0] != source.key:
+            self._latest = (source.key, self.file.read(source.key))
+        return self._latest[1][source.place]
+
+    def strays(self) -> list[str]:
+        """The unknown keys that may well be absent ones under another name, so that a fault could hide in them."""
+        kinds, absent_kinds = set(map(kind_of, self.pack)), set(map(kind_of, self.absent))
+        absent_shapes = {self.pack[key] for key in self.absent if "/" in key}
+        found = []
+        for key in self.unknown:
+            kind, shape = kind_of(_with_kind(key)), self.file.tensors[key].shape
+            is_weight_name = "." in key and shape != ()
+            if kind in kinds and ("/" in key or is_weight_name):
+                is_stray = kind in absent_kinds
+            else:  # such as `grads/<name>`, where only the shape can tell
+                is_stray = shape in absent_shapes
+            if is_stray:
+                found.append(key)
+        return found
+
+
+def _with_kind(key: str) -> str:
+    """A checkpoint has its weights under their bare names, and the better ones under master/."""
+    return f"param/{key.removeprefix('master/')}" if "/" not in key or key.startswith("master/") else key
+
+
+def _precedence(key: str) -> int:
+    """Among the ways to name a weight."""
+    return {"param": 2, "master": 1}.get(kind_of(key), 0)
+
+
+def count_by_kind(keys: Sequence[str], among: Sequence[str]) -> dict[str, tuple[int, int]]:
+    """For each kind in `among`: how many of `keys` it has, and how many there are."""
+    mine, every = list(map(kind_of, keys)), list(map(kind_of, among))
+    return {kind: (mine.count(kind), every.count(kind)) for kind in dict.fromkeys(every)}

@@ -1,0 +1,118 @@
+"""The outcome of a comparison, with an account of what it covered and of how small an error it could have seen."""
+
+import math
+import statistics
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from mpar.arrays import dtype_named, is_half
+from mpar.errors import some
+from mpar.golden.keys import count_by_kind, kind_of
+
+
+@dataclass
+class Verdict:
+    dtype: str
+    step: int
+    absent: list[str]  # the pack's keys that the candidate lacks
+    unknown: list[str]  # the candidate's keys that the pack lacks
+    first_difference: str | None = None
+    looks_like: str | None = None
+    # For each key compared: its relative error, its tolerance likewise, and the share of that used.
+    tensors: dict[str, dict[str, float]] = field(default_factory=dict)
+    hint: str = ""
+    strays: list[str] = field(default_factory=list)  # unknown keys that may be absent ones under other names
+    strict: bool = False
+
+    @property
+    def differing(self) -> list[str]:
+        return [key for key, found in self.tensors.items() if not found["share"] <= 1]
+
+    @property
+    def coverage(self) -> dict[str, tuple[int, int]]:
+        """For each kind of key, how many were compared and how many the pack has."""
+        return count_by_kind(list(self.tensors), [*self.tensors, *self.absent])
+
+    @property
+    def gaps(self) -> list[str]:
+        """The absent keys of the kinds that the candidate has."""
+        kinds = set(map(kind_of, self.tensors))
+        return [key for key in self.absent if kind_of(key) in kinds]
+
+    @property
+    def ok(self) -> bool:
+        is_covered = bool(self.tensors) and not self.strays and not (self.strict and self.gaps)
+        return is_covered and self.first_difference is None
+
+    @property
+    def unresolved(self) -> list[str]:
+        """The tensors whose tolerance is as large as they are, so that even zeros in their place would pass."""
+        return [key for key, found in self.tensors.items() if found["relative_tolerance"] >= 1]
+
+    @property
+    def resolution(self) -> tuple[float, float] | None:
+        """The smallest relative error that would have shown: in the median tensor, and in every one that is not 0."""
+        limits = self._limits(below=math.inf)
+        return (statistics.median(limits), max(limits)) if limits else None
+
+    def _limits(self, below: float) -> list[float]:
+        limits = (found["relative_tolerance"] for found in self.tensors.values())
+        return [limit for limit in limits if 0 < limit < below]
+
+    def json(self) -> dict[str, Any]:
+        tensors = {
+            key: {k: v if math.isfinite(v) else None for k, v in found.items()} for key, found in self.tensors.items()
+        }
+        derived = {"ok": self.ok, "compared": len(tensors), "differing": self.differing, "coverage": self.coverage}
+        derived |= {"resolution": self.resolution, "unresolved": self.unresolved}
+        return derived | asdict(self) | {"tensors": tensors}
+
+    def text(self) -> str:
+        count = f"{len(self.tensors)} tensors of step {self.step}"
+        if not self.tensors:
+            headline, details = "FAIL: nothing was compared, as the candidate has none of the pack's keys", {}
+        elif self.first_difference:
+            headline = (
+                f"FAIL: {self.first_difference} is the first difference that {self.dtype} rounding cannot explain"
+            )
+            details = self._difference(self.first_difference) | {"in all": f"{len(self.differing)} of {count} differ"}
+        elif self.strays:
+            headline = f"FAIL: {len(self.strays)} of the candidate's tensors were not compared, though {count} agree"
+            details = {"because": f"the pack has no {some(self.strays, 2)}; use its names, or leave these out"}
+        elif self.strict and self.gaps:
+            headline = f"FAIL: --strict, and the candidate lacks {len(self.gaps)} keys, though {count} agree"
+            details = {"it lacks": some(self.gaps, 4)}
+        else:
+            headline, details = f"PASS: {count} agree to within {self.dtype} rounding", self._margins()
+        if self.tensors and self.absent:
+            details["covered"] = ", ".join(f"{kind} {n}/{total}" for kind, (n, total) in self.coverage.items() if n)
+        if self.absent:
+            details["absent"] = f"{len(self.absent)} of the pack's keys: {some(self.absent, 4)}"
+        if self.unknown:
+            details["unknown"] = f"{len(self.unknown)} of the candidate's keys: {some(self.unknown, 4)}{self.hint}"
+        return "\n".join([headline, *(f"  {label:12}{line}" for label, line in details.items())])
+
+    def _difference(self, key: str) -> dict[str, str]:
+        found, keys = self.tensors[key], list(self.tensors)
+        size = f"error {found['relative_error']:.2e} of its norm, {found['share']:.3g} times its tolerance"
+        before = keys.index(key)
+        return {
+            "size": size if math.isfinite(found["share"]) else "beyond any tolerance",
+            "looks like": str(self.looks_like),
+            "before it": f"{before} agree" + (f", the last being {keys[before - 1]}" if before else ""),
+        }
+
+    def _margins(self) -> dict[str, str]:
+        worst = max(self.tensors, key=lambda key: self.tensors[key]["share"])
+        lines = {"closest": f"{worst} used {self.tensors[worst]['share']:.0%} of its tolerance"}
+        unresolved = self.unresolved
+        if self.resolution and (limits := self._limits(below=1)):
+            rest = f"the other {len(self.tensors) - len(unresolved)}" if unresolved else "all"
+            typical = f"a relative error of {self.resolution[0]:.1e} shows in most tensors"
+            lines["resolution"] = f"{typical}, {max(limits):.1e} in {rest}"
+        if unresolved:
+            blind = f"{len(unresolved)} tensors are no larger than their tolerance: {some(unresolved, 2)}"
+            lines = {"closest": lines["closest"], "unresolved": blind} | lines
+        if is_half(dtype_named(self.dtype)):
+            lines["advice"] = "smaller faults hide in this precision; run the candidate again in float32"
+        return lines

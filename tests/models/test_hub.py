@@ -1,0 +1,85 @@
+"""Hub ids, against a stand-in for the hub on the loopback interface."""
+
+import hashlib
+import json
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from tests.support import launch
+
+COMMIT = "c" * 40
+QUICK = {"data": "synthetic", "seq_len": 4, "global_batch_size": 2, "max_steps": 1, "save_steps": 0, "dtype": "float64"}
+
+
+@pytest.fixture
+def hub(models, tmp_path):
+    """The environment that points at it. org/slow takes 5 s over the weights, org/gated and org/absent give none."""
+    files = {path.name: path.read_bytes() for path in models["gpt2"].iterdir()}
+
+    class Handler(BaseHTTPRequestHandler):
+        def answer(self):
+            if "org/absent" in self.path or ("org/gated" in self.path and "/resolve/" in self.path):
+                return 401, {"X-Error-Code": "GatedRepo" if "gated" in self.path else "RepoNotFound"}, b""
+            if "/resolve/" in self.path:
+                body = files[self.path.rpartition("/")[2]]
+                return 200, {"ETag": hashlib.sha256(body).hexdigest(), "X-Repo-Commit": COMMIT}, body
+            if "/tree/" in self.path:
+                listing = [{"type": "file", "path": n, "size": len(b), "oid": COMMIT} for n, b in files.items()]
+                return 200, {}, json.dumps(listing).encode()
+            return (
+                200,
+                {},
+                json.dumps({"id": "", "sha": COMMIT, "siblings": [{"rfilename": n} for n in files]}).encode(),
+            )
+
+        def do_HEAD(self):
+            status, headers, body = self.answer()
+            self.send_response(status)
+            for name, value in (headers | {"Content-Length": len(body)}).items():
+                self.send_header(name, value)
+            self.end_headers()
+            return body
+
+        def do_GET(self):
+            body = self.do_HEAD()
+            time.sleep(5 if "org/slow" in self.path and self.path.endswith("safetensors") else 0)
+            self.wfile.write(body)
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield {
+            "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
+            "HF_HOME": str(tmp_path / "hub"),
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+            "NO_PROXY": "127.0.0.1",
+            **dict.fromkeys(("HF_HUB_CACHE", "HF_HUB_OFFLINE", "HF_TOKEN")),
+        }
+        server.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [("org/a--b", "not a valid hub id"), ("org/gated", "accept its terms at"), ("org/absent", "check the name")],
+)
+def test_a_refusal_says_what_to_do(hub, tmp_path, name, words):
+    done = launch.train(None, tmp_path / "out", env=hub, model=name, status=2, **QUICK)
+    assert words in done.stderr and "Traceback" not in done.stderr
+
+
+def test_a_slow_download_on_one_rank_is_no_hang(hub, tmp_path):
+    launch.train(2, tmp_path / "out", env=hub, model="org/slow", hang_timeout=2, **QUICK)
+    assert launch.summary(tmp_path / "out")["finished"]
+
+
+def test_damaged_files_in_the_hubs_cache_are_fetched_again(hub, tmp_path):
+    launch.train(None, tmp_path / "first", env=hub, model="org/model", **QUICK)
+    for blob in tmp_path.glob("hub/**/blobs/*"):
+        blob.write_bytes(blob.read_bytes()[:50])
+    launch.train(None, tmp_path / "second", env=hub, model="org/model", **QUICK)
+    assert launch.summary(tmp_path / "second")["loss"] == launch.summary(tmp_path / "first")["loss"]

@@ -1,0 +1,45 @@
+import pytest
+
+from mpar import UsageError, nn
+from mpar.comm.axes import connect_axes
+from mpar.comm.world import World
+from mpar.layout.mesh import AXES, training_mesh
+from mpar.optim.zero import OptimizerOptions, ZeroAdamW
+
+
+@pytest.mark.parametrize(
+    "second",
+    [
+        lambda ctx: nn.RowParallelLinear(ctx, "gate", 8, 8, bias=False),
+        lambda ctx: nn.ColumnParallelLinear(ctx, 8, [("gate", 8)], bias=False),
+        lambda ctx: nn.ColumnParallelLinear(ctx, 8, [("up", 8)], bias=False),
+        lambda ctx: nn.ColumnParallelLinear(ctx, 8, [("gate", 8), ("up", 9)], bias=False),
+        lambda ctx: nn.RMSNorm(ctx, "up", 8),
+    ],
+    ids=["another axis", "the first part", "the second part", "another width", "another rank"],
+)
+def test_two_layers_that_hold_one_name_differently_are_refused(second):
+    ctx = nn.Context()
+    nn.ColumnParallelLinear(ctx, 8, [("gate", 8), ("up", 8)], bias=False)
+    with pytest.raises(UsageError, match=r"two layers declare (gate|up)\.weight"):
+        second(ctx)
+
+
+def test_a_tie_takes_the_first_layers_initial_values():
+    ctx = nn.Context()
+    table = nn.VocabParallelEmbedding(ctx, "table", 5, 8, std=1.0)
+    assert nn.ColumnParallelLinear(ctx, 8, [("table", 5)], bias=False).weight is table.weight
+    assert table.weight.spec.std == 1
+
+
+def test_one_name_in_two_contexts_is_refused():
+    model = nn.Sequential(nn.RMSNorm(ctx := nn.Context(), "norm", 8), nn.RMSNorm(nn.Context(), "norm", 8))
+    axes = connect_axes(World(), training_mesh(dict.fromkeys(AXES, 1), AXES))
+    with pytest.raises(UsageError, match=r"two contexts declare norm\.weight"):
+        ZeroAdamW.for_model(model, axes, ctx.ops, OptimizerOptions())
+
+
+def test_parameters_are_found_in_dicts_at_any_depth():
+    ctx, holder = nn.Context(), nn.Sequential()
+    holder.parts = {"gain": ctx.replicated("gain", (3,)), "more": [{"norm": nn.RMSNorm(ctx, "norm", 3)}]}
+    assert [parameter.spec.name for parameter in holder.parameters()] == ["gain", "norm.weight"]

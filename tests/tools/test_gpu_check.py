@@ -1,0 +1,90 @@
+"""`make gpu-check` through the doubles: it passes, each kind of row can fail, and it needs no MPI and no network."""
+
+import os
+import shutil
+import sys
+
+import pytest
+
+from tests.support import launch
+
+pytestmark = pytest.mark.skipif(
+    sys.platform != "linux" or not shutil.which("g++"), reason="the shim needs g++ on Linux"
+)
+
+
+def table(done):
+    cells = (line.split("|", 3) for line in done.stdout.splitlines()[2:] if line.startswith("| "))
+    return {name.strip(): (result.strip(), detail) for _, name, result, detail in cells}
+
+
+def check(*words, env=None, status=0):
+    script = launch.ROOT / "tools/gpu_check.py"
+    return table(launch.python(None, script, *words, env=launch.WITH_DOUBLES | (env or {}), status=status, timeout=600))
+
+
+@pytest.mark.long
+def test_every_row_passes():
+    results = [result for result, _ in check("--rehearsal").values()]
+    assert results.count("ok") == len(results) - 1 == 23
+
+
+def test_make_runs_it_with_no_venv_and_no_mpirun(tmp_path):
+    (tmp_path / "bin").mkdir()
+    for name in ("make", "sed", "head", "grep", "g++", "as", "ld"):
+        (tmp_path / "bin" / name).symlink_to(shutil.which(name))
+    bare = os.path.realpath(sys.executable)  # outside the venv, so with no mpirun beside it
+    env = {
+        "PATH": str(tmp_path / "bin"),
+        "PYTHONPATH": os.pathsep.join([str(launch.ROOT / "tests/doubles"), *sys.path]),
+    }
+    env |= {"MPI4PY_LIBMPI": "absent", "PIP_NO_INDEX": "1", "MAKEFLAGS": None, "MAKELEVEL": None}
+    only = "--only 'ops in float32' 'GPT-2 float32' 'dp, float16' 'device error'"
+    words = ["make", "-s", "gpu-check", f"PYTHON={bare}", f"VENV={tmp_path}/venv", f"ARGS=--rehearsal {only}"]
+    done = launch.finish(launch.start(words, env, launch.ROOT), 300)
+    assert done.returncode == 0 and not (tmp_path / "venv").exists(), done.stdout + done.stderr
+    assert [result for result, _ in table(done).values()] == ["ok", "ok", "skip", "skip"]
+
+
+def planted(folder, source):
+    """The environment in which every Python process runs `source` first."""
+    (folder / "sitecustomize.py").write_text(source)
+    return {"PYTHONPATH": f"{folder}{os.pathsep}{launch.WITH_DOUBLES['PYTHONPATH']}"}
+
+
+# Faults that the check at the start of a run cannot see, so that only the rows' own comparisons can.
+ON_THE_GPU = """
+import sys
+if "cuda" in sys.argv or "cuda" in sys.orig_argv:
+    import os, mpar.trainer as t, mpar.ops.fused.gpu as g, mpar.nn.loss as l
+    {}
+"""
+NOISY_RATE = "rate = t.learning_rate; t.learning_rate = lambda *a: rate(*a) * (1.5 + os.urandom(1)[0] / 999)"
+FUSED_LOSS = "g.GpuOps.log = lambda self, x: 1.1 * self.xp.log(x)"
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("rows", "env", "source", "words"),
+    [
+        (["ops in"], {"DOUBLE_KERNEL_BUG": "linear + 3 * cubic=>linear + 2 * cubic"}, "", "times its tolerance"),
+        (["a communicator"], {"DOUBLE_NCCL": "garbles"}, "", "all_reduce changed its"),
+        (["1 rank: ", "ranks, "], {}, ON_THE_GPU.format(NOISY_RATE), "is the first difference"),
+        (["repeat"], {}, ON_THE_GPU.format(NOISY_RATE), "tensors differ between two runs"),
+        (["exact digest"], {}, ON_THE_GPU.format(NOISY_RATE), "CPU "),
+        (["a hang"], {}, "import mpar.comm.hang as h; h.explain = lambda *_: ''", "status 1"),
+        (["bfloat16, mpar"], {}, ON_THE_GPU.format(FUSED_LOSS), "against float32's"),
+        (["PyTorch", "compile"], {}, ON_THE_GPU.format(FUSED_LOSS.replace("g.GpuOps", "t.Ops")), "against float32's"),
+    ],
+    ids=lambda value: value[0] if isinstance(value, list) else "",
+)
+def test_each_row_can_fail(tmp_path, rows, env, source, words):
+    found = check("--rehearsal", "--only", *rows, env=planted(tmp_path, source) | env, status=1)
+    assert found and all(result == "FAIL" and words in detail for result, detail in found.values()), found
+
+
+@pytest.mark.long
+def test_the_row_for_a_device_error_passes_and_can_fail(tmp_path):
+    assert [result for result, _ in check("--only", "device error").values()] == ["ok"]
+    deaf = planted(tmp_path, "import mpar.comm.device as d; d.is_unfinished = bool")
+    assert [result for result, _ in check("--only", "device error", env=deaf, status=1).values()] == ["FAIL"]

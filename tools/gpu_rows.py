@@ -1,0 +1,237 @@
+"""The rows of `make gpu-check`. Each returns what it measured, or raises `Failed`.
+
+`gpu_rows.py SCRATCH full|tiny [ROW]` runs one row, or lists them all with what each needs.
+"""
+
+import json
+import shlex
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from bench_runs import Result, Workload, run_mpar, run_torch
+
+from mpar.arrays import dtype_named, widened
+from mpar.config import DTYPES
+from mpar.golden.compare import compare
+from mpar.golden.pack import Pack, write_manifest
+from mpar.golden.tolerance import measure
+from mpar.ops import Ops
+from mpar.ops.fused.selfcheck import CASES, share_of_tolerance
+
+SCRATCH, IS_TINY = Path(sys.argv[1]), sys.argv[2] == "tiny"
+RANK_PROGRAM = [sys.executable, str(Path(__file__).with_name("gpu_rank.py"))]
+H100_FLOPS = 989e12  # dense bfloat16
+LOSS_TOLERANCE = 0.01  # between bfloat16 and float32, after the timed steps
+
+HIDDEN, SEQ_LEN = (8, 3) if IS_TINY else (128, 300)  # 300 is more than one tile of attention
+SHAPE = {"num_hidden_layers": 2, "hidden_size": HIDDEN, "num_attention_heads": 4, "vocab_size": 61}
+LLAMA = SHAPE | {"intermediate_size": 2 * HIDDEN + 3, "num_key_value_heads": 2}
+MODELS = {"gpt2": SHAPE, "llama": LLAMA, "mixtral": LLAMA | {"num_local_experts": 4}}
+OVERLAP = "--pipeline_parallel_config enable_dp_comm_overlap enable_overlap_p2p_comm"
+V2 = "--sharding_parallel_config split_param"
+# Ranks, what carries the arrays, model, type, flags. Experts run in a wide type, as rounding can reroute a token.
+LAYOUTS = {
+    "1 rank: GPT-2 float32": (1, "", "gpt2", "float32", ""),
+    "1 rank: Llama bfloat16": (1, "", "llama", "bfloat16", ""),
+    "1 rank: GPT-2 float16": (1, "", "gpt2", "float16", ""),
+    "1 rank: experts float64": (1, "", "mixtral", "float64", ""),
+    "2 ranks, staged: tp, bfloat16": (2, "staged", "llama", "bfloat16", "--tp 2"),
+    "4 ranks, staged: pp x shard, float32": (4, "staged", "gpt2", "float32", "--pp 2 --shard 2"),
+    "2 ranks, NCCL: tp and sequence, bfloat16": (2, "NCCL", "llama", "bfloat16", "--tp 2 --sequence_parallel"),
+    "2 ranks, NCCL: dp, float16": (2, "NCCL", "gpt2", "float16", f"--tp 1 {OVERLAP}"),
+    "4 ranks, NCCL: pp x shard, float32": (4, "NCCL", "gpt2", "float32", f"--pp 2 --shard 2 {V2} {OVERLAP}"),
+    "4 ranks, NCCL: experts x tp, float64": (4, "NCCL", "mixtral", "float64", "--tp 2 --use_moe"),
+}
+
+
+class Failed(Exception):
+    pass
+
+
+def require(condition: object, detail: str) -> str:
+    if not condition:
+        raise Failed(detail)
+    return detail
+
+
+def new_folder() -> Path:
+    return Path(tempfile.mkdtemp(dir=SCRATCH))
+
+
+def launch(ranks: int, model: str, flags: str, out: Path, plant: str = "nothing") -> subprocess.CompletedProcess[str]:
+    """Two steps of a small model with dropout."""
+    config = SCRATCH / f"{model}.json"
+    config.write_text(json.dumps(MODELS[model] | {"model_type": model}))
+    common = f"--data synthetic --seq_len {SEQ_LEN} --global_batch_size 4 --max_steps 2 --dropout 0.1 --save_steps 0"
+    words = ["--model", str(config), "--output_dir", str(out), *shlex.split(f"{common} --hang_timeout 60 {flags}")]
+    launcher = ["mpirun", "-n", str(ranks)] if ranks > 1 else []
+    return subprocess.run([*launcher, *RANK_PROGRAM, plant, *words], capture_output=True, text=True)
+
+
+def train(ranks: int, model: str, flags: str, out: Path | None = None, *, pack: Path | None = None) -> dict[str, Any]:
+    """The run's summary."""
+    out = out or new_folder()
+    done = launch(ranks, model, flags + (f" --golden {shlex.quote(str(pack))}" if pack else ""), out)
+    require(done.returncode == 0, done.stderr)
+    return json.loads((out / "summary.json").read_text())
+
+
+def reference_pack(model: str, dtype: str) -> Path:
+    """The CPU's float64, with the tolerances of `dtype`. Rows share it."""
+    folder = SCRATCH / f"pack-{model}"
+    if not folder.exists():
+        train(1, model, "--device cpu --dtype float64", pack=(draft := new_folder()))
+        draft.rename(folder)
+    pack = Pack(folder)
+    if dtype not in pack.manifest["tolerances"]:
+        pack.manifest["tolerances"][dtype] = measure(pack, dtype)
+        write_manifest(folder, pack.manifest)
+    return folder
+
+
+def check_ops(name: str) -> str:
+    from mpar.ops.fused.gpu import GpuOps
+
+    dtype, shares = dtype_named(name), {}
+    for grad_dtype in {dtype, widened(dtype)}:
+        ops = GpuOps(dtype, grad_dtype)
+        for case in CASES:
+            share = share_of_tolerance(case, ops, grad_dtype, Ops("float64"))
+            shares[case] = float(np.maximum(share, shares.get(case, 0)))  # which keeps a NaN
+    if failed := {case: share for case, share in shares.items() if not share <= 1}:
+        raise Failed(", ".join(f"{case} is at {share:.3g} times its tolerance" for case, share in failed.items()))
+    worst = max(shares, key=shares.__getitem__)
+    return f"{len(shares)} ops; the closest, {worst}, used {shares[worst]:.0%} of its tolerance"
+
+
+def check_communicator() -> str:
+    """With one rank each call is a copy, which proves the binding's arguments and needs no MPI."""
+    import cupy
+    from cupy.cuda import nccl
+
+    from mpar.comm.nccl import NcclTransport
+
+    cupy.cuda.Device(0).use()
+    transport = NcclTransport(0, 1, nccl.get_unique_id(), cupy.cuda.Stream(non_blocking=True))
+    calls = {
+        "all_reduce": lambda x, y: transport.all_reduce(x, "sum"),
+        "reduce": lambda x, y: transport.reduce(x, 0, "max"),
+        "broadcast": lambda x, y: transport.broadcast(x, 0),
+        "reduce_scatter": lambda x, y: transport.reduce_scatter(x, "sum"),
+        "all_gather": lambda x, y: transport.all_gather(x),
+        "exchange": lambda x, y: transport.exchange([(x, 0)], [(y, 0)]),
+    }
+    for dtype in map(dtype_named, DTYPES):
+        values = np.arange(101).astype(dtype)
+        for name, call in calls.items():
+            x, y = cupy.asarray(values), cupy.zeros(101, dtype)
+            request = call(x, y)
+            request.ready()
+            while not request.finished():
+                pass
+            result = y if name == "exchange" else x
+            require(np.array_equal(result.get(), values), f"{name} changed its {dtype.name} values")
+    transport.comm.destroy()
+    return f"{len(calls)} calls in {len(DTYPES)} types, NCCL {nccl.get_version()}"
+
+
+def check_layout(ranks: int, path: str, model: str, dtype: str, flags: str) -> str:
+    """Every tensor of both steps, against the CPU's."""
+    comm = {"": "auto", "staged": "mpi", "NCCL": "nccl"}[path]
+    summary = train(ranks, model, f"--device cuda --comm {comm} --dtype {dtype} {flags}", pack=(found := new_folder()))
+    require("CuPy" in summary["device"] and path in summary["device"], f"it ran with {summary['device']}")
+    verdicts = [compare(reference_pack(model, dtype), found, step=step, strict=True) for step in (1, 2)]
+    for verdict in verdicts:
+        require(verdict.ok, " ".join(verdict.text().splitlines()[:3]))
+    shares = [figures["share"] for verdict in verdicts for figures in verdict.tensors.values()]
+    return f"{len(shares)} tensors within {max(shares):.0%} of their tolerances; {summary['device']}"
+
+
+def check_repeats(fused: bool) -> str:
+    """No atomics: two runs give the same bits."""
+    packs = [new_folder(), new_folder()]
+    for pack in packs:
+        train(1, "gpt2", f"--device cuda --fused_kernels {fused}", pack=pack)
+    first, second = (Pack(pack).manifest["steps"]["2"]["checksums"] for pack in packs)
+    differing = [key for key in first if first[key] != second[key]]
+    return require(not differing, f"{len(differing)} of {len(first)} tensors differ between two runs")
+
+
+def check_digest(first_leg: tuple[int, str], second_leg: tuple[int, str]) -> str:
+    """A save after step 1 and a resume, under --exact. A leg is its ranks and flags."""
+    out, exact = new_folder(), "--exact --device cuda --save_steps 1"
+    train(first_leg[0], "llama", f"{exact} {first_leg[1]} --stop_after 1", out)
+    gpu = train(second_leg[0], "llama", f"{exact} {second_leg[1]} --resume", out)["digest"]
+    cpu = train(1, "llama", "--exact --device cpu")["digest"]
+    return require(cpu == gpu, f"CPU {cpu[:16]}, GPU {gpu[:16]}")
+
+
+def check_report(ranks: int, plant: str, flags: str, words: str) -> str:
+    """The job must end by itself, with one report that has these words."""
+    done = launch(ranks, "gpt2", f"--device cuda {flags}", new_folder(), plant)
+    reports = [line for line in done.stderr.splitlines() if line.startswith("mpar: ")]
+    require(done.returncode and len(reports) == 1 and words in done.stderr, f"status {done.returncode}: {done.stderr}")
+    return reports[0]
+
+
+def check_speed(side: str) -> str:
+    """A rate counts only if the loss after the timed steps is the one that mpar's plain float32 ops reach."""
+    sizes = (1, 8, 2, 4, 2, 11) if IS_TINY else (12, 768, 12, 1024, 16, 50257)
+    work, steps = Workload("124M", *sizes, SCRATCH, micro_batch=sizes[4]), 2 if IS_TINY else 12
+
+    def mpar(**options: Any) -> Result:
+        return run_mpar(work, steps=steps, program=[*RANK_PROGRAM, "nothing"], device="cuda", **options)
+
+    notes = SCRATCH / "speed.json"
+    known = json.loads(notes.read_text()) if notes.exists() else {}
+    if "loss" not in known:
+        known["loss"] = mpar(fused_kernels=False, micro_batch=2).loss
+    if side == "mpar":
+        result = mpar(dtype="bfloat16")
+    else:
+        device = "cpu" if IS_TINY else "cuda"
+        result = run_torch(work, steps=steps, dtype="bfloat16", device=device, compiled=side == "torch.compile")
+    known[side] = rate = work.tokens / statistics.median(result.seconds[steps // 3 :])
+    notes.write_text(json.dumps(known))
+    losses = f"loss {result.loss:.3f} against float32's {known['loss']:.3f}"
+    require(abs(result.loss / known["loss"] - 1) <= LOSS_TOLERANCE, losses)
+    ratio = f"; mpar is {known['mpar'] / rate:.2f}x" if side != "mpar" and "mpar" in known else ""
+    return f"{rate:,.0f} tokens/s, MFU {rate * work.flops_per_token / H100_FLOPS:.1%} of an H100, {losses}{ratio}"
+
+
+def all_rows() -> dict[str, tuple[str, Callable[[], str]]]:
+    """Each row's name, what it needs besides a GPU, and its check."""
+    rows: dict[str, tuple[str, Callable[[], str]]] = {}
+    for dtype in DTYPES:
+        rows[f"ops in {dtype} against float64"] = ("", partial(check_ops, dtype))
+    rows["1 rank, NCCL: a communicator and each call"] = ("", check_communicator)
+    for name, layout in LAYOUTS.items():
+        rows[name] = ("mpi" if layout[0] > 1 else "", partial(check_layout, *layout))
+    rows["the fused ops repeat to the bit"] = ("", partial(check_repeats, True))
+    rows["the plain ops repeat to the bit"] = ("", partial(check_repeats, False))
+    rows["exact digest: save and resume on 1 rank"] = ("", partial(check_digest, (1, ""), (1, "")))
+    legs = (4, "--tp 2 --shard 2 --comm nccl --use_async_save"), (2, "--pp 2 --comm nccl")
+    rows["exact digest: save on 4 ranks, resume on 2"] = ("mpi", partial(check_digest, *legs))
+    hang = partial(check_report, 2, "hang", "--tp 2 --comm nccl --hang_timeout 15", "rank 0 waits for rank 1")
+    rows["a hang is reported"] = ("mpi", hang)
+    rows["a device error is reported"] = ("real GPU", partial(check_report, 1, "trap", "", "the GPU failed"))
+    for side, need in (("mpar", ""), ("PyTorch eager", "torch"), ("torch.compile", "torch")):
+        rows[f"GPT-2 124M bfloat16, {side}"] = (need, partial(check_speed, side))
+    return rows
+
+
+if __name__ == "__main__":
+    if len(sys.argv) == 3:
+        print(json.dumps({name: need for name, (need, _) in all_rows().items()}))
+    else:
+        try:
+            print(all_rows()[sys.argv[3]][1]())
+        except Failed as failure:
+            sys.exit(str(failure))
