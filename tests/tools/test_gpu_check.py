@@ -69,7 +69,7 @@ FUSED_LOSS = "g.GpuOps.log = lambda self, x: 1.1 * self.xp.log(x)"
     [
         (["ops in"], {"DOUBLE_KERNEL_BUG": "linear + 3 * cubic=>linear + 2 * cubic"}, "", "times its tolerance"),
         (["a communicator"], {"DOUBLE_NCCL": "garbles"}, "", "all_reduce changed its"),
-        (["1 rank: ", "ranks, "], {}, ON_THE_GPU.format(NOISY_RATE), "is the first difference"),
+        (["1 rank: ", "ranks, staged", "ranks, NCCL"], {}, ON_THE_GPU.format(NOISY_RATE), "is the first difference"),
         (["repeat"], {}, ON_THE_GPU.format(NOISY_RATE), "tensors differ between two runs"),
         (["exact digest"], {}, ON_THE_GPU.format(NOISY_RATE), "CPU "),
         (["a hang"], {}, "import mpar.comm.hang as h; h.explain = lambda *_: ''", "status 1"),
