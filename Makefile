@@ -57,6 +57,7 @@ lint: $(DEV)/.installed
 	$(RUN_DEV) ruff check .
 	$(RUN_DEV) ruff format --check .
 	$(RUN_DEV) mypy
+	$(RUN_DEV) lint-imports --no-cache
 
 bench: $(DEV)/.installed
 	$(RUN_DEV) python tools/bench.py $(ARGS)
@@ -68,7 +69,7 @@ gpu-check:
 # For a GPU machine that has no network and lacks some of mpar's small dependencies, or MPI.
 wheels:
 	$(PYTHON) -m pip download --quiet --no-deps --only-binary :all: --dest .whl $(ARGS) \
-		filelock ml_dtypes mpi4py mpich safetensors threadpoolctl tomli tqdm xxhash
+		filelock ml_dtypes mpi4py mpich platformdirs safetensors threadpoolctl tomli tqdm xxhash
 
 # The real CuPy and NVRTC need no GPU for this. They get a venv of their own, so as not to meet the test doubles.
 kernels: $(VENV)/.kernels

@@ -11,29 +11,29 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from mpar.comm.group import Group as Group
-    from mpar.comm.reshard import reshard as reshard
+    from mpar.comm.launch import connect as connect
     from mpar.comm.world import World as World
+    from mpar.dtensor.context import DistributedContext as DistributedContext
+    from mpar.dtensor.placement import Placement as Placement
+    from mpar.dtensor.reshard import reshard as reshard
+    from mpar.dtensor.split import Split as Split
     from mpar.errors import MparError as MparError
     from mpar.errors import UsageError as UsageError
-    from mpar.launch import connect as connect
     from mpar.layout.blocks import Shard as Shard
-    from mpar.layout.context import DistributedContext as DistributedContext
-    from mpar.layout.fused import Split as Split
     from mpar.layout.mesh import Mesh as Mesh
-    from mpar.layout.placement import Placement as Placement
 
 _HOMES = {
-    "DistributedContext": "layout.context",
+    "DistributedContext": "dtensor.context",
     "Group": "comm.group",
     "Mesh": "layout.mesh",
     "MparError": "errors",
-    "Placement": "layout.placement",
+    "Placement": "dtensor.placement",
     "Shard": "layout.blocks",
-    "Split": "layout.fused",
+    "Split": "dtensor.split",
     "UsageError": "errors",
     "World": "comm.world",
-    "connect": "launch",
-    "reshard": "comm.reshard",
+    "connect": "comm.launch",
+    "reshard": "dtensor.reshard",
 }
 __all__ = list(_HOMES)
 

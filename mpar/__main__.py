@@ -5,8 +5,8 @@ import sys
 from collections.abc import Sequence
 
 from mpar import __version__
-from mpar.cli import run_command
 from mpar.errors import UsageError, either, nearest
+from mpar.terminal.cli import run_command
 
 COMMANDS = {
     "train": ("mpar.train", "train a model, alone or under mpirun"),

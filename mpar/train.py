@@ -9,13 +9,13 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from typing import TYPE_CHECKING
 
-from mpar import launch
-from mpar.cli import Parser, run_command, wants_help
+from mpar.comm import launch
 from mpar.comm.signals import stop_request
-from mpar.config import HANG_TIMEOUT
+from mpar.comm.watchdog import HANG_TIMEOUT
 from mpar.errors import EXPECTED, MparError
 from mpar.files.text import user_path
-from mpar.flags import Given, add_options, given_options
+from mpar.job.flags import Given, add_options, given_options
+from mpar.terminal.cli import Parser, run_command, wants_help
 
 if TYPE_CHECKING:  # NumPy may load only after `launch.join` has shared out the cores, hence the late imports
     from mpar.checkpoint.lock import FolderLocks
@@ -48,8 +48,7 @@ def train(world: "World", given: Given, extra: Sequence["Observer"] = (), keep_o
 
 def _train(world: "World", given: Given, locks: "FolderLocks", extra: Sequence["Observer"], keep_output: bool) -> None:
     from mpar.comm.values import together
-    from mpar.describe import job_lines
-    from mpar.display import size_text
+    from mpar.job.describe import job_lines
     from mpar.run.checks import NumberChecker
     from mpar.run.console import Console
     from mpar.run.output import claim_output_dir, writable_folder
@@ -57,6 +56,7 @@ def _train(world: "World", given: Given, locks: "FolderLocks", extra: Sequence["
     from mpar.run.saver import Saver
     from mpar.run.setup import set_up
     from mpar.run.timers import Timers
+    from mpar.terminal.tables import size_text
 
     folders = [user_path(given.values[name]) for name in WRITTEN_FOLDERS if name in given.values]
     locks.take(*folders)  # before anything is read from them; those that are still to be made are taken later
@@ -80,7 +80,7 @@ def _train(world: "World", given: Given, locks: "FolderLocks", extra: Sequence["
         if options.logging_dir and world.rank == 0:
             observers.append(TensorBoard(options.logging_dir))
     if options.golden:
-        from mpar.golden.recorder import PackWriter
+        from mpar.run.recorder import PackWriter
 
         observers.append(pack := PackWriter(trainer, user_path(options.golden), run.tokenizer.files))
         world.say(f"pack    {pack.folder}: about {size_text(pack.nbytes)} for {trainer.last_step} step(s)")

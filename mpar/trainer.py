@@ -14,14 +14,14 @@ from mpar.comm.axes import connect_axes
 from mpar.comm.group import Group
 from mpar.comm.world import World
 from mpar.data.datasets import Dataset
-from mpar.data.loader import NO_SAMPLE, Dealer, sample_order
+from mpar.data.sampler import NO_SAMPLE, Sampler, sample_order
 from mpar.errors import MparError
-from mpar.job import Job
+from mpar.job.job import Job
+from mpar.kernels.choice import fastest_ops
 from mpar.layout.mesh import replica_index
 from mpar.models.families import build_layers
 from mpar.nn import Context, MicroBatch
 from mpar.ops import Ops
-from mpar.ops.choice import fastest_ops
 from mpar.ops.exact import ExactOps
 from mpar.optim.schedule import LossScale, learning_rate
 from mpar.optim.zero import ZeroAdamW
@@ -85,7 +85,7 @@ class Trainer:
         self.pipeline = Pipeline(parts, len(job.parts), Link(axes.pp, axes.tp, ops, job.features.link))
         self.steps = job.schedule()[axes.pp.rank]
         replica = replica_index(job.mesh, world.rank)
-        self.dealer = Dealer(job.seq_len, job.micro_batch, replica, job.degrees.replicas, job.pad_to)
+        self.sampler = Sampler(job.seq_len, job.micro_batch, replica, job.degrees.replicas, job.pad_to)
 
         self.progress = Progress(loss_scale=LossScale() if job.dtype == np.float16 else None)
         self.last_step = min(options.max_steps, options.stop_after or options.max_steps)  # an observer may lower it
@@ -99,7 +99,7 @@ class Trainer:
         ids = sample_order(
             progress.samples, job.global_batch, len(self.data), options.seed if options.shuffle else None
         )
-        batches = self.dealer.micro_batches(self.data, ids, step, loss)
+        batches = self.sampler.micro_batches(self.data, ids, step, loss)
         scale = progress.loss_scale.value if progress.loss_scale else 1.0
         scale *= job.micro_batches if job.features.delay_scale else 1
         for batch in batches:
@@ -146,7 +146,7 @@ class Trainer:
         steps, total, targets = self.job.schedule("forward")[self.axes.pp.rank], 0.0, 0
         for first in range(0, samples, size):
             ids, loss = np.arange(first, first + size), self.ops.xp.zeros(1, np.float64)
-            batches = self.dealer.micro_batches(data, np.where(ids < samples, ids, NO_SAMPLE), 0, loss)
+            batches = self.sampler.micro_batches(data, np.where(ids < samples, ids, NO_SAMPLE), 0, loss)
             for batch in batches:
                 batch.training = False
             self.pipeline.run(steps, batches)

@@ -18,8 +18,8 @@ from typing import NamedTuple
 import numpy as np
 from bench_runs import TOOLS, Result, Workload, run, run_mpar, run_torch, thread_settings
 
-from mpar.launch import usable_cores
-from mpar.ops.fused.compiler import compiled_library
+from mpar.comm.launch import usable_cores
+from mpar.kernels.compiler import compiled_library
 
 CORES = len(usable_cores())
 MODELS = {"small": (4, 128, 4, 128, 16, 256), "medium": (6, 384, 6, 256, 8, 8192), "124M": (12, 768, 12, 256, 2, 50257)}
@@ -39,7 +39,7 @@ for _ in range(7):
 # The cost is smaller than the noise between runs, so one job's steps take turns with and without the trace.
 TRACING = """
 import statistics, sys
-from mpar.launch import join
+from mpar.comm.launch import join
 with join() as world:
     from mpar.run.setup import set_up
     from mpar.trace import record

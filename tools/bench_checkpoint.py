@@ -19,12 +19,12 @@ from mpar.checkpoint.index import Index
 from mpar.checkpoint.training import files_to_save, load_state
 from mpar.comm.move import Source, match
 from mpar.comm.values import all_gather_json, broadcast_json
-from mpar.config import Options
 from mpar.data.datasets import Synthetic
-from mpar.flags import typed
-from mpar.job import make_job
-from mpar.models.source import find_model
+from mpar.job.flags import typed
+from mpar.job.job import make_job
+from mpar.job.options import Options
 from mpar.run.resume import run_record
+from mpar.sources.models import find_model
 from mpar.trainer import Trainer
 
 LARGEST = 50257 * 768 * 4  # bytes of the embedding

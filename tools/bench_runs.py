@@ -13,14 +13,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mpar.config import Options
-from mpar.job import make_job
-from mpar.launch import THREAD_VARIABLES
+from mpar.comm.launch import THREAD_VARIABLES
+from mpar.job.job import make_job
+from mpar.job.options import Options
 from mpar.layout.blocks import Box, TensorInfo
 from mpar.layout.params import tensor_shapes
-from mpar.models.export import write_model
 from mpar.models.families import read_config
 from mpar.models.source import RandomWeights
+from mpar.sources.export import write_model
 
 TOOLS = Path(__file__).parent
 # Let OpenBLAS pick its kernel, and let mpar have cached bytecode as an installed PyTorch does.

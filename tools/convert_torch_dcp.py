@@ -15,11 +15,11 @@ import torch
 from torch.distributed.checkpoint import filesystem, metadata
 
 from mpar.arrays import dtype_named
-from mpar.cli import run_command
 from mpar.errors import UsageError
 from mpar.files.tensors import write_tensors
 from mpar.interop.pickles import read_pickle
 from mpar.layout.blocks import Box, TensorInfo, assemble
+from mpar.terminal.cli import run_command
 
 CLASSES = ("Metadata", "MetadataIndex", "StorageMeta", "TensorProperties", "_MEM_FORMAT_ENCODING")
 CLASSES += ("TensorStorageMetadata", "ChunkStorageMetadata", "BytesStorageMetadata")

@@ -21,7 +21,7 @@ from pathlib import Path
 
 TOOLS = Path(__file__).resolve().parent
 TOTAL_SECONDS, ROW_SECONDS = 8 * 60, 150
-NEEDED = ("cupy", "numpy", "filelock", "ml_dtypes", "safetensors", "threadpoolctl", "xxhash")
+NEEDED = ("cupy", "numpy", "filelock", "ml_dtypes", "platformdirs", "safetensors", "threadpoolctl", "xxhash")
 
 
 def run(command: list[str], seconds: float) -> tuple[bool, str]:

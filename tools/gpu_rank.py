@@ -9,8 +9,8 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from mpar import launch
-from mpar.cli import run_command
+from mpar.comm import launch
+from mpar.terminal.cli import run_command
 from mpar.train import read_flags, train
 
 # NCCL refuses two ranks on one GPU unless it takes them to be on different hosts. They then talk over loopback.

@@ -18,12 +18,12 @@ import numpy as np
 from bench_runs import Result, Workload, run_mpar, run_torch
 
 from mpar.arrays import dtype_named, widened
-from mpar.config import DTYPES
+from mpar.files.pack import Pack, write_manifest
 from mpar.golden.compare import compare
-from mpar.golden.pack import Pack, write_manifest
 from mpar.golden.tolerance import measure
+from mpar.job.options import DTYPES
+from mpar.kernels.selfcheck import CASES, share_of_tolerance
 from mpar.ops import Ops
-from mpar.ops.fused.selfcheck import CASES, share_of_tolerance
 
 SCRATCH, IS_TINY = Path(sys.argv[1]), sys.argv[2] == "tiny"
 RANK_PROGRAM = [sys.executable, str(Path(__file__).with_name("gpu_rank.py"))]
@@ -97,7 +97,7 @@ def reference_pack(model: str, dtype: str) -> Path:
 
 
 def check_ops(name: str) -> str:
-    from mpar.ops.fused.gpu import GpuOps
+    from mpar.kernels.gpu import GpuOps
 
     dtype, shares = dtype_named(name), {}
     for grad_dtype in {dtype, widened(dtype)}:

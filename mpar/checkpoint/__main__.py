@@ -8,11 +8,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from mpar.checkpoint import offline
-from mpar.cli import Parser, run_command
 from mpar.errors import UsageError
 from mpar.files.tensors import write_tensors
-from mpar.flags import FIELDS, add_options, given_options
-from mpar.interop import open_tensors
+from mpar.job.flags import FIELDS, add_options, given_options
+from mpar.terminal.cli import Parser, run_command
 
 LAYOUT_FLAGS = [name for name, field in FIELDS.items() if field.metadata["topic"] == "layout"]
 LAYOUT_FLAGS += ["virtual_pp_degree", "use_moe", "bucket_bytes", "sharding_parallel_config", "save_sharded_model"]
@@ -39,7 +38,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if arguments.command == "convert":
         if arguments.out.exists():
             raise UsageError(f"{arguments.out} exists; name a new file")
-        source = open_tensors(arguments.source, arguments.tp_map)
+        source = offline.open_any(arguments.source, arguments.tp_map)
         write_tensors(arguments.out, source.tensors, source.read)
         print(f"wrote {len(source.tensors)} tensors to {arguments.out}")
         return 0

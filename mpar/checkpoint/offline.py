@@ -10,30 +10,38 @@ from typing import Any
 
 from mpar.arrays import cast, is_half
 from mpar.checkpoint.files import BlockWriter, Reader
-from mpar.checkpoint.index import Index, find_checkpoint
+from mpar.checkpoint.index import METADATA, Index, complete_steps, find_checkpoint
 from mpar.checkpoint.lock import LOCK_FILE, FolderLocks
 from mpar.checkpoint.training import best_weights, check_tensors, holdings, saved_model, saved_options
 from mpar.comm.group import Group
-from mpar.config import Options
-from mpar.display import size_text
 from mpar.errors import UsageError
 from mpar.files.durable import sync_folder, write_files
-from mpar.files.hub import TOKENIZER_FILES
-from mpar.files.progress import progress
-from mpar.files.tensors import write_tensors
-from mpar.fit import given_split
-from mpar.flags import FIELDS
-from mpar.job import Job, make_job
+from mpar.files.tensors import Tensors, write_tensors
+from mpar.interop import open_tensors
+from mpar.job.fit import given_split
+from mpar.job.flags import FIELDS
+from mpar.job.job import Job, make_job
+from mpar.job.options import Options
 from mpar.layout.blocks import Box, TensorInfo
 from mpar.layout.params import tensor_shapes
-from mpar.models.export import write_model
 from mpar.models.families import declarations
 from mpar.optim.bucket import MOMENTS
+from mpar.sources.export import write_model
+from mpar.sources.hub import TOKENIZER_FILES
+from mpar.terminal.progress import progress
+from mpar.terminal.tables import size_text
 
 
 def open_checkpoint(path: Path) -> Reader:
     folder = find_checkpoint(path)
     return Reader(folder, Index.read(folder))
+
+
+def open_any(path: Path, tp_map: Path | None = None) -> Tensors:
+    """A checkpoint of mpar's, or another stack's files."""
+    if not tp_map and ((path / METADATA).exists() or complete_steps(path)):
+        return open_checkpoint(path)
+    return open_tensors(path, tp_map)
 
 
 def inspect(reader: Reader) -> str:

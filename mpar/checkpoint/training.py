@@ -10,7 +10,7 @@ from mpar.checkpoint.index import METADATA, Index
 from mpar.checkpoint.store import load_shards
 from mpar.comm.move import Collection
 from mpar.errors import UsageError, some
-from mpar.flags import resumed
+from mpar.job.flags import resumed
 from mpar.layout.blocks import Shard
 from mpar.layout.buckets import BucketLayout
 from mpar.layout.params import tensor_shapes

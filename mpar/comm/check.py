@@ -11,6 +11,7 @@ import numpy as np
 
 from mpar.arrays import Array
 from mpar.comm.envelope import disagreement
+from mpar.comm.group import Group
 from mpar.comm.record import Call, Transfer, Watcher
 
 NOTE_BYTES = 2048
@@ -24,6 +25,7 @@ class CallChecker(Watcher):
 
     def _swap_with_all(self, call: Call) -> dict[int, tuple[bool, str]]:
         group = call.group
+        assert isinstance(group, Group)
         notes = np.zeros((group.size, NOTE_BYTES), np.uint8)
         notes[group.rank] = mine = _note(call, [call.op, call.why, call.shape, call.dtype, call.root])
         group.monitor.wait(call, group.host.transport.all_gather(notes.reshape(-1)).ready)
@@ -32,6 +34,7 @@ class CallChecker(Watcher):
     def _swap_with_peers(self, call: Call) -> dict[int, tuple[bool, str]]:
         """The two ends of a message may give different reasons; shapes and types must mirror."""
         group = call.group
+        assert isinstance(group, Group)
 
         def between(transfers: tuple[Transfer, ...], peer: int) -> list[Any]:
             return [(t.shape, t.dtype) for t in transfers if t.peer == peer]

@@ -5,16 +5,24 @@ import os
 import sys
 from dataclasses import dataclass, field
 from types import FrameType
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple, Protocol
 
 from mpar.arrays import Array
 from mpar.comm.hang import line_of
 
-if TYPE_CHECKING:
-    from mpar.comm.group import Group
-
 EVERY_MEMBER = -1  # in Call.needs
-_NOT_CALLERS = (os.path.dirname(__file__) + os.sep, contextlib.__file__)
+_PACKAGE = os.path.dirname(os.path.dirname(__file__))
+_NOT_CALLERS = (os.path.join(_PACKAGE, "comm", ""), os.path.join(_PACKAGE, "dtensor", ""), contextlib.__file__)
+
+
+class Members(Protocol):
+    """What a record needs to know of a `Group`."""
+
+    name: str
+    identity: str
+    ranks: tuple[int, ...]
+    rank: int
+    size: int
 
 
 class Transfer(NamedTuple):
@@ -29,7 +37,7 @@ class Transfer(NamedTuple):
 @dataclass(eq=False)
 class Call:
     op: str
-    group: "Group"
+    group: Members
     why: str
     shape: tuple[int, ...] = ()
     dtype: str = ""
@@ -90,7 +98,7 @@ class Watcher:
 
 
 def calling_line() -> str:
-    """`folder/file.py:line` of the nearest caller outside this package."""
+    """`folder/file.py:line` of the nearest caller outside the packages that only pass calls on."""
     frame: FrameType = sys._getframe(1)
     while frame.f_back and frame.f_code.co_filename.startswith(_NOT_CALLERS):
         frame = frame.f_back

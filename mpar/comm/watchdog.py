@@ -22,15 +22,16 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from mpar.comm import hang
 from mpar.comm.abort import DEFER_SECONDS, Cause, Channel, abort, exit_after
+from mpar.comm.activity import file_work
 from mpar.comm.signals import stop_request
 from mpar.errors import MparError
-from mpar.files.progress import file_work
 
 if TYPE_CHECKING:
     from mpar.comm.device import Device
     from mpar.comm.monitor import Monitor
     from mpar.comm.record import Call
 
+HANG_TIMEOUT = 1800.0  # seconds, by default
 TICK_SECONDS = 0.1
 START_SECONDS = 10.0  # a job may take this long to start, however short its timeout
 SIGTERM_SECONDS = 15.0  # without a sign of life, before SIGTERM ends a job unsaved

@@ -12,8 +12,7 @@ from mpar.comm.device import Device, choose_device
 from mpar.comm.group import Group
 from mpar.comm.monitor import Monitor
 from mpar.comm.record import Call
-from mpar.comm.watchdog import Watchdog
-from mpar.config import HANG_TIMEOUT
+from mpar.comm.watchdog import HANG_TIMEOUT, Watchdog
 from mpar.errors import EXPECTED, MparError, describe
 
 MPI_TAGS = 2**15  # every MPI has at least these

@@ -1,1 +1,1 @@
-"""Sources of samples, and which sample goes where."""
+"""Data sets, and which sample goes to which rank."""

@@ -1,1 +1,1 @@
-"""Reading and writing files: text as people save it, safetensors, and Hugging Face folders."""
+"""Reading and writing files: text as people save it, safetensors, and golden packs."""

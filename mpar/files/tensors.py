@@ -14,10 +14,11 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from mpar.arrays import Array, dtype_named, raw_bytes
+from mpar.comm.activity import file_work
 from mpar.errors import UsageError
 from mpar.files.durable import Draft
-from mpar.files.progress import file_work, progress
 from mpar.layout.blocks import Box, TensorInfo
+from mpar.terminal.progress import progress
 
 DTYPES = {
     **{"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16", "BOOL": "bool"},

@@ -10,12 +10,12 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from mpar import launch
-from mpar.cli import Parser, run_command, wants_help
-from mpar.config import DTYPES
+from mpar.comm import launch
 from mpar.errors import MparError, UsageError
 from mpar.files.text import user_path
-from mpar.flags import add_options, given_options
+from mpar.job.flags import add_options, given_options
+from mpar.job.options import DTYPES
+from mpar.terminal.cli import Parser, run_command, wants_help
 from mpar.train import hang_timeout_in, train
 
 
@@ -41,7 +41,7 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
 def _write(argv: Sequence[str]) -> int:
     with launch.join(hang_timeout_in(lambda: given_options(_parse(argv)))) as world:
         from mpar.comm.values import together
-        from mpar.golden.pack import Pack, write_manifest
+        from mpar.files.pack import Pack, write_manifest
         from mpar.golden.tolerance import measure
 
         with together(world.host, "read the flags"):

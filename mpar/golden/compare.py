@@ -6,15 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from mpar.arrays import is_half
+from mpar.checkpoint.offline import open_any
 from mpar.errors import UsageError, nearest
-from mpar.files.progress import progress
+from mpar.files.pack import MANIFEST, Pack
 from mpar.files.tensors import Tensors
 from mpar.golden.diagnose import diagnose
 from mpar.golden.keys import Candidate
-from mpar.golden.pack import MANIFEST, Pack
 from mpar.golden.tolerance import distance, measure
 from mpar.golden.verdict import Verdict as Verdict
-from mpar.interop import open_tensors
+from mpar.terminal.progress import progress
 
 
 def _counts(pack: Pack) -> dict[str, int]:
@@ -36,7 +36,7 @@ def compare(
         dtype = dtype or ("float32" if other.options["exact"] and not pack.options["exact"] else other.options["dtype"])
         counts = _counts(other)
     else:
-        file = open_tensors(candidate_path)
+        file = open_any(candidate_path)
         dtype = dtype or next((i.dtype.name for i in file.tensors.values() if is_half(i.dtype)), "float32")
     if lacking := [key for key in pack.keys if key not in shapes]:
         raise UsageError(f"{pack.step(step).path} is damaged: it lacks {lacking[0]}")

@@ -12,13 +12,13 @@ import numpy as np
 from mpar.arrays import SIGNIFICANT_BITS, Array
 from mpar.comm.move import Collection
 from mpar.comm.world import World
-from mpar.config import Options
 from mpar.data.datasets import Samples
-from mpar.flags import resumed
-from mpar.golden.pack import MANIFEST, Pack
-from mpar.golden.recorder import Recorder
-from mpar.job import make_job
-from mpar.models.source import StoredWeights, find_model
+from mpar.files.pack import MANIFEST, Pack
+from mpar.job.flags import resumed
+from mpar.job.job import make_job
+from mpar.job.options import Options
+from mpar.run.recorder import Recorder
+from mpar.sources.models import StoredWeights, find_model
 from mpar.trainer import Trainer
 
 # Other stacks order their sums differently and round in more places. 16-bit errors vary less from one

@@ -9,8 +9,6 @@ from pathlib import Path
 import numpy as np
 
 from mpar.arrays import Array, dtype_named
-from mpar.checkpoint.files import Reader
-from mpar.checkpoint.index import METADATA, Index, complete_steps, find_checkpoint
 from mpar.errors import UsageError
 from mpar.files.tensors import TensorFile, Tensors
 from mpar.interop import paddle, paddlenlp
@@ -54,7 +52,7 @@ class Npz:
 
 
 def open_tensors(path: Path, tp_map: Path | None = None) -> Tensors:
-    """A .safetensors or .npz file, an mpar checkpoint, or any of Paddle's files and folders."""
+    """A .safetensors or .npz file, or any of Paddle's files and folders."""
     if not path.exists():
         raise UsageError(f"{path} does not exist")
     if path.is_dir() and paddlenlp.rank_files(path):
@@ -65,8 +63,6 @@ def open_tensors(path: Path, tp_map: Path | None = None) -> Tensors:
         raise UsageError(f"{path} is a torch.distributed.checkpoint folder; tools/convert_torch_dcp.py reads those")
     if path.is_dir() and any(path.glob("*.metadata")):
         return InMemory(path, paddle.read_state_dict_folder(path))
-    if path.is_dir() and ((path / METADATA).exists() or complete_steps(path)):
-        return Reader(folder := find_checkpoint(path), Index.read(folder))
     if path.is_dir():
         raise UsageError(f"{path} is not a complete golden pack, an mpar checkpoint or a Paddle checkpoint")
     if path.suffix == ".safetensors":

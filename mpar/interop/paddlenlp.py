@@ -17,12 +17,12 @@ from typing import NamedTuple
 import numpy as np
 
 from mpar.arrays import Array
+from mpar.dtensor.split import Split
 from mpar.errors import UsageError, some
 from mpar.files.text import read_json
 from mpar.interop.paddle import expecting, read_saved
 from mpar.layout.blocks import Shape
 from mpar.layout.buckets import ALIGNMENT
-from mpar.layout.fused import Split
 
 FILE_NAME = re.compile(r"(?:model_state|model|optimizer)(?:\.((?:(?:tp|pp|shard|moe)\d+_?)+))?\.pd(?:params|opt)")
 KINDS = {"weights": ".pdparams", "optimizer": ".pdopt"}

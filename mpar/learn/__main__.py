@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from mpar.cli import Parser, run_command
 from mpar.errors import UsageError, nearest
+from mpar.terminal.cli import Parser, run_command
 
 TOPICS = {"collectives": "Collectives from send and receive", "bugs": "Silent errors", "hangs": "Hangs"}
 OPEN_MPI_PERMISSIONS = {  # to run more ranks than cores, and as root in a container; MPICH needs none

@@ -12,17 +12,17 @@ import numpy as np
 import mpar
 from mpar.arrays import Array
 from mpar.comm.move import Collection
-from mpar.config import Options
 from mpar.data.datasets import Samples, Synthetic
-from mpar.flags import typed
+from mpar.files.pack import Pack, write_manifest
 from mpar.golden.compare import compare
-from mpar.golden.pack import Pack, write_manifest
-from mpar.golden.recorder import PackWriter
 from mpar.golden.tolerance import measure
-from mpar.job import make_job
+from mpar.job.flags import typed
+from mpar.job.job import make_job
+from mpar.job.options import Options
 from mpar.models.families import read_config
 from mpar.models.source import RandomWeights
 from mpar.nn import IGNORE
+from mpar.run.recorder import PackWriter
 from mpar.trainer import Observer, Trainer
 
 STEPS, VOCAB, SEQ_LEN = 3, 61, 16

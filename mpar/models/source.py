@@ -1,114 +1,13 @@
-"""What `--model` names, and its initial weights. A rank reads, or draws, only the boxes it asks for."""
+"""Random initial weights. A rank draws only the boxes that it asks for, and gets the same values on any layout."""
 
 from collections.abc import Sequence
-from pathlib import Path
-from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from mpar.arrays import Array, assign, cast
-from mpar.errors import UsageError, nearest, some
-from mpar.files import hub
-from mpar.files.progress import file_work
-from mpar.files.tensors import TensorFile
-from mpar.files.text import read_json, user_path
-from mpar.layout.blocks import Box, Shard
-from mpar.layout.params import ParamSpec, tensor_shapes
-from mpar.models.config import ModelConfig
-from mpar.models.families import FAMILIES, declarations, read_config
-from mpar.models.presets import PRESETS
+from mpar.arrays import Array
+from mpar.layout.blocks import Box
+from mpar.layout.params import ParamSpec
 from mpar.ops import random
-
-# Constants that older files store beside the weights.
-BUFFERS = (".attn.bias", ".attn.masked_bias", ".rotary_emb.inv_freq")
-
-
-class ModelSource(NamedTuple):
-    config: ModelConfig
-    folder: Path | None = None  # with its weights; None for random ones
-
-
-def find_model(name: str, weights: bool = True) -> ModelSource:
-    """A preset, a config.json, a Hugging Face folder or a hub id. Without `weights`, only its config is fetched."""
-    if name in PRESETS:
-        return ModelSource(read_config(PRESETS[name], name))
-    path = user_path(name)
-    if path.is_file() and path.suffix in (".safetensors", ".bin", ".pt", ".pth", ".gguf"):
-        raise UsageError(f"--model {name} is a file of weights; name a folder with config.json and model.safetensors")
-    if path.is_file():
-        return ModelSource(read_config(read_json(path), name))
-    if not path.is_dir():
-        hint = nearest(name, PRESETS) if "/" not in name and name != "gpt2" else ""
-        if hint or not hub.looks_like_hub_id(name):
-            raise UsageError(f"--model {name} is not a file, a folder or a preset ({', '.join(PRESETS)}){hint}")
-        if weights:
-            path = hub.hub_folder(name, hub.MODEL_FILES + hub.TOKENIZER_FILES, _has_all_weights)
-        else:
-            path = hub.hub_folder(name, ("config.json",), lambda folder: (folder / "config.json").exists())
-    config = path / "config.json"
-    if (path / "metadata.json").exists() and not config.exists():
-        raise UsageError(
-            f"{path} is a checkpoint; --resume continues it, and `mpar checkpoint export` makes it a model"
-        )
-    return ModelSource(read_config(read_json(config), str(config)), path)
-
-
-def weight_files(folder: Path) -> list[Path]:
-    index = folder / "model.safetensors.index.json"
-    if (folder / "model.safetensors").exists() or not index.exists():
-        return [folder / "model.safetensors"]
-    names = read_json(index).get("weight_map")
-    if not isinstance(names, dict) or not all(isinstance(n, str) and Path(n).name == n for n in names.values()):
-        raise UsageError(f"{index}: weight_map must map each tensor to a file in the same folder")
-    return [folder / name for name in sorted(set(names.values()))]
-
-
-def _has_all_weights(folder: Path) -> bool:
-    return all(path.exists() for path in [folder / "config.json", *weight_files(folder)])
-
-
-class Weights(Protocol):
-    slab: int  # elements to ask for at a time
-
-    def read(self, name: str, shape: tuple[int, ...], box: Box) -> Array: ...
-
-
-class StoredWeights:
-    """The safetensors files of a Hugging Face folder, checked against its config."""
-
-    slab = 2**22
-
-    def __init__(self, folder: Path, config: ModelConfig) -> None:
-        paths, shapes = weight_files(folder), tensor_shapes(declarations(config))
-        if paths == [folder / "model.safetensors"] and not paths[0].exists():
-            raise UsageError(
-                f"{folder} has no model.safetensors, and mpar reads no pickled weights. "
-                f"For random weights, pass --model {folder / 'config.json'}"
-            )
-        self.places: dict[str, tuple[TensorFile, str]] = {}
-        for file in map(TensorFile, paths):
-            for key, info in file.tensors.items():
-                name = key if key in shapes else FAMILIES[config.family].prefix + key
-                if key.endswith(BUFFERS) or (config.tied and key == "lm_head.weight"):
-                    continue
-                if name not in shapes:
-                    raise UsageError(f"{file.path} holds {key}, which the model in its config.json does not have")
-                if info.shape != shapes[name] or "float" not in info.dtype.name:
-                    found = f"{info.dtype.name}{list(info.shape)}"
-                    raise UsageError(
-                        f"{file.path}: {key} is {found}, but config.json needs floats {list(shapes[name])}"
-                    )
-                if name in self.places:
-                    other, other_key = self.places[name]
-                    if not np.array_equal(other.read(other_key), file.read(key)):
-                        raise UsageError(f"{file.path}: {key} differs from {other_key} in {other.path.name}")
-                self.places[name] = (file, key)
-        if missing := [name for name in shapes if name not in self.places]:
-            raise UsageError(f"{folder} lacks {some(missing, 3)}")
-
-    def read(self, name: str, shape: tuple[int, ...], box: Box) -> Array:
-        file, key = self.places[name]
-        return file.read(key, box)
 
 
 class RandomWeights:
@@ -122,14 +21,3 @@ class RandomWeights:
         if not spec.std:
             return np.full(box.shape, spec.mean, np.float32)
         return random.normal(random.key(self.seed, "weights", name), shape, box, spec.std) + np.float32(spec.mean)
-
-
-def fill(shards: Sequence[Shard], weights: Weights) -> None:
-    for shard in shards:
-        box = shard.box
-        step = max(1, weights.slab * box.shape[0] // box.size)
-        for start in range(box.offset[0], box.offset[0] + box.shape[0], step):
-            part = box.along(0, range(start, min(start + step, box.offset[0] + box.shape[0])))
-            values = weights.read(shard.name, shard.shape, part)
-            assign(shard.data[part.within(box)], cast(values, shard.data.dtype, shard.name))
-            file_work.advance()

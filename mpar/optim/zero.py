@@ -9,16 +9,16 @@ import numpy as np
 from mpar.arrays import Array
 from mpar.comm.axes import Axes
 from mpar.comm.monitor import Pending
-from mpar.config import BUCKET_BYTES
 from mpar.errors import UsageError
+from mpar.layout import BUCKET_BYTES
 from mpar.layout.blocks import Shard
 from mpar.layout.buckets import BucketLayout, plan_buckets
-from mpar.models.source import Weights, fill
 from mpar.nn import Layer, Parameter, Sequential
 from mpar.ops import Ops, portable
 from mpar.ops.adamw import AdamStep
 from mpar.optim.bucket import MOMENTS, Bucket, waves
 from mpar.optim.reducer import Reducer
+from mpar.optim.weights import Weights, fill
 
 
 @dataclass(frozen=True)

@@ -11,15 +11,15 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from mpar.cli import Parser, run_command
-from mpar.config import Options
-from mpar.describe import job_lines, labelled, mesh_lines
 from mpar.errors import UsageError
-from mpar.flags import add_options, given_options
-from mpar.job import make_job
-from mpar.models.source import find_model
+from mpar.job.describe import job_lines, labelled, mesh_lines
+from mpar.job.flags import add_options, given_options
+from mpar.job.job import make_job
+from mpar.job.options import Options
 from mpar.plan.estimate import Hardware, rank_layouts
 from mpar.plan.report import Plan, ranking_table
+from mpar.sources.models import find_model
+from mpar.terminal.cli import Parser, run_command
 from mpar.trace.page import write_page
 
 HARDWARE = {

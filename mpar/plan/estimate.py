@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from mpar import fit
-from mpar.config import Options
 from mpar.errors import UsageError
-from mpar.footprint import footprint
-from mpar.job import Job, make_job
+from mpar.job import fit
+from mpar.job.footprint import footprint
+from mpar.job.job import Job, make_job
+from mpar.job.options import Options
 from mpar.plan.messages import Message, group_size, micro_batch_messages, update_messages
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from mpar.job import Job
+from mpar.job.job import Job
 from mpar.layout.blocks import shard_range
 from mpar.layout.buckets import BucketLayout
 from mpar.pipeline.link import MAX_AXES, travels_in_shares

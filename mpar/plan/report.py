@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
-from mpar.display import Table, size_text
-from mpar.footprint import footprint, peak_activations
-from mpar.job import Job
+from mpar.job.footprint import footprint, peak_activations
+from mpar.job.job import Job
 from mpar.layout.buckets import BucketLayout
 from mpar.pipeline.simulate import simulate
 from mpar.plan.estimate import Estimate, Hardware
 from mpar.plan.messages import step_messages
+from mpar.terminal.tables import Table, size_text
 
 SHOWN_BUCKETS, SHOWN_LAYOUTS, PICTURE_WIDTH = 12, 10, 110
 

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from mpar.describe import job_lines, labelled, mesh_lines
-from mpar.display import size_text
+from mpar.job.describe import job_lines, labelled, mesh_lines
 from mpar.run.setup import Run
+from mpar.terminal.tables import size_text
 from mpar.trainer import Observer, Trainer
 
 LAUNCHER_NAMES = ("mpirun", "mpiexec", "prterun", "orterun", "srun")

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from mpar.comm.values import all_gather_json, together
 from mpar.comm.world import World
-from mpar.display import size_text
 from mpar.errors import UsageError
-from mpar.footprint import footprint, optimizer_bytes
-from mpar.job import Job
+from mpar.job.footprint import footprint, optimizer_bytes
+from mpar.job.job import Job
+from mpar.terminal.tables import size_text
 
 OWN_CGROUPS, CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 BYTES_PER_TOKEN = 16  # a step's inputs and targets are all on the host at once

@@ -19,12 +19,12 @@ from mpar import __version__
 from mpar.checkpoint.index import complete_steps
 from mpar.checkpoint.lock import FolderLocks
 from mpar.checkpoint.training import digest
+from mpar.comm.launch import mpi_library
 from mpar.comm.values import together
-from mpar.describe import labelled
 from mpar.errors import UsageError
 from mpar.files.durable import write_text
 from mpar.files.text import user_path
-from mpar.launch import mpi_library
+from mpar.job.describe import labelled
 from mpar.run.console import summary_text
 from mpar.run.saver import Saver
 from mpar.run.setup import Run

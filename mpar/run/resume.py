@@ -12,16 +12,16 @@ from mpar.checkpoint.index import Index, no_checkpoint
 from mpar.checkpoint.training import check_tensors, load_state, saved_model, saved_options
 from mpar.comm.group import Group
 from mpar.comm.values import together
-from mpar.data.tokenizer import BYTES
 from mpar.errors import UsageError, some
 from mpar.files.text import user_path
-from mpar.flags import FIELDS
-from mpar.job import Job
+from mpar.job.flags import FIELDS
+from mpar.job.job import Job
 from mpar.layout.params import tensor_shapes
 from mpar.models.config import ModelConfig
 from mpar.models.families import declarations
 from mpar.optim.bucket import MOMENTS
 from mpar.optim.schedule import LossScale
+from mpar.sources.tokenizer import BYTES
 from mpar.trainer import Trainer
 
 

@@ -7,22 +7,23 @@ import contextlib
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from mpar import fit
 from mpar.checkpoint.training import saved_model
 from mpar.comm.values import broadcast_json, together
 from mpar.comm.world import World
-from mpar.config import Options
-from mpar.data.sources import BUILT_IN, open_dataset
-from mpar.data.tokenizer import BYTES, Tokenizer, find_tokenizer
 from mpar.errors import UsageError
 from mpar.files.text import user_path
-from mpar.flags import Given
-from mpar.job import Job, make_job
-from mpar.models.source import ModelSource, RandomWeights, StoredWeights, find_model
+from mpar.job import fit
+from mpar.job.flags import Given
+from mpar.job.job import Job, make_job
+from mpar.job.options import Options
+from mpar.models.source import RandomWeights
 from mpar.ops.exact import ExactOps
 from mpar.run.budget import ExactBudget
 from mpar.run.memory import check_memory
 from mpar.run.resume import Resume, new_run_id
+from mpar.sources.data import BUILT_IN, open_dataset
+from mpar.sources.models import ModelSource, StoredWeights, find_model
+from mpar.sources.tokenizer import BYTES, Tokenizer, find_tokenizer
 from mpar.trainer import Trainer
 
 

@@ -5,10 +5,10 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from mpar.cli import Parser, run_command
-from mpar.display import size_text
 from mpar.errors import some
 from mpar.files.durable import write_text
+from mpar.terminal.cli import Parser, run_command
+from mpar.terminal.tables import size_text
 from mpar.trace import views
 from mpar.trace.page import write_page
 from mpar.trace.reader import read_trace

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from mpar.display import Table
 from mpar.files.durable import write_text
+from mpar.terminal.tables import Table
 
 
 def write_page(

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from mpar.display import Table, size_text
+from mpar.terminal.tables import Table, size_text
 from mpar.trace.reader import Event, Trace
 
 PAGE_STEPS = 5  # the last ones; Perfetto gets them all

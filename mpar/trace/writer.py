@@ -51,7 +51,17 @@ class TraceWriter(Watcher):
             file.write(json.dumps(description) + "\n")
 
     def call_started(self, call: Call) -> None:
-        key = (call.group, call.op, call.why, call.shape, call.dtype, call.root, call.sends, call.recvs, call.source)
+        key = (
+            call.group.identity,
+            call.op,
+            call.why,
+            call.shape,
+            call.dtype,
+            call.root,
+            call.sends,
+            call.recvs,
+            call.source,
+        )
         if key not in self._numbers:
             ranks = call.group.ranks
             fields = {name: getattr(call, name) for name in ("op", "why", "shape", "dtype", "nbytes", "source")}

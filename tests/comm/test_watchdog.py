@@ -9,9 +9,9 @@ from tests.support import launch
 
 QUICK = {"max_steps": 3, "seq_len": 8, "global_batch_size": 4, "save_steps": 0, "fused_kernels": False}
 IMPATIENT = """
-import mpar.comm.watchdog, mpar.files.progress
+import mpar.comm.watchdog, mpar.comm.activity
 mpar.comm.watchdog.START_SECONDS = 6
-mpar.comm.watchdog.SIGTERM_SECONDS = mpar.files.progress.PAUSE_SECONDS = 2
+mpar.comm.watchdog.SIGTERM_SECONDS = mpar.comm.activity.PAUSE_SECONDS = 2
 """
 
 
@@ -22,7 +22,8 @@ def report(done):
 
 NEVER_STARTS = f"""{IMPATIENT}
 import sys, time
-from mpar import launch, train
+from mpar import train
+from mpar.comm import launch
 if launch.launched_as()[2] == 1:
     time.sleep(3600)
 sys.exit(train.main())
@@ -64,7 +65,8 @@ time.sleep(3600)"""
 SLOW_FILES = f"""{IMPATIENT}
 import sys, time, pathlib, mpar
 with mpar.connect(device="cpu", hang_timeout=2) as world:
-    from mpar.files.progress import file_work, progress
+    from mpar.comm.activity import file_work
+    from mpar.terminal.progress import progress
     if world.rank == 1:
         with progress("reading", 20) as advance:
             for _ in range(20):
@@ -90,8 +92,8 @@ def test_progress_on_one_rank_is_no_hang_until_it_stalls(tmp_path):
 # The action runs on the last rank, after step 1.
 INTERFERE = f"""{IMPATIENT}
 import ctypes, os, signal, sys, time
-from mpar import launch
-from mpar.cli import run_command
+from mpar.comm import launch
+from mpar.terminal.cli import run_command
 from mpar.train import read_flags, train
 
 def main(_):
@@ -173,7 +175,8 @@ def test_sigterm_ends_a_job_that_is_stuck_even_with_no_timeout(tmp_path, ranks):
 
 SIGNAL_WHILE_LOADING = f"""{IMPATIENT}
 import os, pkgutil, signal, sys, time
-from mpar import launch, train
+from mpar import train
+from mpar.comm import launch
 number, (where, _, name), seconds = int(sys.argv[1]), sys.argv[2].rpartition("."), float(sys.argv[3])
 owner = pkgutil.resolve_name(where)
 original = getattr(owner, name)
@@ -183,7 +186,7 @@ def signalled(*arguments, **keywords):
         os.kill(os.getpid(), number)
         for _ in range(int(10 * seconds)):
             time.sleep(0.1)
-            mpar.files.progress.file_work.advance()
+            mpar.comm.activity.file_work.advance()
     return original(*arguments, **keywords)
 
 setattr(owner, name, signalled)
@@ -194,8 +197,8 @@ sys.exit(train.main(sys.argv[4:]))
 @pytest.mark.parametrize(
     ("number", "where", "seconds"),
     [
-        (signal.SIGUSR1, "mpar.launch.start_mpi", 0),
-        (signal.SIGUSR1, "mpar.launch.share_cores", 0),
+        (signal.SIGUSR1, "mpar.comm.launch.start_mpi", 0),
+        (signal.SIGUSR1, "mpar.comm.launch.share_cores", 0),
         (signal.SIGUSR1, "mpar.run.setup.open_dataset", 3),
         (signal.SIGTERM, "mpar.optim.zero.fill", 0),
     ],

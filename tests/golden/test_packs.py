@@ -6,9 +6,9 @@ import pytest
 import torch
 from safetensors.numpy import load_file, save_file
 
-from mpar.cli import run_command
 from mpar.golden.__main__ import main
 from mpar.golden.compare import compare
+from mpar.terminal.cli import run_command
 from tests.support import launch
 from tests.support.runs import run_all
 from tools import torch_candidate

@@ -8,9 +8,9 @@ from safetensors.numpy import load_file
 
 from mpar import Split, UsageError
 from mpar.checkpoint.__main__ import main
-from mpar.cli import run_command
 from mpar.golden.compare import compare
 from mpar.interop import open_tensors
+from mpar.terminal.cli import run_command
 from tests.conftest import FIXTURES
 
 CASES = sorted(path.name for path in (FIXTURES / "paddle").iterdir())

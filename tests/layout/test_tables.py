@@ -5,17 +5,17 @@ import math
 import numpy as np
 import pytest
 
-from mpar.config import Options
 from mpar.data.datasets import Windows
-from mpar.data.loader import Dealer, sample_order
-from mpar.fit import fit_split
-from mpar.job import make_job
+from mpar.data.sampler import Sampler, sample_order
+from mpar.job.fit import fit_split
+from mpar.job.job import make_job
+from mpar.job.options import Options
 from mpar.layout.blocks import shard_range
 from mpar.layout.buckets import assign_owners, group_by_size, plan_buckets
 from mpar.layout.mesh import replica_index, training_mesh
 from mpar.layout.params import ParamSpec, Part
-from mpar.models.source import find_model
 from mpar.pipeline.schedule import Compute, build_schedule
+from mpar.sources.models import find_model
 
 
 def ours(axis):
@@ -103,5 +103,5 @@ def test_samples_are_dealt_in_turn(tables):
     case = tables["data_sampler"]["cases"][0]
     data, ids = Windows([np.arange(17)], 1, ""), sample_order(0, 16, 16, None)
     for replica, expected in enumerate(case["batches"]):
-        batches = Dealer(1, case["batch_size"], replica, case["replicas"], "run").micro_batches(data, ids, 1, None)
+        batches = Sampler(1, case["batch_size"], replica, case["replicas"], "run").micro_batches(data, ids, 1, None)
         assert [batch.inputs.ravel().tolist() for batch in batches] == expected

@@ -17,9 +17,9 @@ from safetensors.numpy import load_file
 
 from mpar.__main__ import COMMANDS
 from mpar.arrays import checksum
-from mpar.cli import Parser
-from mpar.config import Options
+from mpar.job.options import Options
 from mpar.learn.__main__ import lessons
+from mpar.terminal.cli import Parser
 from tests.support import launch
 
 PACKAGES = ("mpar", "mpar.nn", "mpar.checkpoint", "mpar.trace")

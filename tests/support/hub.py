@@ -2,9 +2,9 @@ from pydoc_data.topics import topics
 
 import pytest
 
-from mpar.data.tokenizer import find_tokenizer
 from mpar.errors import UsageError
-from mpar.models.source import find_model
+from mpar.sources.models import find_model
+from mpar.sources.tokenizer import find_tokenizer
 
 GPT2, SMOLLM = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"
 

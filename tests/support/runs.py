@@ -76,7 +76,7 @@ def run_all(folder, runs, env=None, timeout=600):
 
 
 def main(folder, first):
-    from mpar.launch import join
+    from mpar.comm.launch import join
 
     crowded = join().monitor.crowded
     import pkgutil

@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from mpar.config import WORDS
+from mpar.job.options import WORDS
 from tests.support import launch
 
 PAGES = {path.name: path for path in [launch.ROOT / "README.md", *sorted((launch.ROOT / "docs").glob("*.md"))]}

@@ -56,7 +56,7 @@ def planted(folder, source):
 ON_THE_GPU = """
 import sys
 if "cuda" in sys.argv or "cuda" in sys.orig_argv:
-    import os, mpar.trainer as t, mpar.ops.fused.gpu as g, mpar.nn.loss as l
+    import os, mpar.trainer as t, mpar.kernels.gpu as g, mpar.nn.loss as l
     {}
 """
 NOISY_RATE = "rate = t.learning_rate; t.learning_rate = lambda *a: rate(*a) * (1.5 + os.urandom(1)[0] / 999)"

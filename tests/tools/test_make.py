@@ -63,7 +63,7 @@ def test_a_fresh_clone_fine_tunes_a_hub_model_on_a_book_from_transformers_loss(t
     assert launch.summary(out)["layout"]["ranks"] == 8
 
     ids = transformers.AutoTokenizer.from_pretrained(name)(book)["input_ids"]
-    order = f"from mpar.data.loader import sample_order as s; print(s(0, 20, {(len(ids) - 1) // 64}, 0).tolist())"
+    order = f"from mpar.data.sampler import sample_order as s; print(s(0, 20, {(len(ids) - 1) // 64}, 0).tolist())"
     windows = [
         {"input_ids": ids[64 * n : 64 * n + 65]} for n in json.loads(subprocess.check_output([python, "-c", order]))
     ]

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from mpar.cli import run_command
 from mpar.golden.compare import compare
+from mpar.terminal.cli import run_command
 from tests.support import launch
 from tests.support.models import CONFIGS, write_model
 from tools import adapter, convert_torch_dcp

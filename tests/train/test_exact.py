@@ -6,10 +6,10 @@ import random
 import numpy as np
 import pytest
 
-from mpar.config import WORDS, Options
 from mpar.errors import UsageError
-from mpar.flags import typed
-from mpar.job import make_job
+from mpar.job.flags import typed
+from mpar.job.job import make_job
+from mpar.job.options import WORDS, Options
 from mpar.models.families import read_config
 from tests.support import launch
 from tests.support.compare import relative_error

@@ -2,8 +2,8 @@
 
 import pytest
 
+from mpar.files.pack import Pack, write_manifest
 from mpar.golden.compare import compare
-from mpar.golden.pack import Pack, write_manifest
 from mpar.golden.tolerance import measure
 from tests.support.compare import assert_same_run, drifted
 from tests.support.launch import WITH_DOUBLES

@@ -7,15 +7,15 @@ targets hide this.
 from typing import Any
 from unittest.mock import patch
 
-from mpar.data.loader import Dealer
+from mpar.data.sampler import Sampler
 from mpar.learn.hunt import hunt
 from mpar.nn import IGNORE, MicroBatch
 
 RANKS = 1
-correct = Dealer.micro_batches
+correct = Sampler.micro_batches
 
 
-def micro_batches(self: Dealer, *arguments: Any) -> list[MicroBatch]:
+def micro_batches(self: Sampler, *arguments: Any) -> list[MicroBatch]:
     batches = correct(self, *arguments)
     for batch in batches:  # the bug: the divisor should be the global batch's count
         batch.target_count = int((batch.targets != IGNORE).sum()) * len(batches) * self.replicas
@@ -23,4 +23,4 @@ def micro_batches(self: Dealer, *arguments: Any) -> list[MicroBatch]:
 
 
 if __name__ == "__main__":
-    hunt(patch.object(Dealer, "micro_batches", micro_batches), gradient_accumulation_steps=2)
+    hunt(patch.object(Sampler, "micro_batches", micro_batches), gradient_accumulation_steps=2)

@@ -1,0 +1,169 @@
+"""Starting MPI, and fitting the process to its node.
+
+This module does not import NumPy: a BLAS sizes its thread pool when it loads, and the right size is
+known only once MPI has said how many ranks share the node.
+"""
+
+import contextlib
+import ctypes
+import os
+import sys
+import time
+import warnings
+from typing import TYPE_CHECKING, Any
+
+from mpar.comm.watchdog import HANG_TIMEOUT, Watchdog
+from mpar.errors import UsageError
+
+if TYPE_CHECKING:
+    from mpar.comm.world import World
+
+THREAD_VARIABLES = (
+    "OMP_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "BLIS_NUM_THREADS",
+    "VECLIB_MAXIMUM_THREADS",
+)
+
+# What launchers tell a process: job size and rank. Slurm is last, as mpirun may run inside one of its steps.
+LAUNCHERS = (
+    ("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK"),
+    ("PMI_SIZE", "PMI_RANK"),
+    ("SLURM_STEP_NUM_TASKS", "SLURM_PROCID"),
+)
+
+
+def connect(**settings: Any) -> "World":
+    """Join the job that the launcher started. `settings` are those of `World.configure`."""
+    world = join(settings.get("hang_timeout", HANG_TIMEOUT))
+    with contextlib.ExitStack() as on_error:
+        on_error.push(world)
+        world.configure(**settings)
+        on_error.pop_all()
+    return world
+
+
+def join(hang_timeout: float = HANG_TIMEOUT) -> "World":
+    """`connect`, for a caller that will configure the world once it has read its options."""
+    _, size, rank = launched_as()
+    watchdog = Watchdog(rank, size, hang_timeout)
+    with contextlib.ExitStack() as on_error:
+        on_error.callback(watchdog.close)
+        comm = start_mpi()
+        from mpi4py import MPI
+
+        node = comm.Split_type(MPI.COMM_TYPE_SHARED)
+        crowded = share_cores(node)
+        if crowded:
+            wake_gently()
+        keep_freed_memory()
+        from mpar.comm.world import World
+
+        world = World(comm, node.rank, crowded, watchdog)
+        on_error.pop_all()
+    return world
+
+
+def launched_as() -> tuple[str, int, int]:
+    """The variable that gives the job's size, that size, and this process's rank, all without MPI."""
+    for size, rank in LAUNCHERS:
+        if os.environ.get(size, "").isdigit():
+            return size, int(os.environ[size]), int(os.environ.get(rank, "0"))
+    return "", 1, 0
+
+
+def start_mpi() -> Any:
+    """Initialise MPI, if that is still to do, and return the world communicator."""
+    warnings.filterwarnings("ignore", "suspicious MPI")  # mpi4py's guess at what is checked below
+    try:
+        import mpi4py
+
+        mpi4py.rc(initialize=False, finalize=True)  # under the wrong launcher, initialising can crash
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:
+        raise _refusal(
+            f"no MPI library could be loaded ({str(error).splitlines()[0]}). Install one with "
+            "`pip install mpich`, load your site's MPI module, or set MPI4PY_LIBMPI to its libmpi"
+        ) from None
+    variable, size, _ = launched_as()
+    is_foreign = variable.startswith("OMPI") and MPI.get_vendor()[0] != "Open MPI"
+    if not is_foreign and not MPI.Is_initialized():
+        _initialise(MPI)
+    if not MPI.Is_initialized() or (size > 1 and MPI.COMM_WORLD.size == 1):
+        cure = "the mpirun that belongs to that library"
+        if variable.startswith("SLURM"):
+            cure += ", or `srun --mpi=pmi2` (MPICH) or `srun --mpi=pmix` (Open MPI)"
+        raise _refusal(
+            f"the launcher started {size} processes ({variable}), but they cannot form one job: it belongs to "
+            f"another MPI than the one mpi4py loaded, {mpi_library()}. Use {cure}, "
+            "or set MPI4PY_LIBMPI to the launcher's libmpi"
+        )
+    return MPI.COMM_WORLD
+
+
+def _initialise(mpi: Any) -> None:
+    """As `MPI.Init_thread`, which would hold the GIL while it waits for the other ranks, and so stop the watchdog."""
+    granted = ctypes.c_int()
+    ctypes.CDLL(mpi.__file__).MPI_Init_thread(None, None, mpi.THREAD_MULTIPLE, ctypes.byref(granted))
+    if mpi.Is_initialized():
+        for comm in (mpi.COMM_SELF, mpi.COMM_WORLD):
+            comm.Set_errhandler(mpi.ERRORS_RETURN)
+
+
+def _refusal(message: str) -> BaseException:
+    """Without a working MPI the ranks cannot agree on who speaks, so the launcher's rank 0 does."""
+    if launched_as()[2] == 0:
+        return UsageError(message)
+    time.sleep(2)  # a launcher may end the job at the first exit, before rank 0 has spoken
+    return SystemExit(UsageError.status)
+
+
+def mpi_library() -> str:
+    from mpi4py import MPI
+
+    name, version = MPI.get_vendor()
+    return f"{name} {'.'.join(map(str, version))}"
+
+
+def usable_cores() -> set[int]:
+    if hasattr(os, "sched_getaffinity"):
+        return os.sched_getaffinity(0)
+    return set(range(os.cpu_count() or 1))
+
+
+def thread_count() -> int:
+    """The threads that this process may compute on."""
+    chosen = (os.environ.get(name, "").partition(",")[0] for name in THREAD_VARIABLES)
+    return max(1, next((int(text) for text in chosen if text.isdecimal()), len(usable_cores())))
+
+
+def share_cores(node: Any) -> bool:
+    """Give this rank its share of BLAS threads, unless the user chose. True if ranks outnumber cores."""
+    mine = usable_cores()
+    rivals = sum(bool(mine & theirs) for theirs in node.allgather(mine))
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "19")  # spin for 2^19 cycles, then leave the fused ops the cores
+    if not any(os.environ.get(name) for name in THREAD_VARIABLES):
+        threads = max(1, len(mine) // rivals)
+        os.environ.update(dict.fromkeys(THREAD_VARIABLES, str(threads)))
+        if "numpy" in sys.modules:
+            from threadpoolctl import threadpool_limits
+
+            threadpool_limits(threads)
+    return rivals > len(mine)
+
+
+def wake_gently() -> None:
+    """Have Linux let a working rank finish its time slice when a waiting one wakes to poll."""
+    with contextlib.suppress(AttributeError, OSError):
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse freed arrays. It would return them to the kernel and fault them in every step."""
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", None) if sys.platform == "linux" else None
+    if mallopt:
+        trim_threshold, mmap_threshold = -1, -3
+        mallopt(mmap_threshold, 32 * 2**20)
+        mallopt(trim_threshold, 2**30)

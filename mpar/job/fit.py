@@ -1,0 +1,156 @@
+"""Fitting a model and a batch to the ranks. Every refusal gives the numbers, and values that would do."""
+
+import math
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+from mpar.errors import UsageError, either, nearest
+from mpar.job.options import AXIS_SPELLINGS, Options
+from mpar.layout.mesh import AXES, default_order
+from mpar.models.config import ModelConfig
+
+DEFAULT_GLOBAL_BATCH = 24  # divides over most small meshes, so that they all run the same batch
+MICRO_BATCH_TOKENS = 2048
+
+
+class Degrees(NamedTuple):
+    dp: int
+    sharding: int
+    pp: int
+    tp: int
+
+    @property
+    def replicas(self) -> int:
+        return self.dp * self.sharding
+
+    def __str__(self) -> str:
+        return f"tp {self.tp} x pp {self.pp} x shard {self.sharding} x dp {self.dp}"
+
+
+def divisors(n: int) -> list[int]:
+    small = [d for d in range(1, math.isqrt(n) + 1) if n % d == 0]
+    return sorted({*small, *(n // d for d in small)})
+
+
+def layout_is_given(options: Options) -> bool:
+    degrees = (options.tensor_parallel_degree, options.pipeline_parallel_degree, options.sharding_parallel_degree)
+    return any(degrees) or bool(options.pp_split) or options.shard_all_replicas
+
+
+def chunks_of(options: Options) -> int:
+    return options.virtual_pp_degree or (2 if options.schedule == "interleaved" else 1)
+
+
+def given_split(options: Options) -> tuple[int, int]:
+    """tp and pp, where the layout is given."""
+    pp = options.pipeline_parallel_degree or max(len(options.pp_split) // chunks_of(options), 1)
+    return options.tensor_parallel_degree or 1, pp
+
+
+def fit_degrees(options: Options, model: ModelConfig, ranks: int) -> Degrees:
+    if not layout_is_given(options):
+        return _pick_degrees(options, model, ranks)
+    tp, pp = given_split(options)
+    sharding = options.sharding_parallel_degree or (max(ranks // (tp * pp), 1) if options.shard_all_replicas else 1)
+    if (needed := tp * pp * sharding) and ranks % needed:
+        raise UsageError(
+            f"tp {tp} x pp {pp} x shard {sharding} needs a multiple of {needed} ranks, and there "
+            f"{'is' if ranks == 1 else 'are'} {ranks}; launch {-(-ranks // needed) * needed}, or use degrees "
+            f"whose product is {either(divisors(ranks))}"
+        )
+    for count, what in ((model.heads, "attention heads"), (model.kv_heads, "key/value heads")):
+        if count % tp:
+            raise UsageError(f"{count} {what} do not split over tp={tp}; use {either(divisors(model.kv_heads))}")
+    return Degrees(ranks // needed, sharding, pp, tp)
+
+
+def model_splits(model: ModelConfig, ranks: int, chunks: int = 1) -> Iterator[tuple[int, int]]:
+    """The (tp, pp) that fit the model and divide the ranks."""
+    for tp in divisors(math.gcd(ranks, model.kv_heads)):
+        yield from ((tp, pp) for pp in divisors(ranks // tp) if pp == 1 or pp * chunks <= model.layers)
+
+
+def _pick_degrees(options: Options, model: ModelConfig, ranks: int) -> Degrees:
+    """The most even layout that the batch allows. On a tie, the axes that send least get the ranks."""
+    candidates = []
+    for tp, pp in model_splits(model, ranks, chunks_of(options)):
+        replicas = ranks // (tp * pp)
+        dp = math.gcd(replicas, model.experts) if options.use_moe and model.experts else 1
+        candidates.append(Degrees(dp, replicas // dp, pp, tp))
+
+    def drawbacks(d: Degrees) -> tuple[int, ...]:
+        share = d.replicas * (options.per_device_train_batch_size or 1) * (options.gradient_accumulation_steps or 1)
+        batch_misfits = bool(options.global_batch_size and options.global_batch_size % share)
+        return (batch_misfits, chunks_of(options) > 1 and d.pp == 1, max(d.tp, d.pp, d.replicas), d.tp, d.pp)
+
+    return min(candidates, key=drawbacks)
+
+
+def fit_order(options: Options, degrees: Degrees) -> tuple[str, ...]:
+    if not options.order:
+        return default_order(degrees.tp, degrees.sharding, options.use_moe)
+    for word in options.order:
+        if word not in AXIS_SPELLINGS:
+            raise UsageError(f"--order: {word} is not one of {either(AXES)}{nearest(word, AXIS_SPELLINGS)}")
+    order = tuple(AXIS_SPELLINGS[word] for word in options.order)
+    left_out = tuple(axis for axis in AXES if axis not in order)
+    if len(set(order)) < len(order) or any(getattr(degrees, axis) > 1 for axis in left_out):
+        raise UsageError(f"--order {','.join(options.order)} must name each of {', '.join(AXES)} once")
+    return left_out + order
+
+
+def even_split(layers: int, parts: int) -> tuple[int, ...]:
+    """The remainder goes to the last parts."""
+    return tuple(layers // parts + (part >= parts - layers % parts) for part in range(parts))
+
+
+def fit_split(split: Sequence[int], layers: int, pp: int, chunks: int) -> tuple[range, ...]:
+    """The blocks in each part of the model."""
+    parts = pp * chunks
+    stages = f"pp={pp}" + (f" with {chunks} chunks each" if chunks > 1 else "")
+    if parts > layers:
+        raise UsageError(f"{layers} layers do not fill {stages}; use at most {layers} parts in all")
+    example = ",".join(map(str, even_split(layers, parts)))
+    if split and (len(split) != parts or sum(split) != layers):
+        raise UsageError(
+            f"--pp_split needs {parts} numbers for {stages} that add up to {layers} layers, such as {example}"
+        )
+    return tuple(range(*ends) for ends in pairwise(accumulate(split or even_split(layers, parts), initial=0)))
+
+
+def fit_batch(options: Options, degrees: Degrees, seq_len: int, chunks: int) -> tuple[int, int]:
+    """The size of a micro-batch, and how many each replica runs in a step."""
+    total, replicas = options.global_batch_size, degrees.replicas
+    micro, count = options.per_device_train_batch_size, options.gradient_accumulation_steps
+    if total is None:
+        if micro:
+            return micro, count or 1
+        unit = replicas * (count or 1)
+        total = -(-DEFAULT_GLOBAL_BATCH // unit) * unit
+    unit = (micro or 1) * (count or 1)
+    if total % (unit * replicas) or (micro and count and total != unit * replicas):
+        raise UsageError(_batch_refusal(total, micro, count, degrees))
+    share = total // replicas
+    if micro or count:
+        return micro or share // unit, count or share // unit
+    # The largest micro-batch that is modest in memory, and leaves enough of them to keep a pipeline busy.
+    counts = [n for n in divisors(share) if chunks == 1 or n % degrees.pp == 0] or divisors(share)
+    enough = 4 * (degrees.pp - 1)
+    count = next((n for n in counts if n >= enough and share // n * seq_len <= MICRO_BATCH_TOKENS), counts[-1])
+    return share // count, count
+
+
+def _batch_refusal(total: int, micro: int | None, count: int | None, degrees: Degrees) -> str:
+    factors = [f"{degrees.replicas} replicas", *[f"micro-batches of {micro}"] * bool(micro)]
+    factors += [f"{count} accumulation steps"] * bool(count)
+    unit = (micro or 1) * (count or 1)
+    step = unit * degrees.replicas
+    sizes = [step] if micro and count else sorted({max(total // step, 1) * step, (total // step + 1) * step})
+    ways = [f"a global batch of {either(sizes)}"]
+    if micro and total % degrees.replicas == 0 and not count:
+        ways.append(f"a micro-batch of {either(divisors(total // degrees.replicas))}")
+    if total % unit == 0:
+        fitting = [total // unit] if micro and count else divisors(total // unit)
+        ways.append(f"{either(n * degrees.tp * degrees.pp for n in fitting)} ranks at this tp and pp")
+    return f"a global batch of {total} does not split into {' x '.join(factors)}; use {'; or '.join(ways)}"

@@ -1,0 +1,178 @@
+"""Watching a run on any layout, and putting each step's tensors together whole."""
+
+import shutil
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mpar import __version__, nn
+from mpar.arrays import Array, checksum, to_host, widened
+from mpar.comm.move import Collection
+from mpar.comm.values import together
+from mpar.errors import UsageError
+from mpar.files.pack import CONVENTIONS, FORMAT, FORMAT_VERSION, MANIFEST, step_file, write_manifest
+from mpar.files.tensors import write_tensors
+from mpar.job.job import Job
+from mpar.layout.blocks import Shard, TensorInfo
+from mpar.layout.params import tensor_shapes
+from mpar.models.families import build_layers
+from mpar.optim.bucket import MOMENTS
+from mpar.sources.export import write_model
+from mpar.terminal.tables import size_text
+from mpar.trainer import Observer, Trainer
+
+LOGITS = "lm_head"
+
+
+def _observed(layer: nn.Layer) -> Iterator[str]:
+    if isinstance(layer, nn.Sequential):
+        for inner in layer.layers:
+            yield from _observed(inner)
+        if layer.name:
+            yield layer.name
+
+
+def execution_order(job: Job) -> list[str]:
+    modules = list(_observed(nn.Sequential(*build_layers(job.model, nn.Context(), range(job.model.layers)))))
+    weights = list(tensor_shapes(job.specs))
+    return [
+        *("input_ids", "labels"),
+        *(f"act/{module}" for module in modules),
+        "loss",
+        *(f"dact/{module}" for module in reversed(modules)),
+        *(f"grad/{name}" for name in reversed(weights)),
+        "grad_norm",
+        *(f"{kind}/{name}" for kind in (*MOMENTS, "param") for name in weights),
+    ]
+
+
+def pack_bytes(job: Job, steps: int) -> int:
+    widths = [
+        job.model.vocab if key.endswith(LOGITS) else job.model.hidden for key in execution_order(job) if "act/" in key
+    ]
+    values = 4 * job.size + job.global_batch * job.seq_len * sum(widths)
+    return steps * values * widened(job.dtype).itemsize + 4 * job.size
+
+
+class Recorder(Observer):
+    """After each step, calls `take` on every rank with that step's tensors. 16-bit values are widened."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self.job, self.tp, self.keys = trainer.job, trainer.axes.tp, execution_order(trainer.job)
+        self._shards: list[Shard] = []
+
+    def take(self, trainer: Trainer, metrics: dict[str, Any], tensors: Collection) -> None: ...
+
+    def see(self, batch: nn.MicroBatch, name: str, array: Array) -> None:
+        job, is_logits = self.job, name.endswith(LOGITS)
+        shape = (job.global_batch, job.seq_len, job.model.vocab if is_logits else job.model.hidden)
+        position = self.tp.share(job.seq_len).start if job.options.sequence_parallel and not is_logits else 0
+        offset = (batch.first_row, position, self.tp.share(job.model.vocab).start if is_logits else 0)
+        scale = batch.grad_scale if name.startswith("dact/") else 1.0
+        self._shards.append(Shard(name, shape, offset, _unscaled(array, scale)))
+
+    def gradients_ready(self, trainer: Trainer, batches: Sequence[nn.MicroBatch]) -> None:
+        for batch in batches:
+            for name, array in (("input_ids", batch.inputs), ("labels", batch.targets)):
+                self._shards.append(Shard(name, (batch.global_rows, batch.length), (batch.first_row, 0), array))
+            self._shards.append(Shard("lengths", (batch.global_rows,), (batch.first_row,), batch.lengths))
+        grads = trainer.optimizer.shards("grad", "grad/", once=True)
+        self._shards += [shard._replace(data=_unscaled(shard.data, batches[0].grad_scale)) for shard in grads]
+
+    def step_finished(self, trainer: Trainer, metrics: dict[str, Any]) -> None:
+        shards, self._shards = self._shards, []
+        shards += [Shard(key, (), (), np.array(metrics[key], np.float64)) for key in ("loss", "grad_norm")]
+        shards += trainer.optimizer.state("param/", once=True)
+        self.take(trainer, metrics, Collection(trainer.world.host, shards))
+
+
+def _unscaled(array: Array, scale: float) -> Array:
+    copy = to_host(array).astype(widened(array.dtype))
+    copy /= scale
+    return copy
+
+
+class PackWriter(Recorder):
+    """Rank 0 writes. The manifest comes last, so a folder that has one is a complete pack."""
+
+    def __init__(self, trainer: Trainer, folder: Path, tokenizer_files: Mapping[str, bytes] | None = None) -> None:
+        super().__init__(trainer)
+        self.folder, self.tokenizer_files, self.nbytes = (
+            folder,
+            tokenizer_files or {},
+            pack_bytes(self.job, trainer.last_step),
+        )
+        self.steps: dict[str, Any] = {}
+        with together(trainer.world.host, "make the pack's folder"):
+            if trainer.progress.step:
+                raise UsageError("a pack starts from step 1; add --ignore_load_lr_and_optim to take only the weights")
+            if trainer.world.rank == 0:
+                self._make_folder(self.nbytes)
+
+    def _old_files(self) -> list[Path]:
+        found = (self.folder / MANIFEST, *self.folder.glob("step-*.safetensors"), *self.folder.glob("init/*"))
+        return [path for path in found if path.is_file()]
+
+    def _make_folder(self, nbytes: int) -> None:
+        if (old := self._old_files()) and not self.job.options.overwrite_output_dir:
+            what = "a pack" if old[0].name == MANIFEST else old[0].relative_to(self.folder)
+            raise UsageError(
+                f"{self.folder} already holds {what}; choose another folder, or add --overwrite_output_dir"
+            )
+        self.folder.mkdir(parents=True, exist_ok=True)
+        if nbytes > (free := shutil.disk_usage(self.folder).free):
+            raise UsageError(
+                f"the pack needs {size_text(nbytes)}, and the disk has {size_text(free)}; lower --max_steps"
+            )
+
+    def run_started(self, trainer: Trainer) -> None:
+        for old in self._old_files() if trainer.world.rank == 0 else ():
+            if old.parent == self.folder:  # init/ may be this run's --model, and its files are replaced one by one
+                old.unlink()
+        shards = trainer.optimizer.shards("master", once=True)
+        lossy = any(not np.array_equal(values := to_host(s.data), values.astype(np.float32)) for s in shards)
+        lossy = trainer.world.host.all_reduce(np.array([lossy], np.int32), op="max", why="choose the type of init/")[0]
+        dtype = np.dtype(np.float64 if lossy else np.float32)
+        weights, dropout = Collection(trainer.world.host, shards), self.job.options.dropout
+        infos = {name: TensorInfo(shape, dtype) for name, shape in tensor_shapes(self.job.specs).items()}
+
+        def write(read: Callable[[str], Array]) -> None:
+            folder, files = self.folder / "init", self.tokenizer_files
+            write_model(
+                folder, self.job.model, infos, lambda name: read(name).astype(dtype, copy=False), files, dropout
+            )
+
+        _on_rank_0(weights, infos, write)
+
+    def take(self, trainer: Trainer, metrics: dict[str, Any], tensors: Collection) -> None:
+        infos, lengths = {key: tensors.tensors[key] for key in self.keys}, tensors.whole("lengths")
+        checksums: dict[str, str] = {}
+
+        def write(read: Callable[[str], Array]) -> None:
+            def checked(key: str) -> Array:
+                checksums[key] = checksum(array := read(key))
+                return array
+
+            write_tensors(step_file(self.folder, metrics["step"]), infos, checked)
+            entry = {"learning_rate": metrics["learning_rate"], "lengths": lengths.tolist(), "checksums": checksums}
+            self.steps[str(metrics["step"])] = entry
+
+        _on_rank_0(tensors, infos, write)
+
+    def run_finished(self, trainer: Trainer) -> None:
+        if trainer.world.rank == 0:
+            head = {"format": FORMAT, "format_version": FORMAT_VERSION, "mpar_version": __version__}
+            run = {"options": asdict(self.job.options), "layout": self.job.layout(), "conventions": CONVENTIONS}
+            write_manifest(self.folder, head | run | {"keys": self.keys, "steps": self.steps, "tolerances": {}})
+
+
+def _on_rank_0(tensors: Collection, keys: Mapping[str, Any], write: Callable[[Callable[[str], Array]], None]) -> None:
+    """Rank 0 runs `write`, which reads each of `keys` in order. The others supply their shards."""
+    if tensors.group.rank == 0:
+        write(tensors.whole)
+    else:
+        for key in keys:
+            tensors.whole(key)

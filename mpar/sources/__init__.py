@@ -1,0 +1,1 @@
+"""What `--model`, `--data` and `--tokenizer` name: presets, users' files and hub ids."""

@@ -1,0 +1,39 @@
+"""Progress on long work with files: a bar on a terminal, and otherwise a line now and then."""
+
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from mpar.comm.activity import file_work
+from mpar.terminal.tables import size_text
+
+QUIET_SECONDS = 2.0  # work that is done by then shows nothing
+LINE_SECONDS = 5.0
+
+
+@contextmanager
+def progress(label: str, total_bytes: int) -> Iterator[Callable[[int], object]]:
+    """Yields a function to call with each further count of bytes done."""
+    if sys.stderr.isatty():
+        from tqdm import tqdm
+
+        with tqdm(desc=label, total=total_bytes, unit="B", unit_scale=True, delay=QUIET_SECONDS, leave=False) as bar:
+
+            def update(nbytes: int) -> None:
+                file_work.advance()
+                bar.update(nbytes)
+
+            yield update
+        return
+    done, due = 0, time.monotonic() + QUIET_SECONDS
+
+    def advance(nbytes: int) -> None:
+        nonlocal done, due
+        file_work.advance()
+        done += nbytes
+        if time.monotonic() > due:
+            due = time.monotonic() + LINE_SECONDS
+            print(f"{label}: {done / max(total_bytes, 1):.0%} of {size_text(total_bytes)}", file=sys.stderr, flush=True)
+
+    yield advance

@@ -1,0 +1,192 @@
+import json
+import re
+import shutil
+
+import pytest
+
+from mpar.plan.__main__ import main as plan
+from mpar.terminal.cli import run_command
+from mpar.trace.__main__ import main as trace
+from tests.support import launch
+from tests.support.runs import run_all
+
+TP, PP, SHARD = "tensor_parallel_config", "pipeline_parallel_config", "sharding_parallel_config"
+SYNC = "sync_param sync_grad sync_moment"
+LAYOUTS = [
+    ("gpt2", {"ranks": 1}),
+    ("gpt2", {"ranks": 8}),
+    ("llama", {"ranks": 6, "shard": 3, SHARD: "split_param", "bucket_bytes": 9000}),
+    (
+        "llama-tied",
+        {"ranks": 4, "tp": 2, "pp": 2, "sequence_parallel": True, "recompute": True, PP: "disable_p2p_cache_shape"},
+    ),
+    (
+        "gpt2",
+        {
+            "ranks": 4,
+            "tp": 2,
+            "pp": 2,
+            "virtual_pp_degree": 2,
+            PP: "disable_partial_send_recv enable_clear_every_step_cache",
+        },
+    ),
+    ("gpt2-untied", {"ranks": 6, "tp": 3, "shard": 2, "dtype": "bfloat16", "amp_master_grad": True, TP: SYNC}),
+    (
+        "llama",
+        {
+            "ranks": 4,
+            "tp": 2,
+            "shard": 2,
+            "dtype": "bfloat16",
+            "sequence_parallel": True,
+            TP: SYNC,
+            SHARD: "split_param",
+        },
+    ),
+    ("llama", {"ranks": 6, "tp": 2, "pp": 3, "exact": True, "schedule": "gpipe"}),
+]
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory, base):
+    folder = tmp_path_factory.mktemp("traces")
+    common = {"data": "synthetic", "max_steps": 2, "gradient_accumulation_steps": 4}
+    options = {
+        n: base(model, **common, **layout, trace=folder / f"trace{n}") for n, (model, layout) in enumerate(LAYOUTS)
+    }
+    return options, run_all(folder, options)
+
+
+def output(capsys, main, *words):
+    assert run_command(main, [str(word) for word in words]) == 0
+    return capsys.readouterr().out
+
+
+@pytest.mark.parametrize("number", range(len(LAYOUTS)))
+def test_the_plan_has_the_traces_bytes_and_the_real_memory(runs, capsys, number):
+    options, result = runs[0][number], runs[1][number]
+    planned = json.loads(output(capsys, plan, "--json", *launch.flags(**options)))
+    traced = json.loads(output(capsys, trace, options["trace"], "--json"))
+    assert planned["bytes_per_step"] == traced["bytes_per_step"]
+    assert traced["bytes_per_step"] == [
+        sum(c["nbytes"] for c in result.calls(rank)) for rank in range(options["ranks"])
+    ]
+    assert [rank["persistent"] for rank in planned["memory"]] == [rank["persistent_bytes"] for rank in result.ranks]
+
+
+def test_the_table_gives_reasons_and_the_layers_own_lines(runs, capsys):
+    (line,) = [
+        line for line in output(capsys, trace, runs[0][1]["trace"]).splitlines() if "sum the partial products" in line
+    ]
+    file, number = line.split()[-1].split(":")
+    assert "self.tp.all_reduce(partial" in (launch.ROOT / "mpar" / file).read_text().splitlines()[int(number) - 1]
+
+
+def page_data(path):
+    return json.loads(re.search(r'<script id="data" type="application/json">(.*?)</script>', path.read_text(), re.S)[1])
+
+
+def test_the_page_and_perfetto(runs, tmp_path, capsys):
+    output(capsys, trace, runs[0][1]["trace"], "--html", tmp_path / "t.html", "--perfetto", tmp_path / "t.json")
+    data = page_data(tmp_path / "t.html")
+    view = data["timelines"][-1]
+    assert len(view["lanes"]) == 8 and len(view["arrows"]) == 4 * 4 * 2  # pipelines x micro-batches x directions
+    assert all(sent <= received and abs(a - b) == 1 for a, sent, b, received in view["arrows"])
+    assert {box[0] for box in view["lanes"][0][2]} == {"forward", "backward", "optimizer", "waiting"}
+    assert data["traffic"][0][1] == data["traffic"][1][0] > data["traffic"][0][2] > data["traffic"][0][7]
+    assert not re.search(r"\b(src|href)=", (tmp_path / "t.html").read_text())
+    events = json.loads((tmp_path / "t.json").read_text())["traceEvents"]
+    assert {event["ph"] for event in events} == {"M", "X", "s", "f"} and {event["pid"] for event in events} == set(
+        range(8)
+    )
+
+
+OWN_SCRIPT = """
+import os, signal, mpar, mpar.trace
+with mpar.connect(device="cpu") as world:
+    import numpy as np
+    mpar.trace.record(world, "trace")
+    group = world.group(name="<b>mine</b>")
+    for _ in range(3000):  # more events than one segment of the file holds
+        group.all_reduce(np.ones(2), why="</script><script>alert(1)</script>")
+    if world.rank == 1:
+        import time; time.sleep(0.5)
+        os.kill(os.getpid(), signal.SIGKILL)
+    group.barrier(why="never ends")
+"""
+
+
+def test_a_users_own_script_is_traced_through_a_crash_and_its_names_stay_text(tmp_path, capsys):
+    assert launch.script(2, tmp_path, OWN_SCRIPT, status=None).returncode
+    summary = json.loads(output(capsys, trace, tmp_path / "trace", "--json", "--html", tmp_path / "t.html"))
+    assert summary["bytes_per_step"] == [48000, 48000] and [c["why"] for c in summary["unfinished"]] == ["never ends"]
+    assert "<script>alert" not in (tmp_path / "t.html").read_text()
+    assert page_data(tmp_path / "t.html")["tables"][0]["rows"][0][:2] == [
+        "</script><script>alert(1)</script>",
+        "<b>mine</b>",
+    ]
+
+
+def test_a_damaged_or_absent_trace_is_named(runs, tmp_path, capsys):
+    assert run_command(trace, [str(tmp_path)]) == 2
+    shutil.copytree(runs[0][1]["trace"], tmp_path / "copy")
+    (tmp_path / "copy/rank-3.jsonl").write_text("{\n")
+    assert run_command(trace, [str(tmp_path / "copy")]) == 2 and "rank-3.jsonl" in capsys.readouterr().err
+
+
+def test_the_plan_shows_everything_and_launches_nothing(tmp_path):
+    words = [
+        "--ranks",
+        8,
+        "--html",
+        tmp_path / "p.html",
+        "--sharding_parallel_config",
+        "split_param",
+        "--shard",
+        2,
+        "--pp",
+        2,
+        "--tp",
+        2,
+    ]
+    text = launch.python(None, "-m", "mpar.plan", *words, env={"MPI4PY_LIBMPI": "absent"}).stdout
+    assert all(
+        part in text
+        for part in ("ranks 6,7", "[128, 384/tp]", "padding", "idle 20.0%", "f0 f1", "sum the partial products")
+    )
+    assert len(page_data(tmp_path / "p.html")["timelines"][0]["arrows"]) == 8
+
+
+def test_layouts_are_ranked_by_what_the_hardware_favours(capsys):
+    def ranking(*words):
+        return json.loads(
+            output(capsys, plan, "--json", "--ranks", 8, "--model", "gpt2-124m", "--flops", 1e13, *words)
+        )["estimates"]
+
+    fast, slow = ranking("--bandwidth", 1e15), ranking("--bandwidth", 1e7)
+    assert fast[0]["job"]["pp"] == 1 and slow[0]["job"]["pp"] > 1 and len(fast) == 19
+    # With free messages, the best layout shares the products out evenly: 6 FLOPs a weight, and attention's.
+    flops = 24 * 128 * (6 * (12 * 12 * 768**2 + 50257 * 768) + 12 * 12 * 128 * 768)
+    assert fast[0]["seconds"] == pytest.approx(flops / 8 / 1e13, rel=1e-3)
+    # Plain data parallelism sends every gradient twice round a ring of 8.
+    (plain,) = [e for e in slow if e["job"]["dp"] == 8]
+    assert plain["seconds"] - fast[0]["seconds"] == pytest.approx(2 * 7 / 8 * 4 * 124_439_808 / 1e7, rel=1e-3)
+    least = min(e["memory"] for e in fast)
+    assert ranking("--bandwidth", 1e15, "--memory", least)[0]["memory"] == least < fast[0]["memory"]
+
+
+def test_70b_on_1024_ranks(capsys):
+    found = json.loads(
+        output(capsys, plan, "--json", "--ranks", 1024, "--model", "llama3-70b", "--tp", 8, "--pp", 8, "--bf16")
+    )
+    assert len(found["bytes_per_step"]) == 1024 and found["layers"][7] == list(range(70, 80))
+
+
+def test_an_offloaded_optimizer_takes_none_of_the_devices_memory(capsys):
+    kept, offloaded = (
+        json.loads(output(capsys, plan, "--json", "--ranks", 1, "--offload_optimizer", on))["memory"][0]
+        for on in (False, True)
+    )
+    assert (
+        kept["optimizer"] == 2 * kept["weights"] and offloaded["persistent"] == kept["persistent"] - kept["optimizer"]
+    )
