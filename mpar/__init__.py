@@ -39,6 +39,8 @@ __all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
+    if name in ("nn", "train"):
+        return importlib.import_module(f"mpar.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'mpar' has no attribute {name!r}")
     return getattr(importlib.import_module(f"mpar.{_HOMES[name]}"), name)

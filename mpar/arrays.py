@@ -25,7 +25,9 @@ def dtype_named(name: str | DType) -> DType:
 
 def module_of(x: Array) -> Any:
     """numpy or cupy. CuPy is never imported here: whoever made the array has done that."""
-    return np if isinstance(x, np.ndarray | np.generic) else sys.modules["cupy"]
+    if isinstance(x, np.ndarray | np.generic):
+        return np
+    return getattr(x, "namespace", None) or sys.modules["cupy"]  # a dry run's arrays name their own
 
 
 def to_host(x: Array) -> Array:

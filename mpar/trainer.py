@@ -11,16 +11,17 @@ import numpy as np
 
 from mpar.arrays import Array
 from mpar.comm.axes import connect_axes
-from mpar.comm.group import Group
+from mpar.comm.record import Watcher
 from mpar.comm.world import World
 from mpar.data.datasets import Dataset
 from mpar.data.sampler import NO_SAMPLE, Sampler, sample_order
 from mpar.errors import MparError
 from mpar.job.job import Job
 from mpar.kernels.choice import fastest_ops
+from mpar.layout.blocks import Shard
 from mpar.layout.mesh import replica_index
-from mpar.models.families import build_layers
-from mpar.nn import Context, MicroBatch
+from mpar.nn import MicroBatch
+from mpar.nn.block import observed_layers
 from mpar.ops import Ops
 from mpar.ops.exact import ExactOps
 from mpar.optim.schedule import LossScale, learning_rate
@@ -35,16 +36,19 @@ class Progress:
 
     step: int = 0
     samples: int = 0
-    loss_scale: LossScale | None = None
+    loss_scale: LossScale | None = None  # only float16 has one
 
 
-class Observer:
-    """Logs, checkpoints, golden packs and checks all attach to a run as one of these, on every rank."""
+class Observer(Watcher):
+    """The one way to watch a run: logs, checkpoints, golden packs, timers and checks are each one of these.
+
+    Override what you want to see, and append it to `trainer.observers`. It is a `Watcher` of calls and spans too.
+    """
 
     def run_started(self, trainer: "Trainer") -> None: ...
 
-    def see(self, batch: MicroBatch, name: str, array: Array) -> None:
-        """An activation or its gradient. The array may be overwritten later."""
+    def see(self, batch: MicroBatch, activation: Shard) -> None:
+        """This rank's box of `act/<name>` or `dact/<name>`, for the global batch. It may be overwritten later."""
 
     def gradients_ready(self, trainer: "Trainer", batches: Sequence[MicroBatch]) -> None:
         """After the reduction and before clipping."""
@@ -63,107 +67,123 @@ def choose_ops(job: Job, world: World) -> Ops:
 
 
 class Trainer:
-    def __init__(self, world: World, job: Job, data: Dataset, eval_data: Dataset | None = None) -> None:
-        options = job.options
-        self.world, self.job, self.data, self.eval_data = world, job, data, eval_data
-        self.span = world.monitor.span
-        began = time.perf_counter()
-        self.axes = axes = connect_axes(world, job.mesh, tied=bool(job.tied_across_stages))
-        self.connect_seconds = time.perf_counter() - began
+    """One rank's share of a run. Every rank builds one and calls the same methods."""
 
-        self.ops = ops = choose_ops(job, world)
-        ep = axes.dp if options.use_moe else Group()
-        ctx = Context(ops, axes.tp, ep, options.sequence_parallel, options.dropout, options.seed)
-        parts = {
-            part: build_layers(
-                job.model, ctx, blocks, recompute=options.recompute, balance=options.router_aux_loss_coef
-            )
-            for part, blocks in job.parts_of(axes.pp.rank).items()
-        }
-        self.layers = [layer for layers in parts.values() for layer in layers]
-        self.optimizer = ZeroAdamW(self.layers, job.buckets(axes.at), job.size, axes, ops, job.features.optimizer)
-        self.pipeline = Pipeline(parts, len(job.parts), Link(axes.pp, axes.tp, ops, job.features.link))
-        self.steps = job.schedule()[axes.pp.rank]
+    def __init__(
+        self, world: World, job: Job, data: Dataset, eval_data: Dataset | None = None, ops: Ops | None = None
+    ) -> None:
+        self.world, self.job = world, job
+        self.data, self.eval_data = data, eval_data
+        self.span = world.monitor.span
+
+        # This rank's groups, and its arithmetic.
+        began = time.perf_counter()
+        self.axes = axes = connect_axes(world, job.mesh)
+        self.connect_seconds = time.perf_counter() - began
+        self.ops = ops or choose_ops(job, world)
+
+        # Its stage's layers, which declare their parameters; and the optimizer, which allocates them.
+        self.ctx = job.context(self.ops, axes)
+        units = job.units(self.ctx)
+        chunks = {chunk: [units[index] for index in indices] for chunk, indices in job.units_on(axes.pp.rank).items()}
+        self.layers = [layer for layers in chunks.values() for layer in layers]
+        buckets = job.buckets(axes.at)
+        self.optimizer = ZeroAdamW(self.layers, buckets, job.model.size, axes, self.ops, job.features.optimizer)
+
+        # Its stage's list of forwards, backwards and exchanges, and its replica's rows of each batch.
+        link = Link(axes.pp, axes.tp, self.ops, job.features.link)
+        self.pipeline = Pipeline(chunks, len(job.chunks), link)
+        self.schedule = job.schedule()[axes.pp.rank]
         replica = replica_index(job.mesh, world.rank)
         self.sampler = Sampler(job.seq_len, job.micro_batch, replica, job.degrees.replicas, job.pad_to)
 
         self.progress = Progress(loss_scale=LossScale() if job.dtype == np.float16 else None)
-        self.last_step = min(options.max_steps, options.stop_after or options.max_steps)  # an observer may lower it
         self.observers: list[Observer] = []
+        self._observed = observed_layers(units)
+        self._stop_step = job.options.stop_after or job.options.max_steps
 
     def step(self) -> dict[str, Any]:
-        job, options, optimizer, progress = self.job, self.job.options, self.optimizer, self.progress
-        step, began = progress.step + 1, time.perf_counter()
+        job, optimizer, progress = self.job, self.optimizer, self.progress
+        began = time.perf_counter()
 
-        loss = self.ops.xp.zeros(1, np.float64)
-        ids = sample_order(
-            progress.samples, job.global_batch, len(self.data), options.seed if options.shuffle else None
-        )
-        batches = self.sampler.micro_batches(self.data, ids, step, loss)
-        scale = progress.loss_scale.value if progress.loss_scale else 1.0
-        scale *= job.micro_batches if job.features.delay_scale else 1
+        # 1. Every rank works out the global batch's samples, and reads its replica's rows as micro-batches.
+        seed = job.options.seed if job.options.shuffle else None
+        samples = sample_order(progress.samples, job.global_batch, len(self.data), seed)
+        loss = self.ops.xp.zeros(1, np.float64)  # the head adds to this
+        batches = self.sampler.micro_batches(self.data, samples, progress.step + 1, loss)
+        grad_scale = self._grad_scale()
         for batch in batches:
-            batch.grad_scale, batch.observe = scale, partial(self._show, batch)
+            batch.grad_scale = grad_scale
+            batch.observe = partial(self._show, batch)
 
-        self.pipeline.run(self.steps, batches, optimizer.reducer)  # forward and backward
+        # 2. Forward and backward, in the schedule's order. The layers add to their parameters' gradients.
+        self.pipeline.run(self.schedule, batches, optimizer.reducer)
+
+        # 3. Sum the gradients over the ranks that hold copies, and the loss over all.
         with self.span("reduce"):
             optimizer.reduce()
         for observer in self.observers:
             observer.gradients_ready(self, batches)
-        loss = self._total(loss, "sum the loss")
+        total_loss = self._total(loss, "sum the loss")
 
-        rate = learning_rate(  # as in transformers, a step that float16 skips does not move the schedule on
+        # 4. Clip and update. A step that float16 skips is no update, so it does not move the rate's schedule on.
+        options = job.options
+        rate = learning_rate(
             optimizer.updates + 1, job.learning_rate, options.lr_scheduler_type, options.warmup_steps, options.max_steps
         )
         with self.span("optimizer"):
             with self.span("optimizer/norm"):
-                norm = optimizer.grad_norm() / scale
-            finite = math.isfinite(norm) and math.isfinite(loss)  # the same on every rank, so all skip or none
-            if finite:
-                optimizer.update(rate, norm, scale)
-            elif not progress.loss_scale or not math.isfinite(loss):
-                message = f"step {step} has loss {loss} and gradient norm {norm}; --check finds where that began"
-                raise MparError(message, everywhere=True)
+                norm = optimizer.grad_norm() / grad_scale
+            overflowed = self._has_overflowed(total_loss, norm)
+            if not overflowed:
+                optimizer.update(rate, norm, grad_scale)
             optimizer.clear_grads()
 
-        progress.step, progress.samples = step, progress.samples + job.global_batch
-        seconds, tokens = time.perf_counter() - began, int(self.data.sizes(ids)[:, 0].sum())
+        progress.step += 1
+        progress.samples += job.global_batch
+        seconds = time.perf_counter() - began
+        tokens = int(self.data.sizes(samples)[:, 0].sum())
         metrics: dict[str, Any] = {
-            "step": step,
-            "loss": loss,
-            "grad_norm": norm if finite else None,
+            "step": progress.step,
+            "loss": total_loss,
+            "grad_norm": None if overflowed else norm,
             "learning_rate": rate,
+            "seconds": seconds,
+            "tokens": tokens,
+            "tokens_per_second": tokens / seconds,
         }
-        metrics |= {"seconds": seconds, "tokens": tokens, "tokens_per_second": tokens / seconds}
         if progress.loss_scale:
-            metrics |= {"loss_scale": progress.loss_scale.value, "skipped": not finite}
-            progress.loss_scale.update(overflow=not finite)
+            metrics |= {"loss_scale": progress.loss_scale.value, "skipped": overflowed}
+            progress.loss_scale.update(overflowed)
         return metrics
 
     def evaluate(self, data: Dataset) -> float:
         """The mean loss over the targets of `data`, without dropout."""
-        size, samples = self.job.global_batch, min(len(data), self.job.options.max_eval_samples or len(data))
-        steps, total, targets = self.job.schedule("forward")[self.axes.pp.rank], 0.0, 0
-        for first in range(0, samples, size):
-            ids, loss = np.arange(first, first + size), self.ops.xp.zeros(1, np.float64)
-            batches = self.sampler.micro_batches(data, np.where(ids < samples, ids, NO_SAMPLE), 0, loss)
+        size = self.job.global_batch
+        count = min(len(data), self.job.options.max_eval_samples or len(data))
+        schedule = self.job.schedule("forward")[self.axes.pp.rank]
+        total, targets = 0.0, 0
+        for first in range(0, count, size):
+            samples = np.arange(first, first + size)
+            samples[samples >= count] = NO_SAMPLE
+            loss = self.ops.xp.zeros(1, np.float64)
+            batches = self.sampler.micro_batches(data, samples, 0, loss)
             for batch in batches:
                 batch.training = False
-            self.pipeline.run(steps, batches)
+            self.pipeline.run(schedule, batches)
             total += self._total(loss, "sum the evaluation loss") * batches[0].target_count
             targets += batches[0].target_count
         return total / max(targets, 1)
 
     def train(self) -> None:
-        options = self.job.options
         for observer in self.observers:
             observer.run_started(self)
+        self.world.monitor.watchers += self.observers
         with np.errstate(all="ignore"):  # overflow is routine in a sigmoid, and anywhere else the norm shows it
             while self.progress.step < self.last_step:
                 with self.span("step", step=self.progress.step + 1):
                     metrics = self.step()
-                step = self.progress.step
-                if self.eval_data and (step == options.max_steps or step % (options.eval_steps or math.inf) == 0):
+                if self.eval_data and self._is_time_to_evaluate():
                     with self.span("evaluate"):
                         metrics["eval_loss"] = self.evaluate(self.eval_data)
                 for observer in self.observers:
@@ -171,10 +191,45 @@ class Trainer:
         for observer in self.observers:
             observer.run_finished(self)
 
+    @property
+    def last_step(self) -> int:
+        return min(self._stop_step, self.job.options.max_steps)
+
+    def request_stop(self) -> None:
+        """Make the step that has just finished the last. An observer must ask on every rank or on none."""
+        self._stop_step = self.progress.step
+
+    def _is_time_to_evaluate(self) -> bool:
+        step, options = self.progress.step, self.job.options
+        return step == options.max_steps or (options.eval_steps is not None and step % options.eval_steps == 0)
+
+    def _grad_scale(self) -> float:
+        """Backward gives this many times the gradient, to keep 16-bit values from underflowing. Usually 1."""
+        scale = self.progress.loss_scale.value if self.progress.loss_scale else 1.0
+        return scale * self.job.micro_batches if self.job.features.delay_scale else scale
+
+    def _has_overflowed(self, loss: float, norm: float) -> bool:
+        """Both numbers are the same on every rank, so all skip the update or none. Only float16 may skip one."""
+        if math.isfinite(loss) and (math.isfinite(norm) or self.progress.loss_scale):
+            return not math.isfinite(norm)
+        step = self.progress.step + 1
+        message = f"step {step} has loss {loss} and gradient norm {norm}; --check finds where that began"
+        raise MparError(message, everywhere=True)
+
     def _total(self, loss: Array, why: str) -> float:
         """Only some ranks have a part of the loss. The others add zero, and so all learn it."""
-        return float(self.axes.world.read(self.axes.world.all_reduce(loss, why=why))[0])
+        total = self.axes.world.all_reduce(loss, why=why)
+        return float(self.axes.world.read(total)[0])
 
     def _show(self, batch: MicroBatch, name: str, array: Array) -> None:
+        """Tell the observers which box of the global batch's activation this rank's array is."""
+        layer = self._observed.get(name.partition("/")[2])
+        features = tuple(array.shape[2:])
+        offset = [batch.first_row, 0, *(0 for _ in features)]
+        if layer and layer.columns:
+            features, offset[2] = (layer.columns,), self.ctx.tp.share(layer.columns).start
+        else:
+            offset[1] = self.ctx.positions(batch).start
+        activation = Shard(name, (batch.global_rows, batch.length, *features), tuple(offset), array)
         for observer in self.observers:
-            observer.see(batch, name, array)
+            observer.see(batch, activation)

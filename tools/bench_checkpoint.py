@@ -31,7 +31,7 @@ LARGEST = 50257 * 768 * 4  # bytes of the embedding
 
 
 def job_of(ranks, model="gpt2-124m", **options):
-    return make_job(Options(**typed(options)), find_model(model).config, ranks)
+    return make_job(Options(**typed(options)), find_model(model).model, ranks)
 
 
 def timed(world, action, before=lambda: None):

@@ -14,11 +14,12 @@ from typing import NamedTuple
 import numpy as np
 
 from mpar.comm.launch import THREAD_VARIABLES
+from mpar.job.dry.costs import flops_per_token
 from mpar.job.job import make_job
 from mpar.job.options import Options
 from mpar.layout.blocks import Box, TensorInfo
 from mpar.layout.params import tensor_shapes
-from mpar.models.families import read_config
+from mpar.models.families import model_from_config
 from mpar.models.source import RandomWeights
 from mpar.sources.export import write_model
 
@@ -47,20 +48,26 @@ class Workload:
     @cached_property
     def job(self):
         raw = {"model_type": "gpt2", "n_layer": self.layers, "n_embd": self.hidden, "n_head": self.heads}
-        config = read_config(raw | {"n_positions": self.seq_len, "vocab_size": self.vocab}, self.name)
+        config = model_from_config(raw | {"n_positions": self.seq_len, "vocab_size": self.vocab}, self.name)
         return make_job(Options(seq_len=self.seq_len), config, 1)
 
     @property
     def flops_per_token(self):
-        return self.job.flops_per_token
+        return flops_per_token(self.job)
 
     @cached_property
     def folder(self):
         """The initial weights, and a learnable stream of tokens."""
-        folder, weights = self.scratch / self.name, RandomWeights(self.job.specs, 0)
-        infos = {name: TensorInfo(shape, np.dtype("float32")) for name, shape in tensor_shapes(self.job.specs).items()}
+        folder, weights = self.scratch / self.name, RandomWeights(self.job.model.specs, 0)
+        infos = {
+            name: TensorInfo(shape, np.dtype("float32")) for name, shape in tensor_shapes(self.job.model.specs).items()
+        }
         write_model(
-            folder, self.job.model, infos, lambda n: weights.read(n, infos[n].shape, Box.whole(infos[n].shape)), {}
+            folder,
+            self.job.model.exported_config("float32", None),
+            infos,
+            lambda n: weights.read(n, infos[n].shape, Box.whole(infos[n].shape)),
+            {},
         )
         np.save(
             folder / "tokens.npy", np.cumsum(np.random.default_rng(0).integers(1, 3, 64 * self.tokens + 1)) % self.vocab

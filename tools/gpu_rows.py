@@ -97,11 +97,11 @@ def reference_pack(model: str, dtype: str) -> Path:
 
 
 def check_ops(name: str) -> str:
-    from mpar.kernels.gpu import GpuOps
+    from mpar.kernels.cuda import gpu_ops
 
     dtype, shares = dtype_named(name), {}
     for grad_dtype in {dtype, widened(dtype)}:
-        ops = GpuOps(dtype, grad_dtype)
+        ops = gpu_ops(dtype, grad_dtype)
         for case in CASES:
             share = share_of_tolerance(case, ops, grad_dtype, Ops("float64"))
             shares[case] = float(np.maximum(share, shares.get(case, 0)))  # which keeps a NaN

@@ -21,6 +21,8 @@ from transformers import AutoModelForCausalLM
 def read_pack(pack):
     """The manifest, the model with its initial weights, and step 1's inputs and (already shifted) labels."""
     manifest, step = json.loads((pack / "manifest.json").read_text()), load_file(pack / "step-1.safetensors")
+    if manifest["options"].get("router_aux_loss_coef"):
+        sys.exit("the pack's loss has the experts' balance term, which this script does not add")
     model = AutoModelForCausalLM.from_pretrained(
         pack / "init", dtype=torch.float32, experts_implementation="eager"
     ).train()

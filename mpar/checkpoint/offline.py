@@ -12,7 +12,7 @@ from mpar.arrays import cast, is_half
 from mpar.checkpoint.files import BlockWriter, Reader
 from mpar.checkpoint.index import METADATA, Index, complete_steps, find_checkpoint
 from mpar.checkpoint.lock import LOCK_FILE, FolderLocks
-from mpar.checkpoint.training import best_weights, check_tensors, holdings, saved_model, saved_options
+from mpar.checkpoint.training import best_weights, holdings, saved_config, saved_model, saved_options, weight_shapes
 from mpar.comm.group import Group
 from mpar.errors import UsageError
 from mpar.files.durable import sync_folder, write_files
@@ -24,10 +24,11 @@ from mpar.job.job import Job, make_job
 from mpar.job.options import Options
 from mpar.layout.blocks import Box, TensorInfo
 from mpar.layout.params import tensor_shapes
-from mpar.models.families import declarations
 from mpar.optim.bucket import MOMENTS
 from mpar.sources.export import write_model
 from mpar.sources.hub import TOKENIZER_FILES
+from mpar.sources.models import find_model
+from mpar.sources.user_model import is_users
 from mpar.terminal.progress import progress
 from mpar.terminal.tables import size_text
 
@@ -91,10 +92,13 @@ def _tokenizer_files(reader: Reader) -> dict[str, bytes]:
 
 
 def export(reader: Reader, out: Path, optimizer: bool) -> str:
-    check_tensors(reader.index, reader.path)
-    config = saved_model(reader.index, reader.path)
-    stored = {name: best_weights(reader.index, name) for name in tensor_shapes(declarations(config))}
+    config = saved_config(reader.index, reader.path)
+    model = None if is_users(config) else saved_model(reader.index, reader.path)  # a user's code is not needed here
+    names = tensor_shapes(model.specs) if model else weight_shapes(reader.index)
+    stored = {name: best_weights(reader.index, name) for name in names}
     weights = {name: reader.tensors[key] for name, key in stored.items()}
+    if model:
+        config = model.exported_config(next(iter(weights.values())).dtype.name, dropout=None)
     with _new_folder(out):
         if optimizer:
             moments = {f"{what}/{name}": info for what in MOMENTS for name, info in weights.items()}
@@ -105,7 +109,8 @@ def export(reader: Reader, out: Path, optimizer: bool) -> str:
 
 def target_job(reader: Reader, given: Mapping[str, Any], ranks: int | None) -> Job:
     """The saved run on another layout. Only the layout matters here, so the batch is made to fit."""
-    model, saved = saved_model(reader.index, reader.path), saved_options(reader.index, reader.path)
+    named = find_model(given["model"], weights=False).model if "model" in given else None
+    model, saved = saved_model(reader.index, reader.path, named), saved_options(reader.index, reader.path)
     options = Options(**{**saved, "global_batch_size": None, "tensor_parallel_degree": 1, **given})
     tp, pp = given_split(options)
     ranks = ranks or tp * pp * (options.sharding_parallel_degree or 1)
@@ -122,25 +127,25 @@ def planned_files(job: Job) -> dict[str, list[tuple[str, Box]]]:
             continue
         for layout in job.buckets(at):
             settings = {"half": is_half(job.dtype), "moe": options.use_moe, "sharded_model": options.save_sharded_model}
-            found, owned = holdings(layout, at, degrees, **settings), layout.owned(at["sharding"])
-            blocks = layout.blocks(job.degrees.tp, at["tp"], owned) if found and owned else []
-            for file, what, prefix in found:
-                own = layout.blocks(job.degrees.tp, at["tp"], range(layout.size)) if what == "data" else blocks
-                files[file] += [(prefix + block.name, block.box) for block in own]
+            for file, what, prefix in holdings(layout, at, degrees, **settings):
+                stretch = range(layout.size) if what == "data" else layout.owned(at["sharding"])
+                if stretch:
+                    files[file] += [(prefix + piece.name, piece.box) for piece in layout.pieces(at, stretch)]
     return {file: blocks for file, blocks in files.items() if blocks}
 
 
 def reshard(reader: Reader, out: Path, job: Job) -> str:
-    check_tensors(reader.index, reader.path)
-    files, wide = planned_files(job), reader.tensors[best_weights(reader.index, job.specs[0].name)].dtype
-    shapes = tensor_shapes(job.specs)
+    files, wide = planned_files(job), reader.tensors[best_weights(reader.index, job.model.specs[0].name)].dtype
+    shapes = tensor_shapes(job.model.specs)
     layout_options = {k: v for k, v in asdict(job.options).items() if FIELDS[k].metadata["topic"] == "layout"}
     run = reader.index.run | {"layout": job.layout(), "options": reader.index.run["options"] | layout_options}
     index = Index(values=reader.index.values, run=run)
     places = defaultdict(list)
     for file, blocks in files.items():
         for name, box in blocks:
-            index.tensors[name] = TensorInfo(shapes[name.rpartition("/")[2]], wide if "/" in name else job.dtype)
+            index.tensors[name] = TensorInfo(
+                shapes[name if name in shapes else name.partition("/")[2]], job.dtype if name in shapes else wide
+            )
             places[name].append((file, box))
     with _new_folder(out), progress("resharding", sum(info.nbytes for info in index.tensors.values())) as advance:
         writers = {file: BlockWriter(out / file, blocks, index.tensors) for file, blocks in files.items()}

@@ -11,13 +11,13 @@ from mpar.checkpoint.store import load_shards
 from mpar.comm.move import Collection
 from mpar.errors import UsageError, some
 from mpar.job.flags import resumed
-from mpar.layout.blocks import Shard
+from mpar.layout.blocks import Shape, Shard
 from mpar.layout.buckets import BucketLayout
 from mpar.layout.params import tensor_shapes
-from mpar.models.config import ModelConfig
-from mpar.models.families import declarations, read_config
+from mpar.nn import Model
 from mpar.optim.bucket import MOMENTS
 from mpar.optim.zero import ZeroAdamW
+from mpar.sources.user_model import recorded_model
 
 MASTER = "master/"
 
@@ -40,12 +40,13 @@ def holdings(
     sharded_model: bool,
 ) -> list[Holding]:
     """Over all ranks and buckets, these cover each element once."""
-    if not layout.is_first_copy(dict(at)):
+    if not layout.sharing.is_first_copy(at):
         return []
 
     def file(stem: str, *axes: str) -> str:
         labels = {"tp": "tp", "pp": "pp", "sharding": "shard", "dp": "moe"}
-        suffix = "_".join(f"{labels[axis]}{at[axis]:02}" for axis in (*axes, *["dp"] * moe) if degrees[axis] > 1)
+        named = (*axes, "dp") if moe else axes
+        suffix = "_".join(f"{labels[axis]}{at[axis]:02}" for axis in named if degrees[axis] > 1)
         return ".".join(filter(None, (stem, suffix, "safetensors")))
 
     state = (*MOMENTS, "master") if half else MOMENTS
@@ -97,22 +98,39 @@ def digest(optimizer: ZeroAdamW) -> str | None:
     return sha.hexdigest() if optimizer.axes.world.rank == 0 else None
 
 
-def saved_model(index: Index, folder: Path) -> ModelConfig:
-    return read_config(*_recorded(index, folder, "model_config"))
+def saved_config(index: Index, folder: Path) -> dict[str, Any]:
+    return dict(_recorded(index, folder, "model_config")[0])
 
 
-def check_tensors(index: Index, folder: Path) -> None:
-    """Whatever reads a training checkpoint goes by the model's declarations, and would drop any other tensor."""
-    weights = tensor_shapes(declarations(saved_model(index, folder)))
-    prefixes = ("", MASTER, *(f"{moment}/" for moment in MOMENTS))
-    known = {prefix + name for prefix in prefixes for name in weights}
-    if extra := [name for name in index.tensors if name not in known]:
+def weight_shapes(index: Index) -> dict[str, Shape]:
+    """The weights that a checkpoint holds, whether under their own names or as master weights."""
+    found = {name.removeprefix(MASTER): info.shape for name, info in index.tensors.items()}
+    return {name: shape for name, shape in found.items() if name.partition("/")[0] not in MOMENTS}
+
+
+def saved_model(index: Index, folder: Path, named: Model | None = None) -> Model:
+    """The checkpoint's model; or the one that the user has `named`, if it fits the tensors."""
+    config = saved_config(index, folder)
+    model = named or recorded_model(config, str(folder))
+    declared, stored = tensor_shapes(model.specs), weight_shapes(index)
+    if named and declared != stored:
+        differing = [name for name in declared | stored if declared.get(name) != stored.get(name)]
+        changes = some([*named.changes_since(config), *differing])
+        raise UsageError(f"--model is not the model in {folder}: they differ in {changes}")
+    # Whatever reads a checkpoint goes by the declarations, and would drop any other tensor.
+    if extra := [name for name in index.tensors if _weight_of(name) not in declared]:
         raise UsageError(
             f"{folder} holds {some(extra, 3)}, which its model does not declare and which would be lost; "
             "`mpar checkpoint convert` writes every tensor out"
         )
-    if missing := [name for name in weights if best_weights(index, name) not in index.tensors]:
+    if missing := [name for name in declared if name not in stored]:
         raise UsageError(f"{folder} lacks {some(missing, 3)}")
+    return model
+
+
+def _weight_of(name: str) -> str:
+    prefix, _, rest = name.partition("/")
+    return rest if prefix in (*MOMENTS, "master") else name
 
 
 def saved_options(index: Index, folder: Path) -> dict[str, Any]:

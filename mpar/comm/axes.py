@@ -1,36 +1,41 @@
 """A rank's groups on a training mesh."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 from mpar.comm.group import Group
 from mpar.comm.world import World
 from mpar.errors import UsageError
-from mpar.layout.mesh import Mesh
+from mpar.layout.mesh import AXES, Mesh
 
 
-@dataclass(frozen=True)
 class Axes:
-    world: Group
-    dp: Group
-    sharding: Group
-    pp: Group
-    tp: Group
-    tie: Group  # the first and the last stage, on those two
+    """`world` is every rank. `dp`, `sharding`, `pp` and `tp` are those that differ from this one along that axis."""
 
-    @property
-    def at(self) -> dict[str, int]:
-        return {"dp": self.dp.rank, "sharding": self.sharding.rank, "pp": self.pp.rank, "tp": self.tp.rank}
+    def __init__(self, world: World, mesh: Mesh) -> None:
+        self._world, self.mesh = world, mesh
+        self.at = mesh.coords(world.rank)
+        self.degrees = {axis: mesh.degree(axis) for axis in mesh.names}
+        self.world = world.group()
+        self.dp, self.sharding, self.pp, self.tp = (self.along(axis) for axis in AXES)
+        self.tie = self.on_stages([self.pp.rank])  # see `connect_axes`
+
+    def along(self, *axes: str) -> Group:
+        """The ranks that differ from this one only along these axes. The first time, they all call this together."""
+        return self._world.group(self.mesh.group(self._world.rank, *axes), " ".join(axes))
+
+    def on_stages(self, stages: Sequence[int]) -> Group:
+        """The ranks of this one's pipeline that are on those stages, as for summing a tied weight's gradients."""
+        return self._world.group([self.pp.ranks[stage] for stage in stages], "tie")
 
 
 def connect_axes(world: World, mesh: Mesh, tied: bool = False) -> Axes:
-    """All ranks call this together. `tied` asks for the group that sums a tied weight across stages."""
+    """All ranks call this together. With `tied`, `axes.tie` joins the first and the last stage."""
     if sorted(mesh.ranks) != list(range(world.size)):
         degrees = " x ".join(f"{axis} {degree}" for axis, degree in zip(mesh.names, mesh.shape, strict=True))
         message = f"the mesh {degrees} needs {len(mesh.ranks)} ranks, and the job has {world.size}"
         raise UsageError(message, everywhere=True)
-    everyone = world.group()
-    dp, sharding, pp, tp = (world.group(mesh.group(world.rank, axis), axis) for axis in ("dp", "sharding", "pp", "tp"))
-    ends = sorted({pp.ranks[0], pp.ranks[-1]})
-    return Axes(
-        everyone, dp, sharding, pp, tp, world.group(ends if tied and world.rank in ends else [world.rank], "tie")
-    )
+    axes = Axes(world, mesh)
+    ends = sorted({0, axes.pp.size - 1})
+    if tied and axes.pp.rank in ends:
+        axes.tie = axes.on_stages(ends)
+    return axes

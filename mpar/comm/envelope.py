@@ -4,7 +4,7 @@ MPI and NCCL pair calls by order alone. If one rank skips a collective, its next
 get each other's unrelated bytes with no error. A message that is too short leaves the rest of its buffer as it was.
 
 A collective's envelope goes to the next rank round the group: if each rank agrees with the one before, all agree.
-A message's envelope goes to its receiver. They travel on the host, and cost a few microseconds.
+A message's envelope goes to its receiver. They travel on the host.
 """
 
 from collections.abc import Mapping, Sequence

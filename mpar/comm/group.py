@@ -7,6 +7,7 @@ and then a wait. The `start_` forms leave the wait to the caller, who can comput
 
 import zlib
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -229,9 +230,11 @@ class Group:
         """The call, started but not yet posted. If x is padded shares, `whole` is the shape that they stand for."""
         if self.size == 1:
             return Pending(self.monitor, result=x)
-        call = Call(op, self, why, tuple(x.shape), x.dtype.name, sent, root, payload=(x,), whole=whole)
+        call = Call(op, self, why, tuple(x.shape), _type_name(x.dtype), sent, root, payload=(x,), whole=whole)
         self.monitor.start(call)
-        terms = f"{op} {call.dtype} {x.size} {root} {whole and list(map(int, whole))}"
+        terms = f"{op} {call.dtype} {x.size} {root}"
+        if whole:  # a share's shape tells the axis
+            terms += f" {list(map(int, whole))} {list(x.shape)}"
         after, before = (self.rank + 1) % self.size, (self.rank - 1) % self.size
         envelopes = self._envelopes(call, [(terms, after)], [(terms, before)])
         dense = _contiguous(x)  # a copy if x is strided, and then the result must be copied back
@@ -239,7 +242,11 @@ class Group:
         copies = [] if is_read_only else [(x, dense)]
         return Pending(self.monitor, call, envelopes, lambda: launch(dense.reshape(-1)), copies, x)
 
-    def _envelopes(self, call: Call, outgoing: list[tuple[str, int]], incoming: list[tuple[str, int]]) -> Envelopes:
+    def _envelopes(
+        self, call: Call, outgoing: list[tuple[str, int]], incoming: list[tuple[str, int]]
+    ) -> Envelopes | None:
+        if self.host.transport.comm is None:  # a dry run
+            return None
         # Order pairs envelopes too, so each order that a program has to keep gets a tag. Tag 0 is the data's.
         is_message, is_on_device = bool(call.sends or call.recvs), self.host is not self
         tag = 1 + is_message + 2 * is_on_device
@@ -292,8 +299,13 @@ class Group:
         return shares, [((*before, slice(p.start, p.stop)), (*before, slice(len(p)))) for p in parts]
 
 
+@cache  # NumPy works a name out anew each time, which takes longer than sending a small message
+def _type_name(dtype: np.dtype[Any]) -> str:
+    return dtype.name if dtype.isnative else f"byte-swapped {dtype.name}"
+
+
 def _transfers(messages: Messages) -> tuple[Transfer, ...]:
-    return tuple(Transfer(peer, tuple(x.shape), x.dtype.name, x.nbytes) for x, peer in messages)
+    return tuple(Transfer(peer, tuple(x.shape), _type_name(x.dtype), x.nbytes) for x, peer in messages)
 
 
 def _terms(transfers: Sequence[Transfer]) -> list[tuple[str, int]]:

@@ -61,6 +61,7 @@ def join(hang_timeout: float = HANG_TIMEOUT) -> "World":
         from mpar.comm.world import World
 
         world = World(comm, node.rank, crowded, watchdog)
+        node.Free()
         on_error.pop_all()
     return world
 
@@ -75,12 +76,13 @@ def launched_as() -> tuple[str, int, int]:
 
 def start_mpi() -> Any:
     """Initialise MPI, if that is still to do, and return the world communicator."""
-    warnings.filterwarnings("ignore", "suspicious MPI")  # mpi4py's guess at what is checked below
     try:
         import mpi4py
 
         mpi4py.rc(initialize=False, finalize=True)  # under the wrong launcher, initialising can crash
-        from mpi4py import MPI
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "suspicious MPI")  # mpi4py's guess at what is checked below
+            from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
         raise _refusal(
             f"no MPI library could be loaded ({str(error).splitlines()[0]}). Install one with "

@@ -62,8 +62,10 @@ class Call:
     def __str__(self) -> str:
         ranks = self.group.ranks
         words = [self.op]
-        if self.dtype:
-            words.append(f"{self.dtype}{list(self.shape if self.whole is None else self.whole)}")
+        if self.whole is not None:
+            words.append(f"{self.dtype}{list(self.whole)} in shares of {list(self.shape[1:])}")
+        elif self.dtype:
+            words.append(f"{self.dtype}{list(self.shape)}")
         if self.root is not None:
             words.append(f"root {ranks[self.root]}")
         words += [f"{t.dtype}{list(t.shape)} to rank {ranks[t.peer]}" for t in self.sends]

@@ -17,6 +17,7 @@ class StopRequest:
     def __init__(self) -> None:
         self.is_training = False  # until then there is nothing to save
         self.is_granted = False  # the ranks have agreed to stop
+        self.is_saving = False
         self._received: signal.Signals | None = None
         self._pipe: tuple[int, int] | None = None
         self._depth = 0
@@ -30,6 +31,15 @@ class StopRequest:
                 if number in numbers and self._received != signal.SIGTERM:
                     self._received = number
         return self._received
+
+    @contextmanager
+    def saving(self) -> Iterator[None]:
+        """A save is what the signal asks for, so a slow one is not cut short."""
+        self.is_saving = True
+        try:
+            yield
+        finally:
+            self.is_saving = False
 
     @contextmanager
     def listening(self) -> Iterator[None]:

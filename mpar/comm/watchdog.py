@@ -157,15 +157,17 @@ class Watchdog:
         lifeless = min(life.read(self.monitor.events if self.monitor else None), stagnant)
         number = stop_request.received
         unanswered = self._stopwatches["signal"].read(number)
-        if number is None or stop_request.is_granted:
+        if number is None:
             return
-        patience = self.timeout or float("inf")
-        if number == signal.SIGTERM and not stop_request.is_training:  # with nothing to save, do not load on
+        patience, fault = self.timeout or float("inf"), "the job has reached no step to save at"
+        if stop_request.is_saving or stop_request.is_granted:
+            fault = "the job's save has stalled"
+        elif number == signal.SIGTERM and not stop_request.is_training:  # with nothing to save, do not load on
             patience, lifeless = SIGTERM_SECONDS, unanswered
         elif number == signal.SIGTERM:  # a job with long passes has long pauses too
             patience = min(patience, max(SIGTERM_SECONDS, 2 * life.longest))
         if min(unanswered, lifeless) > patience:
-            headline = f"{number.name} came {unanswered:.0f} s ago, and the job has reached no step to save at"
+            headline = f"{number.name} came {unanswered:.0f} s ago, and {fault}"
             self._end(Cause.SIGNAL, lambda: self._explain(headline), 128 + number)
 
     def _main_line(self) -> str:

@@ -38,19 +38,22 @@ class Sampler:
     def micro_batches(self, data: Dataset, ids: Array, step: int, loss: Array) -> list[MicroBatch]:
         """This replica's part of the global batch `ids`. NO_SAMPLE stands for a row of padding."""
         sizes = np.where((ids == NO_SAMPLE)[:, None], 0, data.sizes(np.maximum(ids, 0)))
-        lengths, target_count = sizes[:, 0], int(sizes[:, 1].sum())
+        lengths = sizes[:, 0]
+        target_count = int(sizes[:, 1].sum())  # in the global batch, which every rank can count without a message
         batches = []
         for first in range(self.replica * self.micro_batch, len(ids), self.replicas * self.micro_batch):
             rows = slice(first, first + self.micro_batch)
-            length = max(1, {"run": self.seq_len, "step": lengths.max(), "message": lengths[rows].max()}[self.pad_to])
-            inputs, targets = (
-                np.zeros((self.micro_batch, length), np.int64),
-                np.full((self.micro_batch, length), IGNORE),
-            )
-            for row, (index, used) in enumerate(zip(ids[rows].tolist(), lengths[rows].tolist(), strict=True)):
-                if used:
-                    inputs[row, :used], targets[row, :used] = data.sample(index)
-            batches.append(
-                MicroBatch(inputs, targets, target_count, loss, step, first, len(ids), lengths[rows], ids[rows])
-            )
+            shape = (self.micro_batch, self._padded_length(lengths, rows))
+            inputs, targets = np.zeros(shape, np.int64), np.full(shape, IGNORE)
+            for row, (index, length) in enumerate(zip(ids[rows].tolist(), lengths[rows].tolist(), strict=True)):
+                if length:
+                    inputs[row, :length], targets[row, :length] = data.sample(index)
+            place = {"first_row": first, "global_rows": len(ids), "lengths": lengths[rows], "sample_ids": ids[rows]}
+            batches.append(MicroBatch(inputs, targets, target_count, loss, step, **place))
         return batches
+
+    def _padded_length(self, lengths: Array, rows: slice) -> int:
+        if self.pad_to == "run":
+            return self.seq_len
+        longest = lengths.max() if self.pad_to == "step" else lengths[rows].max()
+        return max(int(longest), 1)

@@ -1,6 +1,6 @@
 """Splitting a weight over tensor-parallel ranks and merging it again, for the layouts that other stacks use.
 
-Both directions copy along the same blocks, so each is the exact inverse of the other.
+Both directions copy along the same pieces, so each is the exact inverse of the other.
 """
 
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ import numpy as np
 from mpar.arrays import Array
 from mpar.errors import UsageError
 from mpar.layout.blocks import Box, Shape, replaced
-from mpar.layout.params import ParamSpec, Part
+from mpar.layout.params import ParamSpec, Part, PerAxis
 
 
 @dataclass(frozen=True)
@@ -33,10 +33,10 @@ class Split:
     def split(self, whole: Array, ranks: int) -> list[Array]:
         shards = []
         for rank in range(ranks):
-            spec, tp, at = self._declaration(whole.shape, ranks, rank)
-            local = np.empty(spec.local_shape(tp, at), whole.dtype)
-            for block in spec.blocks(tp, at):
-                block.shard(local.reshape(-1)).data[...] = whole[block.box.slices]
+            spec, degrees, at = self._declaration(whole.shape, ranks, rank)
+            local = np.empty(spec.local_shape(degrees, at), whole.dtype)
+            for piece in spec.pieces(degrees, at):
+                piece.shard(local.reshape(-1)).data[...] = whole[piece.box.slices]
             shards.append(np.ascontiguousarray(local.T) if self.transposed else local)
         return shards
 
@@ -46,20 +46,19 @@ class Split:
         shape = replaced(shards[0].shape, self.axis, sum(shard.shape[self.axis] for shard in shards))
         whole = np.empty(shape, shards[0].dtype)
         for rank, local in enumerate(shards):
-            spec, tp, at = self._declaration(shape, len(shards), rank)
-            if local.shape != spec.local_shape(tp, at):
-                raise UsageError(
-                    f"rank {rank}'s share of {list(shape)} is {list(spec.local_shape(tp, at))}, not {list(local.shape)}"
-                )
-            for block in spec.blocks(tp, at):
-                whole[block.box.slices] = block.shard(local.reshape(-1)).data
+            spec, degrees, at = self._declaration(shape, len(shards), rank)
+            expected = spec.local_shape(degrees, at)
+            if local.shape != expected:
+                raise UsageError(f"rank {rank}'s share of {list(shape)} is {list(expected)}, not {list(local.shape)}")
+            for piece in spec.pieces(degrees, at):
+                whole[piece.box.slices] = piece.shard(local.reshape(-1)).data
         return whole
 
     def _check_axis(self, shape: Shape) -> None:
         if not -len(shape) <= self.axis < len(shape):
             raise UsageError(f"a weight of shape {list(shape)} has no axis {self.axis}")
 
-    def _declaration(self, shape: Shape, ranks: int, rank: int) -> tuple[ParamSpec, int, int]:
+    def _declaration(self, shape: Shape, ranks: int, rank: int) -> tuple[ParamSpec, PerAxis, PerAxis]:
         """The weight as a parameter, and the tp degree and rank at which to read it."""
         self._check_axis(shape)
         axis, heads = self.axis % len(shape), self.heads or 1
@@ -77,4 +76,6 @@ class Split:
             for start, ratio in zip(starts, ratios, strict=False)
         ]
         spec = ParamSpec(tuple(Part("", shape, Box.whole(shape).along(axis, run)) for run in runs), axis)
-        return (spec, 1, 0) if self.heads else (spec, ranks, rank)  # the runs of heads are already this rank's alone
+        if self.heads:  # the runs of heads are already this rank's alone
+            return spec, {"tp": 1}, {"tp": 0}
+        return spec, {"tp": ranks}, {"tp": rank}

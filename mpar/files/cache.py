@@ -2,17 +2,19 @@
 
 import os
 import tempfile
+from contextlib import suppress
 from pathlib import Path
+
+from platformdirs.unix import Unix
 
 
 def cache_folder() -> Path:
-    try:
-        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mpar"
-        home.mkdir(parents=True, exist_ok=True)
-        if os.access(home, os.W_OK):
-            return home
-    except (OSError, RuntimeError):  # a container's user may have no home at all
-        pass
+    folder = Unix("mpar").user_cache_path  # XDG's rule on every system
+    if folder.is_absolute():  # a container's user may have no home at all
+        with suppress(OSError):
+            folder.mkdir(parents=True, exist_ok=True)
+        if os.access(folder, os.W_OK):
+            return folder
     fallback = Path(tempfile.gettempdir()) / f"mpar-{os.getuid()}"  # homes are often read-only on compute nodes
     fallback.mkdir(mode=0o700, exist_ok=True)
     if fallback.lstat().st_uid != os.getuid():  # code is loaded from here

@@ -1,6 +1,5 @@
 """Text as people save it: UTF-8 or UTF-16, with or without a BOM, with any line ending."""
 
-import codecs
 import json
 import os
 import re
@@ -23,16 +22,10 @@ def user_path(name: str | Path) -> Path:
 def _encoding(path: Path) -> str:
     with path.open("rb") as file:
         head = file.read(4096)
-    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    for name, high, low in (("utf-16-le", head[1::2], head[::2]), ("utf-16-be", head[::2], head[1::2])):
-        if high.count(0) > len(high) / 2 and not low.count(0):  # no BOM, but every other byte is zero
-            return name
-    if 0 in head:
+    encoding = json.detect_encoding(head)
+    if encoding.startswith("utf-32-") or "\0" in head.decode(encoding, "replace"):  # such as an array of token ids
         raise UsageError(f"{path} holds zero bytes, so it is not text. If it is UTF-16, save it with a BOM")
-    return "utf-8-sig"
+    return encoding
 
 
 @contextmanager

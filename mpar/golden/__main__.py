@@ -33,6 +33,7 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     compare.add_argument("candidate", type=Path, metavar="CANDIDATE", help="a pack, .safetensors, .npz or a checkpoint")
     compare.add_argument("--dtype", choices=DTYPES, help="the precision in which the candidate was computed")
     compare.add_argument("--step", type=int, default=1)
+    compare.add_argument("--model", metavar="FILE.py", help="a user's own model, if tolerances have to be measured")
     compare.add_argument("--strict", action="store_true", help="need every key of each kind that the candidate has")
     compare.add_argument("--json", action="store_true")
     return parser.parse(argv)
@@ -53,13 +54,15 @@ def _write(argv: Sequence[str]) -> int:
         if not {"per_device_train_batch_size", "gradient_accumulation_steps"} & given.values.keys():
             defaults["global_batch_size"] = 4 * world.size
         keep_output = any(name.startswith(("save_", "output_dir")) for name in given.values)
-        train(world, given._replace(values=defaults | given.values | {"golden": arguments.folder}), (), keep_output)
+        run = train(
+            world, given._replace(values=defaults | given.values | {"golden": arguments.folder}), (), keep_output
+        )
     if world.rank == 0:
         pack = Pack(user_path(arguments.folder))
         for dtype in arguments.tolerances:
             print(f"measuring the rounding error of {dtype}", flush=True)
             try:
-                pack.manifest["tolerances"][dtype] = measure(pack, dtype)
+                pack.manifest["tolerances"][dtype] = measure(pack, dtype, run.trainer.job.model)
             except MparError as error:  # as when the model overflows in float16
                 print(f"  this model does not run in {dtype}: {error}")
             write_manifest(pack.folder, pack.manifest)
@@ -72,10 +75,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     if list(argv[:1]) == ["write"] and not wants_help(argv):
         return _write(argv)
     from mpar.golden.compare import compare
+    from mpar.sources.models import find_model
 
     arguments = _parse(argv)
+    model = find_model(arguments.model, weights=False).model if arguments.model else None
     verdict = compare(
-        arguments.pack, arguments.candidate, dtype=arguments.dtype, step=arguments.step, strict=arguments.strict
+        arguments.pack,
+        arguments.candidate,
+        dtype=arguments.dtype,
+        step=arguments.step,
+        strict=arguments.strict,
+        model=model,
     )
     print(json.dumps(verdict.json(), indent=1) if arguments.json else verdict.text())
     return 0 if verdict.ok else 1

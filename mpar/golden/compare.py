@@ -14,18 +14,26 @@ from mpar.golden.diagnose import diagnose
 from mpar.golden.keys import Candidate
 from mpar.golden.tolerance import distance, measure
 from mpar.golden.verdict import Verdict as Verdict
+from mpar.nn import Model
 from mpar.terminal.progress import progress
 
 
 def _counts(pack: Pack) -> dict[str, int]:
     layout, options = pack.manifest["layout"], pack.options
     counts = {f"the {axis} degree": layout[axis] for axis in ("tp", "pp", "sharding", "dp")}
-    counts["the number of replicas"] = layout["dp"] * layout["sharding"] * (min(layout["dp"], layout["sharding"]) > 1)
+    if layout["dp"] > 1 and layout["sharding"] > 1:
+        counts["the number of replicas"] = layout["dp"] * layout["sharding"]
     return counts | {"the number of micro-batches": options["gradient_accumulation_steps"]}
 
 
 def compare(
-    pack_path: Path, candidate_path: Path, *, dtype: str | None = None, step: int = 1, strict: bool = False
+    pack_path: Path,
+    candidate_path: Path,
+    *,
+    dtype: str | None = None,
+    step: int = 1,
+    strict: bool = False,
+    model: Model | None = None,
 ) -> Verdict:
     """Without `dtype`: a pack's own precision, or the 16-bit type among a file's tensors, or float32."""
     pack, counts = Pack(pack_path), {}
@@ -58,7 +66,7 @@ def compare(
     if dtype not in pack.manifest["tolerances"]:
         print(f"{pack_path} has no {dtype} tolerances; measuring them", file=sys.stderr)
     try:
-        figures = (pack.manifest["tolerances"].get(dtype) or measure(pack, dtype))["steps"][str(step)]
+        figures = (pack.manifest["tolerances"].get(dtype) or measure(pack, dtype, model))["steps"][str(step)]
         limits = {key: (float(figures[key]["norm"]), float(figures[key]["tolerance"])) for key in keys}
     except (KeyError, TypeError) as lack:
         raise UsageError(f"{pack_path / MANIFEST} is damaged: it lacks {lack}") from None
@@ -69,9 +77,12 @@ def compare(
             if found.shape != expected.shape and not distance(found.T, expected) <= tolerance:
                 raise UsageError(f"{file.path}: {key} has shape {list(found.shape)}, not {list(expected.shape)}")
             error = distance(found, expected) if found.shape == expected.shape else math.inf
-            share = error / tolerance if tolerance else math.inf if error else 0.0
-            relative = [value / norm if norm else math.inf if value else 0.0 for value in (error, tolerance)]
-            verdict.tensors[key] = {"relative_error": relative[0], "relative_tolerance": relative[1], "share": share}
+            share = _ratio(error, tolerance)
+            verdict.tensors[key] = {
+                "relative_error": _ratio(error, norm),
+                "relative_tolerance": _ratio(tolerance, norm),
+                "share": share,
+            }
             if not share <= 1 and not verdict.first_difference:
                 twin = _twin(pack, step, key, found, figures)
                 verdict.first_difference = key
@@ -79,6 +90,13 @@ def compare(
             advance(expected.nbytes)
             del expected, found
     return verdict
+
+
+def _ratio(part: float, whole: float) -> float:
+    """Nothing out of nothing is 0, and anything more out of nothing is infinite."""
+    if whole:
+        return part / whole
+    return math.inf if part else 0.0
 
 
 def _twin(pack: Pack, step: int, key: str, found: Any, figures: dict[str, dict[str, float]]) -> str | None:

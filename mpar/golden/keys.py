@@ -1,5 +1,6 @@
 """Which of a candidate's tensors stands for which of the pack's keys, and which of them may have been meant to."""
 
+import math
 import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -13,6 +14,9 @@ from mpar.layout.blocks import Shape, TensorInfo
 WRAPPERS = ("module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_forward_module", "_layers")
 # In memory, transformers 5 stacks Mixtral's experts: [experts, 2 x ffn, hidden] and [experts, hidden, ffn].
 STACKED = {"gate_up_proj": ("w1", "w3"), "down_proj": ("w2",)}
+# A state dict lists a tied head beside the embedding that it is.
+TIED_HEAD = "lm_head.weight"
+EMBEDDINGS = ("transformer.wte.weight", "model.embed_tokens.weight")
 
 
 class Source(NamedTuple):
@@ -46,10 +50,11 @@ class Candidate:
         self.absent = [key for key in pack if key not in self.sources]
 
     def _meanings(self, key: str, info: TensorInfo) -> dict[str, Source]:
-        if key in self.pack:
-            return {key: Source(key, info.shape)}
+        for meaning in (key, _unwrapped(key)):  # such as `module.loss`
+            if meaning in self.pack:
+                return {meaning: Source(key, info.shape)}
         kind, _, name = _with_kind(key).partition("/")
-        name = ".".join(word for word in name.split(".") if word not in WRAPPERS)
+        name = _unwrapped(name)
         in_checkpoint = re.sub(r"\.mlp(?=$|\.gate\.|\.experts\.)", ".block_sparse_moe", name)
         for meaning in (f"{kind}/{name}", f"{kind}/{in_checkpoint}"):
             if meaning in self.pack:
@@ -87,18 +92,30 @@ class Candidate:
     def strays(self) -> list[str]:
         """The unknown keys that may well be absent ones under another name, so that a fault could hide in them."""
         kinds, absent_kinds = set(map(kind_of, self.pack)), set(map(kind_of, self.absent))
-        absent_shapes = {self.pack[key] for key in self.absent if "/" in key}
+        absent_tensors = [key for key in self.absent if "/" in key]
+        absent_sizes = {math.prod(self.pack[key]) for key in absent_tensors}
         found = []
         for key in self.unknown:
-            kind, shape = kind_of(_with_kind(key)), self.file.tensors[key].shape
+            kind, _, name = _with_kind(key).partition("/")
+            shape = self.file.tensors[key].shape
             is_weight_name = "." in key and shape != ()
-            if kind in kinds and ("/" in key or is_weight_name):
-                is_stray = kind in absent_kinds
-            else:  # such as `grads/<name>`, where only the shape can tell
-                is_stray = shape in absent_shapes
+            if _unwrapped(name) == TIED_HEAD and kind in kinds:
+                is_stray = any(f"{kind}/{embedding}" in self.absent for embedding in EMBEDDINGS)
+            elif kind in kinds and ("/" in key or is_weight_name):
+                is_stray = kind in absent_kinds or self._is_decorated_name(key, absent_tensors)
+            else:  # such as `grads/<name>`, perhaps transposed or flat, where only the size can tell
+                is_stray = math.prod(shape) in absent_sizes
             if is_stray:
                 found.append(key)
         return found
+
+    def _is_decorated_name(self, key: str, absent: Sequence[str]) -> bool:
+        """Such as `<name>.grad`, which looks like one more weight."""
+        return "/" not in key and any(each.partition("/")[2] in key for each in absent)
+
+
+def _unwrapped(name: str) -> str:
+    return ".".join(word for word in name.split(".") if word not in WRAPPERS)
 
 
 def _with_kind(key: str) -> str:

@@ -17,6 +17,7 @@ from mpar.files.pack import MANIFEST, Pack
 from mpar.job.flags import resumed
 from mpar.job.job import make_job
 from mpar.job.options import Options
+from mpar.nn import Model
 from mpar.run.recorder import Recorder
 from mpar.sources.models import StoredWeights, find_model
 from mpar.trainer import Trainer
@@ -73,17 +74,16 @@ class _Errors(Recorder):
                 figures[key]["adam"] = metrics["learning_rate"] * distance(np.minimum(noise / size, 2))
 
 
-def _replay(pack: Pack, dtype: str, micro_batch: int, figures: Figures, factor: float = 1.0) -> None:
+def _replay(pack: Pack, model: Model, dtype: str, micro_batch: int, figures: Figures, factor: float = 1.0) -> None:
     gc.collect()  # the last run's buffers are large, and held in cycles
     steps = range(1, len(pack.manifest["steps"]) + 1)
     options = Options(**resumed(pack.options, str(pack.folder / MANIFEST)))
     options = replace(options, dtype=dtype, exact=False, shuffle=False, golden=str(pack.folder), stop_after=steps[-1])
-    config = find_model(str(pack.folder / "init")).config
-    job = make_job(replace(options, per_device_train_batch_size=micro_batch, fused_kernels=False), config, ranks=1)
+    job = make_job(replace(options, per_device_train_batch_size=micro_batch, fused_kernels=False), model, ranks=1)
     inputs, labels = (np.concatenate([pack.read(step, key) for step in steps]) for key in ("input_ids", "labels"))
     lengths = np.concatenate([pack.manifest["steps"][str(step)]["lengths"] for step in steps])
     trainer = Trainer(World(), job, Samples.from_rows(inputs, labels, lengths, ""))
-    trainer.optimizer.load_weights(StoredWeights(pack.folder / "init", config))
+    trainer.optimizer.load_weights(StoredWeights(pack.folder / "init", model))
     if trainer.progress.loss_scale:  # a skipped step would say nothing about rounding, so stay clear of overflow
         grads = [key for key in pack.keys if key.startswith(("grad/", "dact/"))]
         largest = max(np.abs(pack.read(step, key)).max() for step in steps for key in grads)
@@ -92,18 +92,19 @@ def _replay(pack: Pack, dtype: str, micro_batch: int, figures: Figures, factor: 
     trainer.train()
 
 
-def measure(pack: Pack, dtype: str) -> dict[str, Any]:
-    """The manifest's entry for one precision."""
+def measure(pack: Pack, dtype: str, model: Model | None = None) -> dict[str, Any]:
+    """The manifest's entry for one precision. A pack of a user's own model needs that `model`."""
+    model = model or find_model(str(pack.folder / "init")).model
     figures: Figures = {}
     batch = pack.options["global_batch_size"]
     is_plain_float64 = pack.options["dtype"] == "float64" and not pack.options["exact"]
     if not is_plain_float64:  # the pack has an error of its own
-        _replay(pack, "float64", batch, figures)
+        _replay(pack, model, "float64", batch, figures)
     for micro_batch in {batch, 1}:
         if dtype != "float64":
-            _replay(pack, dtype, micro_batch, figures)
+            _replay(pack, model, dtype, micro_batch, figures)
         elif is_plain_float64:
-            _replay(pack, "float32", micro_batch, figures, factor=2.0**-29)
+            _replay(pack, model, "float32", micro_batch, figures, factor=2.0**-29)
     roundoff, adam = 2.0 ** -SIGNIFICANT_BITS[dtype], defaultdict[str, float](float)
     for moment, beta in (("exp_avg/", pack.options["adam_beta1"]), ("exp_avg_sq/", pack.options["adam_beta2"])):
         # Many kernels take beta in float32 and then form 1 - beta, which for 0.999 is wrong in the fifth digit.

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from mpar.arrays import DType, is_half
 from mpar.job.fit import Degrees, chunks_of
 from mpar.job.options import WORDS, Options
-from mpar.models.config import ModelConfig
+from mpar.nn import Model
 from mpar.optim.zero import OptimizerOptions
 from mpar.pipeline.link import LinkOptions
 
@@ -81,7 +81,7 @@ def choose_features(options: Options, degrees: Degrees, notices: list[str]) -> F
     )
 
 
-def idle_flags(o: Options, model: ModelConfig, degrees: Degrees, dtype: DType) -> list[str]:
+def idle_flags(o: Options, model: Model, degrees: Degrees, dtype: DType) -> list[str]:
     """A notice for each flag that was given and can do nothing in this job."""
     saving = o.use_async_save or o.save_sharded_model or o.save_total_limit
     resuming = o.resume_from_checkpoint is not None

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from mpar.errors import UsageError, either, nearest
 from mpar.job.options import AXIS_SPELLINGS, Options
 from mpar.layout.mesh import AXES, default_order
-from mpar.models.config import ModelConfig
+from mpar.nn import Model
 
 DEFAULT_GLOBAL_BATCH = 24  # divides over most small meshes, so that they all run the same batch
 MICRO_BATCH_TOKENS = 2048
@@ -48,7 +48,7 @@ def given_split(options: Options) -> tuple[int, int]:
     return options.tensor_parallel_degree or 1, pp
 
 
-def fit_degrees(options: Options, model: ModelConfig, ranks: int) -> Degrees:
+def fit_degrees(options: Options, model: Model, ranks: int) -> Degrees:
     if not layout_is_given(options):
         return _pick_degrees(options, model, ranks)
     tp, pp = given_split(options)
@@ -59,19 +59,20 @@ def fit_degrees(options: Options, model: ModelConfig, ranks: int) -> Degrees:
             f"{'is' if ranks == 1 else 'are'} {ranks}; launch {-(-ranks // needed) * needed}, or use degrees "
             f"whose product is {either(divisors(ranks))}"
         )
-    for count, what in ((model.heads, "attention heads"), (model.kv_heads, "key/value heads")):
+    for what, count in model.tp_divides.items():
         if count % tp:
-            raise UsageError(f"{count} {what} do not split over tp={tp}; use {either(divisors(model.kv_heads))}")
+            fitting = divisors(math.gcd(*model.tp_divides.values()))
+            raise UsageError(f"{count} {what} do not split over tp={tp}; use {either(fitting)}")
     return Degrees(ranks // needed, sharding, pp, tp)
 
 
-def model_splits(model: ModelConfig, ranks: int, chunks: int = 1) -> Iterator[tuple[int, int]]:
+def model_splits(model: Model, ranks: int, chunks: int = 1) -> Iterator[tuple[int, int]]:
     """The (tp, pp) that fit the model and divide the ranks."""
-    for tp in divisors(math.gcd(ranks, model.kv_heads)):
+    for tp in divisors(math.gcd(ranks, *model.tp_divides.values())):
         yield from ((tp, pp) for pp in divisors(ranks // tp) if pp == 1 or pp * chunks <= model.layers)
 
 
-def _pick_degrees(options: Options, model: ModelConfig, ranks: int) -> Degrees:
+def _pick_degrees(options: Options, model: Model, ranks: int) -> Degrees:
     """The most even layout that the batch allows. On a tie, the axes that send least get the ranks."""
     candidates = []
     for tp, pp in model_splits(model, ranks, chunks_of(options)):
@@ -106,11 +107,11 @@ def even_split(layers: int, parts: int) -> tuple[int, ...]:
 
 
 def fit_split(split: Sequence[int], layers: int, pp: int, chunks: int) -> tuple[range, ...]:
-    """The blocks in each part of the model."""
+    """The blocks in each chunk of the model."""
     parts = pp * chunks
     stages = f"pp={pp}" + (f" with {chunks} chunks each" if chunks > 1 else "")
     if parts > layers:
-        raise UsageError(f"{layers} layers do not fill {stages}; use at most {layers} parts in all")
+        raise UsageError(f"{layers} layers do not fill {stages}; use at most {layers} chunks in all")
     example = ",".join(map(str, even_split(layers, parts)))
     if split and (len(split) != parts or sum(split) != layers):
         raise UsageError(
@@ -142,8 +143,11 @@ def fit_batch(options: Options, degrees: Degrees, seq_len: int, chunks: int) -> 
 
 
 def _batch_refusal(total: int, micro: int | None, count: int | None, degrees: Degrees) -> str:
-    factors = [f"{degrees.replicas} replicas", *[f"micro-batches of {micro}"] * bool(micro)]
-    factors += [f"{count} accumulation steps"] * bool(count)
+    factors = [f"{degrees.replicas} replicas"]
+    if micro:
+        factors.append(f"micro-batches of {micro}")
+    if count:
+        factors.append(f"{count} accumulation steps")
     unit = (micro or 1) * (count or 1)
     step = unit * degrees.replicas
     sizes = [step] if micro and count else sorted({max(total // step, 1) * step, (total // step + 1) * step})

@@ -5,7 +5,7 @@ import math
 import re
 import sys
 from collections.abc import Collection, Mapping
-from dataclasses import fields
+from dataclasses import Field, fields
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, get_args, get_origin, get_type_hints
@@ -80,10 +80,21 @@ def resumed(saved: Mapping[str, Any], where: str) -> dict[str, Any]:
 def given_options(arguments: argparse.Namespace) -> Given:
     found = vars(arguments)
     raw = {key: value for key, value in found.items() if key in FIELDS or key in DTYPE_FLAGS}
-    flags = typed(raw, "--")
-    if not found.get("config"):
+    return _over_config(raw, "--", found.get("config"))
+
+
+def given_keywords(keywords: Mapping[str, Any]) -> Given:
+    """For a caller in Python, who may give a `Path` for a path."""
+    raw = {key: str(value) if isinstance(value, Path) else value for key, value in keywords.items()}
+    config = raw.pop("config", None)
+    return _over_config(raw, "", config)
+
+
+def _over_config(raw: Mapping[str, Any], where: str, config: str | None) -> Given:
+    flags = typed(raw, where)
+    if not config:
         return Given(flags, [])
-    path = user_path(found["config"])
+    path = user_path(config)
     table = _read_table(path) | {key: flags[key] for key in flags.keys() & {"max_steps"}}  # other keys depend on it
     ours, notices = translate(table, NAMES.keys() | DTYPE_FLAGS.keys(), str(path))
     values = typed(ours, f"{path}: ")
@@ -121,6 +132,11 @@ def typed(raw: Mapping[str, Any], where: str = "") -> dict[str, Any]:
         if value is not None and values.setdefault(name, value) != value:
             raise UsageError(f"{where}{key} contradicts {name} = {values[name]}")
     return values
+
+
+def checked(declaration: Field[Any], kind: type, value: Any) -> Any:
+    """A flag's value, for a field that some other dataclass declares with `option`."""
+    return _scalar(value, kind, declaration.metadata, f"--{declaration.name}")
 
 
 def _value(name: str, value: Any, where: str) -> Any:

@@ -4,7 +4,7 @@ It is a pure function of those three. So every rank reaches the same one without
 offline tools can ask what any rank would hold.
 """
 
-from collections.abc import Mapping
+from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -12,26 +12,29 @@ from typing import Any
 import numpy as np
 
 from mpar.arrays import DType, dtype_named, is_half, widened
-from mpar.errors import UsageError, some
+from mpar.comm.axes import Axes
+from mpar.comm.group import Group
+from mpar.errors import UsageError
 from mpar.job import fit
 from mpar.job.features import Features, choose_features, idle_flags
 from mpar.job.options import MAX_BATCH, MAX_MICRO_BATCHES, MAX_RANKS, Options
 from mpar.layout.blocks import shard_range
 from mpar.layout.buckets import BucketLayout, plan_buckets
 from mpar.layout.mesh import Mesh, training_mesh
-from mpar.layout.params import ParamSpec
-from mpar.models.config import ModelConfig
-from mpar.models.families import declarations
+from mpar.layout.params import ParamSpec, PerAxis
+from mpar.layout.sharing import sharing_of
+from mpar.nn import Context, Layer, Model, Recomputed
+from mpar.ops import Ops
 from mpar.pipeline.schedule import Step, build_schedule
 
 
 @dataclass(frozen=True)
 class Job:
     options: Options
-    model: ModelConfig
+    model: Model
     degrees: fit.Degrees
     mesh: Mesh
-    parts: tuple[range, ...]  # the blocks in each part of the model; stage s has parts s, s + pp, ..
+    chunks: tuple[range, ...]  # the blocks in each chunk of the model; stage s has chunks s, s + pp, ..
     features: Features
     dtype: DType
     seq_len: int
@@ -39,7 +42,7 @@ class Job:
     micro_batches: int  # in a step, on each replica
     learning_rate: float
     notices: tuple[str, ...]
-    _buckets: dict[tuple[int, range | None], list[BucketLayout]] = field(default_factory=dict, init=False, repr=False)
+    _buckets: dict[tuple[int, range], list[BucketLayout]] = field(default_factory=dict, init=False, repr=False)
 
     @property
     def global_batch(self) -> int:
@@ -51,7 +54,7 @@ class Job:
 
     @property
     def grad_dtype(self) -> DType:
-        return self.wide_dtype if self.options.amp_master_grad else self.dtype
+        return self.features.optimizer.grad_dtype(self.dtype)
 
     @property
     def pad_to(self) -> str:
@@ -60,69 +63,100 @@ class Job:
             return "run"
         return self.features.link.handshake if self.degrees.pp > 1 else "message"
 
-    @cached_property
-    def specs(self) -> tuple[ParamSpec, ...]:
-        return declarations(self.model)
-
-    @cached_property
-    def size(self) -> int:
-        return sum(spec.size for spec in self.specs)
-
-    @cached_property
-    def flops_per_token(self) -> int:
-        """6 for each weight that a token is multiplied by, and 12 x layers x seq x hidden for attention."""
-        model = self.model
-        block = model.hidden * (2 * (model.heads + model.kv_heads) * model.head_dim + model.mlp_width + model.experts)
-        attention = 12 * self.seq_len * model.heads * model.head_dim
-        return model.layers * (6 * block + attention) + 6 * model.vocab * model.hidden
-
-    @cached_property
-    def tied_across_stages(self) -> set[str]:
-        return {self.specs[0].name} if self.model.tied and self.degrees.pp > 1 else set()
-
     def schedule(self, name: str | None = None) -> list[list[Step]]:
+        """Each stage's steps."""
         pp = self.degrees.pp
-        return build_schedule(name or str(self.options.schedule), pp, len(self.parts) // pp, self.micro_batches)
-
-    def parts_of(self, stage: int) -> dict[int, range]:
-        return {part: self.parts[part] for part in range(stage, len(self.parts), self.degrees.pp)}
-
-    def specs_of(self, stage: int) -> list[ParamSpec]:
-        found = (
-            declarations(self.model, blocks, self.options.sequence_parallel) for blocks in self.parts_of(stage).values()
-        )
-        return list({spec.name: spec for specs in found for spec in specs}.values())
-
-    def buckets(self, at: Mapping[str, int]) -> list[BucketLayout]:
-        """The buffers of the rank at these coordinates. They depend on its stage and on its experts."""
-        experts = shard_range(self.model.experts, self.degrees.dp, at["dp"]) if self.options.use_moe else None
-        if (at["pp"], experts) not in self._buckets:
-            self._buckets[at["pp"], experts] = self._plan_buckets(at["pp"], experts)
-        return self._buckets[at["pp"], experts]
-
-    def _plan_buckets(self, stage: int, experts: range | None) -> list[BucketLayout]:
-        return plan_buckets(
-            [s for s in self.specs_of(stage) if experts is None or s.expert is None or s.expert in experts],
-            tied=self.tied_across_stages,
-            spread_experts=experts is not None,
-            tp=self.degrees.tp,
-            sharding=self.degrees.sharding,
-            split_param=self.features.split_param,
-            itemsize=self.dtype.itemsize,
-            limit=self.options.bucket_bytes,
-        )
+        return build_schedule(name or str(self.options.schedule), pp, len(self.chunks) // pp, self.micro_batches)
 
     def layout(self) -> dict[str, Any]:
         zero = "V2" if self.features.split_param else "V1"
         return {"ranks": len(self.mesh.ranks), **self.degrees._asdict(), "order": self.mesh.names, "zero": zero}
 
+    # The model's layers.
 
-def make_job(options: Options, model: ModelConfig, ranks: int, *, pretrained: bool = False) -> Job:
-    notices = []
-    if model.unknown:
-        notices.append(
-            f"these keys of the model's config are not {model.family}'s and have no effect: {some(model.unknown, 9)}"
+    def context(self, ops: Ops, axes: Axes) -> Context:
+        options = self.options
+        ep = axes.dp if options.use_moe else Group()
+        return Context(
+            ops,
+            axes.tp,
+            ep,
+            options.sequence_parallel,
+            options.dropout,
+            options.seed,
+            balance=options.router_aux_loss_coef,
         )
+
+    def units(self, ctx: Context) -> list[Layer]:
+        """All of the model's. They only declare their parameters, so a stage may as well make the others' too."""
+        embedding, *blocks, head = self.model.units(ctx)
+        if self.options.recompute:
+            blocks = [Recomputed(block) for block in blocks]
+        return [embedding, *blocks, head]
+
+    def blocks_on(self, stage: int) -> dict[int, range]:
+        """By chunk."""
+        return {chunk: self.chunks[chunk] for chunk in range(stage, len(self.chunks), self.degrees.pp)}
+
+    def units_on(self, stage: int) -> dict[int, range]:
+        """By chunk. Block n is unit n + 1; the embedding goes with the first chunk, and the head with the last."""
+        found = {}
+        for chunk, blocks in self.blocks_on(stage).items():
+            start = 0 if chunk == 0 else blocks.start + 1
+            stop = blocks.stop + 2 if chunk == len(self.chunks) - 1 else blocks.stop + 1
+            found[chunk] = range(start, stop)
+        return found
+
+    # Who holds which parameters.
+
+    @cached_property
+    def stages_of(self) -> dict[str, tuple[int, ...]]:
+        """For each parameter, in the model's order. One that has several stages is tied across them."""
+        declared = self.model.specs_by_unit(self.options.sequence_parallel)
+        stages: dict[str, set[int]] = {spec.name: set() for spec in self.model.specs}
+        for stage in range(self.degrees.pp):
+            for indices in self.units_on(stage).values():
+                for spec in (spec for index in indices for spec in declared[index]):
+                    stages.setdefault(spec.name, set()).add(stage)
+        return {name: tuple(sorted(holders)) for name, holders in stages.items()}
+
+    @cached_property
+    def _specs_on(self) -> dict[int, list[ParamSpec]]:
+        declared = self.model.specs_by_unit(self.options.sequence_parallel)
+        found = defaultdict(list)
+        for spec in {spec.name: spec for specs in declared for spec in specs}.values():
+            for stage in self.stages_of[spec.name]:
+                found[stage].append(spec)
+        return found
+
+    def experts_at(self, at: PerAxis) -> range:
+        if not self.options.use_moe:
+            return range(self.model.experts)
+        return shard_range(self.model.experts, self.degrees.dp, at["dp"])
+
+    def buckets(self, at: PerAxis) -> list[BucketLayout]:
+        """The buffers of the rank at these coordinates. They depend on its stage and on its experts."""
+        key = (at["pp"], self.experts_at(at))
+        if key not in self._buckets:
+            self._buckets[key] = self._plan_buckets(*key)
+        return self._buckets[key]
+
+    def _plan_buckets(self, stage: int, experts: range) -> list[BucketLayout]:
+        degrees, expert_axes = self.degrees._asdict(), ("dp",) if self.options.use_moe else ()
+        specs = [spec for spec in self._specs_on[stage] if spec.expert is None or spec.expert in experts]
+        sharings = [sharing_of(spec, degrees, self.stages_of[spec.name], expert_axes) for spec in specs]
+        return plan_buckets(
+            specs,
+            sharings,
+            degrees,
+            split_param=self.features.split_param,
+            itemsize=self.dtype.itemsize,
+            limit=self.options.bucket_bytes,
+        )
+
+
+def make_job(options: Options, model: Model, ranks: int, *, pretrained: bool = False) -> Job:
+    notices = model.notices()
     dtype = dtype_named(options.dtype or ("float64" if options.exact else "float32"))
     if options.exact and is_half(dtype):
         raise UsageError(f"--exact computes in float64, so it cannot be used with {dtype.name}")
@@ -141,14 +175,15 @@ def make_job(options: Options, model: ModelConfig, ranks: int, *, pretrained: bo
     if chunks > 1 and schedule != "interleaved":
         raise UsageError(f"--virtual_pp_degree {chunks} needs --schedule interleaved, not {schedule}")
     order = fit.fit_order(options, degrees)
-    parts = fit.fit_split(options.pp_split, model.layers, degrees.pp, chunks)
+    split = fit.fit_split(options.pp_split, model.layers, degrees.pp, chunks)
     micro_batch, micro_batches = fit.fit_batch(options, degrees, seq_len, chunks)
     if micro_batches > MAX_MICRO_BATCHES or micro_batch * micro_batches * degrees.replicas > MAX_BATCH:
         raise UsageError(
             f"a step may have {MAX_BATCH:,} samples and {MAX_MICRO_BATCHES:,} micro-batches on each replica, not "
             f"{degrees.replicas} replicas x {micro_batches:,} micro-batches x {micro_batch:,}"
         )
-    learning_rate = (5e-5 if pretrained else 1e-3) if options.learning_rate is None else options.learning_rate
+    default_rate = 5e-5 if pretrained else 1e-3
+    learning_rate = default_rate if options.learning_rate is None else options.learning_rate
     notices += idle_flags(options, model, degrees, dtype)
     resolved = replace(
         options,
@@ -156,7 +191,7 @@ def make_job(options: Options, model: ModelConfig, ranks: int, *, pretrained: bo
         pipeline_parallel_degree=degrees.pp,
         sharding_parallel_degree=degrees.sharding,
         order=order,
-        pp_split=tuple(len(blocks) for blocks in parts),
+        pp_split=tuple(len(blocks) for blocks in split),
         seq_len=seq_len,
         global_batch_size=micro_batch * micro_batches * degrees.replicas,
         per_device_train_batch_size=micro_batch,
@@ -175,7 +210,7 @@ def make_job(options: Options, model: ModelConfig, ranks: int, *, pretrained: bo
         model,
         degrees,
         mesh,
-        parts,
+        split,
         features,
         dtype,
         seq_len,

@@ -35,110 +35,112 @@ WORDS = {
 RESUMED_TOPICS = ("model", "data", "optimizer", "numerics")
 
 
-def _option(topic: str, default: Any, text: str, *aliases: str, **limits: Any) -> Any:
+def option(topic: str, default: Any, text: str, *aliases: str, **limits: Any) -> Any:
     """`limits`: `choices`; `least`, `most` and `below` for numbers; `bare`, the value of a flag given with none."""
     return field(default=default, metadata={"topic": topic, "help": text, "aliases": aliases, **limits})
 
 
 def _words(name: str) -> Any:
-    return _option("option strings", (), f"any of: {' '.join(WORDS[name])}", choices=WORDS[name])
+    return option("option strings", (), f"any of: {' '.join(WORDS[name])}", choices=WORDS[name])
 
 
 @dataclass(frozen=True)
 class Options:
     """None means that mpar works the value out; `Job.options` has the result."""
 
-    tensor_parallel_degree: int | None = _option("layout", None, "ranks that split each layer", "tp", least=1)
-    pipeline_parallel_degree: int | None = _option("layout", None, "pipeline stages", "pp", least=1)
-    sharding_parallel_degree: int | None = _option(
+    tensor_parallel_degree: int | None = option("layout", None, "ranks that split each layer", "tp", least=1)
+    pipeline_parallel_degree: int | None = option("layout", None, "pipeline stages", "pp", least=1)
+    sharding_parallel_degree: int | None = option(
         "layout",
         None,
         "replicas that split the optimizer state; data parallelism takes the remaining ranks",
         "shard",
         least=1,
     )
-    shard_all_replicas: bool = _option("layout", False, "without --shard: give sharding the remaining ranks instead")
-    order: tuple[str, ...] = _option("layout", (), "the mesh's axes, slowest first, such as dp,sharding,pp,tp")
-    pp_split: tuple[int, ...] = _option("layout", (), "layers on each stage, such as 7,5", least=1)
+    shard_all_replicas: bool = option("layout", False, "without --shard: give sharding the remaining ranks instead")
+    order: tuple[str, ...] = option("layout", (), "the mesh's axes, slowest first, such as dp,sharding,pp,tp")
+    pp_split: tuple[int, ...] = option("layout", (), "layers on each stage, such as 7,5", least=1)
 
-    model: str = _option("model", "tiny", "a preset, a config.json, a Hugging Face folder or a hub id")
-    dropout: float = _option(
+    model: str = option(
+        "model", "tiny", "a preset, a config.json, a Hugging Face folder, a hub id, or your own FILE.py"
+    )
+    dropout: float = option(
         "model", 0.0, "the rate of every dropout, whatever the model's config says", least=0, below=1
     )
-    router_aux_loss_coef: float = _option("model", 0.0, "weight of the experts' balance loss", least=0)
+    router_aux_loss_coef: float = option("model", 0.0, "weight of the experts' balance loss", least=0)
 
-    data: str = _option("data", "pydoc", "text, JSON Lines, .npy or .bin, a folder of one kind, pydoc or synthetic")
-    tokenizer: str | None = _option(
+    data: str = option("data", "pydoc", "text, JSON Lines, .npy or .bin, a folder of one kind, pydoc or synthetic")
+    tokenizer: str | None = option(
         "data", None, "a tokenizer.json, its folder, a hub id, or bytes (default: the model's)"
     )
-    seq_len: int | None = _option(
+    seq_len: int | None = option(
         "data", None, "targets in a sample (default: 128, or the model's limit)", least=1, most=MAX_SEQ_LEN
     )
-    global_batch_size: int | None = _option("data", None, "samples in a step (default: 24)", least=1, most=MAX_BATCH)
-    per_device_train_batch_size: int | None = _option(
+    global_batch_size: int | None = option("data", None, "samples in a step (default: 24)", least=1, most=MAX_BATCH)
+    per_device_train_batch_size: int | None = option(
         "batch", None, "samples in a micro-batch", "micro_batch_size", least=1, most=MAX_BATCH
     )
-    gradient_accumulation_steps: int | None = _option(
+    gradient_accumulation_steps: int | None = option(
         "batch", None, "micro-batches in a step, on each replica", least=1, most=MAX_MICRO_BATCHES
     )
-    shuffle: bool = _option("data", True, "take the samples in a new order each epoch")
-    eval_data: str | None = _option("data", None, "data for the evaluation loss")
-    eval_steps: int | None = _option("data", None, "evaluate every N steps, and always after the last", least=1)
-    max_eval_samples: int | None = _option("data", None, "evaluate on only the first N samples", least=1)
+    shuffle: bool = option("data", True, "take the samples in a new order each epoch")
+    eval_data: str | None = option("data", None, "data for the evaluation loss")
+    eval_steps: int | None = option("data", None, "evaluate every N steps, and always after the last", least=1)
+    max_eval_samples: int | None = option("data", None, "evaluate on only the first N samples", least=1)
 
-    max_steps: int = _option("optimizer", 60, "steps in the whole run", least=1)
-    learning_rate: float | None = _option(
+    max_steps: int = option("optimizer", 60, "steps in the whole run", least=1)
+    learning_rate: float | None = option(
         "optimizer", None, "the peak rate (default: 1e-3 from random weights, 5e-5 from loaded ones)", "lr", least=0
     )
-    lr_scheduler_type: str = _option("optimizer", "linear", "after warm-up", choices=("constant", "linear", "cosine"))
-    warmup_steps: int = _option("optimizer", 0, "steps over which the rate rises from zero", least=0)
-    weight_decay: float = _option("optimizer", 0.0, "on tensors of 2 or more dimensions", least=0)
-    adam_beta1: float = _option("optimizer", 0.9, "decay of the first moment", least=0, below=1)
-    adam_beta2: float = _option("optimizer", 0.999, "decay of the second moment", least=0, below=1)
-    adam_epsilon: float = _option("optimizer", 1e-8, "added to the root of the second moment", least=1e-30)
-    max_grad_norm: float = _option("optimizer", 1.0, "clip to this global norm; 0 turns it off", least=0)
-    seed: int = _option("optimizer", 0, "of the initial weights, the sample order and dropout")
+    lr_scheduler_type: str = option("optimizer", "linear", "after warm-up", choices=("constant", "linear", "cosine"))
+    warmup_steps: int = option("optimizer", 0, "steps over which the rate rises from zero", least=0)
+    weight_decay: float = option("optimizer", 0.0, "on tensors of 2 or more dimensions", least=0)
+    adam_beta1: float = option("optimizer", 0.9, "decay of the first moment", least=0, below=1)
+    adam_beta2: float = option("optimizer", 0.999, "decay of the second moment", least=0, below=1)
+    adam_epsilon: float = option("optimizer", 1e-8, "added to the root of the second moment", least=1e-30)
+    max_grad_norm: float = option("optimizer", 1.0, "clip to this global norm; 0 turns it off", least=0)
+    seed: int = option("optimizer", 0, "of the initial weights, the sample order and dropout")
 
-    dtype: str | None = _option("numerics", None, "default: float32; also --bf16, --fp16", choices=DTYPES)
-    amp_master_grad: bool = _option("numerics", False, "accumulate and reduce 16-bit gradients in float32")
-    exact: bool = _option("numerics", False, "the same bits on every layout and machine; implies float64")
-    device: str = _option("device", "auto", "where arrays live", choices=("auto", "cpu", "cuda"))
-    comm: str = _option("device", "auto", "what carries GPU arrays", choices=("auto", "mpi", "nccl"))
-    fused_kernels: bool = _option("device", True, "on a GPU, and for float32 on a CPU; false: plain array code")
+    dtype: str | None = option("numerics", None, "default: float32; also --bf16, --fp16", choices=DTYPES)
+    amp_master_grad: bool = option("numerics", False, "accumulate and reduce 16-bit gradients in float32")
+    exact: bool = option("numerics", False, "the same bits on every layout and machine; implies float64")
+    device: str = option("device", "auto", "where arrays live", choices=("auto", "cpu", "cuda"))
+    comm: str = option("device", "auto", "what carries GPU arrays", choices=("auto", "mpi", "nccl"))
+    fused_kernels: bool = option("device", True, "on a GPU, and for float32 on a CPU; false: plain array code")
 
-    recompute: bool = _option("memory, schedule", False, "keep only each block's input, and run it again in backward")
-    offload_optimizer: bool = _option("memory, schedule", False, "keep the optimizer's state and update on the host")
-    sequence_parallel: bool = _option("memory, schedule", False, "split norms, dropout and residuals over tp too")
-    schedule: str | None = _option("memory, schedule", None, "default: 1f1b", choices=("1f1b", "gpipe", "interleaved"))
-    virtual_pp_degree: int | None = _option("memory, schedule", None, "chunks of the model on each stage", least=1)
-    use_moe: bool = _option("memory, schedule", False, "spread the experts over the dp axis")
-    bucket_bytes: int = _option("memory, schedule", BUCKET_BYTES, "a buffer of parameters closes at this size", least=1)
+    recompute: bool = option("memory, schedule", False, "keep only each block's input, and run it again in backward")
+    offload_optimizer: bool = option("memory, schedule", False, "keep the optimizer's state and update on the host")
+    sequence_parallel: bool = option("memory, schedule", False, "split norms, dropout and residuals over tp too")
+    schedule: str | None = option("memory, schedule", None, "default: 1f1b", choices=("1f1b", "gpipe", "interleaved"))
+    virtual_pp_degree: int | None = option("memory, schedule", None, "chunks of the model on each stage", least=1)
+    use_moe: bool = option("memory, schedule", False, "spread the experts over the dp axis")
+    bucket_bytes: int = option("memory, schedule", BUCKET_BYTES, "a buffer of parameters closes at this size", least=1)
 
     tensor_parallel_config: tuple[str, ...] = _words("tensor_parallel_config")
     pipeline_parallel_config: tuple[str, ...] = _words("pipeline_parallel_config")
     sharding_parallel_config: tuple[str, ...] = _words("sharding_parallel_config")
 
-    output_dir: str | None = _option("checkpoints", None, "default: a new runs/NNN")
-    overwrite_output_dir: bool = _option("checkpoints", False, "remove another run's checkpoints from output_dir")
-    save_steps: int | None = _option("checkpoints", None, "save every N steps, and the last; 0 saves nothing", least=0)
-    save_total_limit: int | None = _option("checkpoints", None, "keep only the newest N", least=1)
-    stop_after: int | None = _option("checkpoints", None, "save and stop after step N, schedule unchanged", least=1)
-    resume_from_checkpoint: str | None = _option(
+    output_dir: str | None = option("checkpoints", None, "default: a new runs/NNN")
+    overwrite_output_dir: bool = option("checkpoints", False, "remove another run's checkpoints from output_dir")
+    save_steps: int | None = option("checkpoints", None, "save every N steps, and the last; 0 saves nothing", least=0)
+    save_total_limit: int | None = option("checkpoints", None, "keep only the newest N", least=1)
+    stop_after: int | None = option("checkpoints", None, "save and stop after step N, schedule unchanged", least=1)
+    resume_from_checkpoint: str | None = option(
         "checkpoints", None, "a checkpoint; with no path, the newest in output_dir if any", "resume", bare=""
     )
-    use_async_save: bool = _option("checkpoints", False, "copy the state, then write it while training goes on")
-    save_sharded_model: bool = _option("checkpoints", False, "spread the weights' files over the sharding ranks")
-    load_sharded_model: bool = _option("checkpoints", False, "not needed: the loader finds sharded weights itself")
-    ignore_load_lr_and_optim: bool = _option("checkpoints", False, "take only the weights, and start at step 1")
+    use_async_save: bool = option("checkpoints", False, "copy the state, then write it while training goes on")
+    save_sharded_model: bool = option("checkpoints", False, "spread the weights' files over the sharding ranks")
+    load_sharded_model: bool = option("checkpoints", False, "not needed: the loader finds sharded weights itself")
+    ignore_load_lr_and_optim: bool = option("checkpoints", False, "take only the weights, and start at step 1")
 
-    golden: str | None = _option("looking inside", None, "write a golden pack to this folder")
-    trace: str | None = _option("looking inside", None, "record every call and span in this folder")
-    check: bool = _option("looking inside", False, "compare calls across ranks; find NaNs and drifted replicas")
-    hang_timeout: float = _option("looking inside", HANG_TIMEOUT, "seconds that any wait may last; 0 for ever", least=0)
-    skip_profile_timer: bool = _option("looking inside", True, "false times each part of a step")
-    enable_optimizer_timer: bool = _option("looking inside", False, "time the parts of the optimizer")
-    logging_dir: str | None = _option("looking inside", None, "write scalars and timers for TensorBoard")
-    logging_steps: int | None = _option(
+    golden: str | None = option("looking inside", None, "write a golden pack to this folder")
+    trace: str | None = option("looking inside", None, "record every call and span in this folder")
+    check: bool = option("looking inside", False, "compare calls across ranks; find NaNs and drifted replicas")
+    hang_timeout: float = option("looking inside", HANG_TIMEOUT, "seconds that any wait may last; 0 for ever", least=0)
+    skip_profile_timer: bool = option("looking inside", True, "false times each part of a step")
+    enable_optimizer_timer: bool = option("looking inside", False, "time the parts of the optimizer")
+    logging_dir: str | None = option("looking inside", None, "write scalars and timers for TensorBoard")
+    logging_steps: int | None = option(
         "looking inside", None, "print every N steps (default: ten times a run)", least=1
     )
-    skip_memory_check: bool = _option("memory, schedule", False, "start even if the estimated memory is too large")
+    skip_memory_check: bool = option("memory, schedule", False, "start even if the estimated memory is too large")

@@ -1,7 +1,6 @@
 """Compiling the kernels for this CPU, once: the library is kept in the cache folder."""
 
 import hashlib
-import importlib
 import os
 import platform
 import shlex
@@ -10,6 +9,8 @@ import subprocess
 import tempfile
 from contextlib import ExitStack, suppress
 from pathlib import Path
+
+import numpy as np
 
 from mpar.comm.activity import file_work
 from mpar.files.cache import cache_folder
@@ -45,8 +46,7 @@ def cpu_source() -> str:
 def compiled_library() -> Path:
     """A cache may be shared by unlike nodes, so the processor and the C library go into the file's name."""
     source, compiler = cpu_source(), shlex.split(os.environ.get("CXX", "")) or ["c++"]
-    features = importlib.import_module("numpy._core._multiarray_umath").__cpu_features__
-    machine = (platform.system(), platform.machine(), platform.libc_ver(), features)
+    machine = (platform.system(), platform.machine(), platform.libc_ver(), _processor())
     name = hashlib.sha256(repr((source, compiler, FLAGS, CHOICES, machine)).encode()).hexdigest()[:32]
     library = cache_folder() / f"kernels-{name}.so"
     if not _is_whole(library):
@@ -65,6 +65,14 @@ def compiled_library() -> Path:
                 write_bytes(library.with_suffix(".sha256"), hashlib.sha256(code).digest())
                 write_bytes(library, code)
     return library
+
+
+def _processor() -> str:
+    """What -march=native would compile for. Linux lists every feature, and NumPy the main ones."""
+    features = str(np.show_config("dicts")["SIMD Extensions"])
+    with suppress(FileNotFoundError), open("/proc/cpuinfo") as lines:
+        features += next((line for line in lines if line.startswith(("flags", "Features"))), "")
+    return features
 
 
 def _is_whole(library: Path) -> bool:

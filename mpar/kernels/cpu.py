@@ -2,19 +2,20 @@
 
 import ctypes
 import hashlib
-import importlib
 import os
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from threadpoolctl import threadpool_info
 
 from mpar.arrays import Array
 from mpar.comm.launch import thread_count
 from mpar.kernels.compiler import NoKernels, compiled_library
-from mpar.kernels.kernels import Launcher, kernels
+from mpar.kernels.kernels import Launcher, Strided, kernels
 from mpar.kernels.shared import FusedOps
-from mpar.ops.attention import Heads
+from mpar.ops.attention import Heads, Softmax
+from mpar.ops.mask import Mask
 from mpar.ops.random import Noise
 
 FLOAT32 = np.dtype("float32")
@@ -40,8 +41,9 @@ class CpuLauncher(Launcher):
 
 def find_sgemm() -> Any:
     """The product of the BLAS that NumPy loaded, or None. NumPy has no way to ask it to add to an array."""
-    numpy = ctypes.CDLL(importlib.import_module("numpy._core._multiarray_umath").__file__)
-    sgemm = next((getattr(numpy, name) for name in SGEMM_NAMES if hasattr(numpy, name)), None)
+    paths = sorted(pool["filepath"] for pool in threadpool_info() if pool["user_api"] == "blas")
+    libraries = [ctypes.CDLL(path) for path in paths]
+    sgemm = next((getattr(blas, name) for name in SGEMM_NAMES for blas in libraries if hasattr(blas, name)), None)
     if sgemm:
         size, matrix = ctypes.c_int64, (ctypes.c_void_p, ctypes.c_int64)  # a 32-bit BLAS reads the lower halves
         sgemm.argtypes = [*[ctypes.c_int] * 3, size, size, size, ctypes.c_float, *matrix * 2, ctypes.c_float, *matrix]
@@ -49,21 +51,22 @@ def find_sgemm() -> Any:
     return sgemm
 
 
-class CpuOps(FusedOps):
-    """Ranks with the same `build` compute the same bits, however many threads they have."""
+def cpu_ops() -> tuple["CpuOps", str]:
+    """The ops, and the name of their build. Ranks with one build compute the same bits, on any number of threads."""
+    if "OMP_WAIT_POLICY" not in os.environ:  # threads that spin for long would take the cores from the BLAS's
+        os.environ.update(OMP_WAIT_POLICY="passive", GOMP_SPINCOUNT=os.environ.get("GOMP_SPINCOUNT", "5000"))
+    try:
+        path = compiled_library()
+        library, build = ctypes.CDLL(str(path)), hashlib.sha256(path.read_bytes()).hexdigest()
+    except OSError as error:
+        raise NoKernels(f"the fused ones could not be loaded: {error}") from None
+    return CpuOps(np, CpuLauncher(library), find_sgemm()), build
 
-    def __init__(self) -> None:
-        if "OMP_WAIT_POLICY" not in os.environ:  # threads that spin for long would take the cores from the BLAS's
-            os.environ.update(OMP_WAIT_POLICY="passive", GOMP_SPINCOUNT=os.environ.get("GOMP_SPINCOUNT", "5000"))
-        try:
-            path = compiled_library()
-            library, self.build = ctypes.CDLL(str(path)), hashlib.sha256(path.read_bytes()).hexdigest()
-        except OSError as error:
-            raise NoKernels(f"the fused ones could not be loaded: {error}") from None
-        super().__init__(FLOAT32, np, CpuLauncher(library))
-        self.launch("attention_lanes", 1, 1, lanes := np.zeros(1, np.int64))
-        self.lanes = int(lanes[0])
-        self._sgemm = find_sgemm()
+
+class CpuOps(FusedOps):
+    def __init__(self, xp: Any, launch: Launcher, sgemm: Any = None) -> None:
+        super().__init__(FLOAT32, xp, launch)
+        self._sgemm = sgemm
 
     def add_weight_grad(self, grad: Array, a: Array, b: Array, lengths: Sequence[int] | None = None) -> None:
         a, b, (m, n) = self._rows(a), self._rows(b), grad.shape
@@ -74,20 +77,58 @@ class CpuOps(FusedOps):
         operands = (1, a.ctypes.data, m, b.ctypes.data, n, 1, grad.ctypes.data, n)
         self._sgemm(ROW_MAJOR, TRANSPOSED, AS_STORED, m, n, len(a), *operands)
 
-    def attention(self, qkv: Array, heads: Heads, scale: float, noise: Noise | None) -> tuple[Array, Any]:
-        if noise:  # the kernel has no dropout
-            return super().attention(qkv, heads, scale, noise)
-        batch, length, _ = qkv.shape
-        tiles = -(-length // self.lanes)
-        weights = np.empty((batch * heads.kv, heads.group * tiles * (tiles + 1) // 2 * self.lanes**2), FLOAT32)
-        out = np.empty((batch, length, heads.kv * heads.group * heads.dim), FLOAT32)
-        self.launch("attend", *weights.shape, qkv, out, weights, weights.shape[1], length, *heads, scale)
-        return out, (qkv, weights)
+    def attend(
+        self, q: Array, k: Array, v: Array, heads: Heads, mask: Mask, scale: float, noise: Noise | None
+    ) -> tuple[Array, Softmax]:
+        steps = _token_steps([q], [k, v])
+        if noise or not steps:  # the kernel has no dropout
+            return super().attend(q, k, v, heads, mask, scale, noise)
+        out, softmax = self.xp.empty(q.shape, FLOAT32), self._new_softmax(q, heads)
+        self._launch_attention("attend", (q, k, v), heads, mask, steps, scale, out, *softmax)
+        return out, softmax
 
-    def attention_backward(self, saved: Any, dout: Array, heads: Heads, scale: float, noise: Noise | None) -> Array:
-        if noise:
-            return super().attention_backward(saved, dout, heads, scale, noise)
-        qkv, weights = saved
-        arrays = (qkv, weights, self._rows(dout), dqkv := np.empty_like(qkv))
-        self.launch("attend_backward", *weights.shape, *arrays, weights.shape[1], qkv.shape[1], *heads, scale)
-        return dqkv
+    def attend_backward(
+        self,
+        q: Array,
+        k: Array,
+        v: Array,
+        heads: Heads,
+        mask: Mask,
+        scale: float,
+        noise: Noise | None,
+        out: Array,
+        softmax: Softmax,
+        dout: Array,
+        grads: tuple[Array, Array, Array],
+    ) -> None:
+        steps = _token_steps([q, grads[0]], [k, v, *grads[1:]])
+        if noise or not steps:
+            return super().attend_backward(q, k, v, heads, mask, scale, noise, out, softmax, dout, grads)
+        arrays = (self._rows(out), *softmax, self._rows(dout), *map(Strided, grads))
+        self._launch_attention("attend_backward", (q, k, v), heads, mask, steps, scale, *arrays)
+
+    def _launch_attention(
+        self, name: str, qkv: Sequence[Array], heads: Heads, mask: Mask, steps: Sequence[int], scale: float, *rest: Any
+    ) -> None:
+        (batch, queries, _), keys = qkv[0].shape, qkv[1].shape[1]
+        if mask.first.shape != (batch, queries) or len(mask.key_positions) != keys:
+            raise ValueError(f"the mask is not one for {batch} sequences of {queries} queries and {keys} keys")
+        sizes = (queries, steps[0], keys, steps[1], *heads)
+        work = heads.group * queries * keys // 2
+        self.launch(name, batch * heads.kv, work, *map(Strided, qkv), mask.first, mask.stop, *rest, *sizes, scale)
+
+
+def _token_steps(*alike: Sequence[Array]) -> list[int]:
+    """For each list of [batch, tokens, n] arrays, the elements from one token to the next.
+
+    Empty unless the kernel can take them: each list must be columns of contiguous arrays of one width.
+    """
+    steps = []
+    for arrays in alike:
+        step = max(arrays[0].strides[1], arrays[0].strides[0] // max(arrays[0].shape[1], 1))
+        for x in arrays:
+            needed = (x.shape[1] * step, step, x.itemsize)
+            if any(n > 1 and stride != want for n, stride, want in zip(x.shape, x.strides, needed, strict=True)):
+                return []
+        steps.append(step // FLOAT32.itemsize)
+    return steps

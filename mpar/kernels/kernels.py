@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mpar.arrays import DType, widened
+from mpar.arrays import Array, DType, widened
 
 SOURCE = Path(__file__).with_name("source")
 C_TYPES = {"float32": "float", "float64": "double", "float16": "__half", "bfloat16": "__nv_bfloat16"}
@@ -46,17 +46,27 @@ def nvrtc_options(dtype: DType, grad_dtype: DType) -> tuple[str, ...]:
     return ("--std=c++17", *(f"-DMPAR_{name}={C_TYPES[dtype.name]}" for name, dtype in types.items()))
 
 
+class Strided(NamedTuple):
+    """An argument that need not be contiguous, as the kernel is told its steps."""
+
+    array: Array
+
+
 class Launcher(ABC):
     def __init__(self, dtype: DType, grad_dtype: DType) -> None:
         self.types = {**types_for(dtype, grad_dtype), "Int": np.dtype(np.int64)}
 
     def __call__(self, name: str, blocks: int, width: int, *arguments: Any) -> None:
         """Run a kernel's `blocks`, each of which has about `width` elements to work on."""
-        for number, ((kind, is_pointer), value) in enumerate(zip(kernels()[name].parameters, arguments, strict=True)):
-            if is_pointer and (value.dtype != self.types[kind] or not value.flags.c_contiguous):
+        values = tuple(value.array if isinstance(value, Strided) else value for value in arguments)
+        for number, (kind, is_pointer) in enumerate(kernels()[name].parameters):
+            value, may_be_strided = values[number], isinstance(arguments[number], Strided)
+            if is_pointer and (value.dtype != self.types[kind] or not (may_be_strided or value.flags.c_contiguous)):
                 raise TypeError(f"argument {number} of {name} must be contiguous {self.types[kind].name}")
+        if len(values) != len(kernels()[name].parameters):
+            raise TypeError(f"{name} takes {len(kernels()[name].parameters)} arguments, not {len(values)}")
         if blocks:
-            self.start(name, blocks, width, arguments)
+            self.start(name, blocks, width, values)
 
     @abstractmethod
     def start(self, name: str, blocks: int, width: int, arguments: tuple[Any, ...]) -> None: ...

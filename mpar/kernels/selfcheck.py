@@ -11,6 +11,7 @@ from mpar.errors import MparError
 from mpar.ops import Ops
 from mpar.ops.adamw import AdamStep
 from mpar.ops.attention import Heads
+from mpar.ops.mask import Tokens, visible_keys
 
 ROWS, WIDTH = (2, 19), 301
 LONG_SUM = 8192
@@ -85,6 +86,18 @@ def _attention(ops: Ops, new: Inputs) -> Sequence[Array]:
     return out, ops.attention_backward(saved, new(*out.shape), HEADS, 0.3, None)
 
 
+def _documents(ops: Ops, new: Inputs) -> Sequence[Array]:
+    """Some of the queries and some of the keys, in documents of unlike lengths. A few queries see no key."""
+    documents = np.arange(40) // np.array([[7], [23]])
+    queries, keys = (Tokens(at, documents[:, at]) for at in (np.arange(3, 40, 2), np.arange(5, 31)))
+    inputs = (new(2, 19, 24), new(2, 26, 12), new(2, 26, 12))
+    arguments = (*inputs, HEADS, visible_keys(queries, keys, 2, ops.xp), 0.3, None)
+    out, softmax = ops.attend(*arguments)
+    dq, dk, dv = (ops.xp.empty(x.shape, ops.dtype) for x in inputs)
+    ops.attend_backward(*arguments, out, softmax, new(*out.shape), (dq, dk, dv))
+    return out, softmax.total, dq, dk, dv
+
+
 def _cross_entropy(ops: Ops, new: Inputs) -> Sequence[Array]:
     logits, columns = new(2, 3, WIDTH), np.array([[0, -1, WIDTH - 1], [5, 5, -1]])
     total = ops.partial_exp_sum(logits, peak := ops.largest_logit(logits), WIDTH)
@@ -109,6 +122,7 @@ CASES: dict[str, Callable[[Ops, Inputs], Sequence[Array]]] = {
     "rotary": _rotary,
     "causal softmax": _softmax,
     "attention": _attention,
+    "attention within documents": _documents,
     "cross-entropy": _cross_entropy,
     "AdamW": _adamw,
 }
@@ -134,4 +148,7 @@ def check_fused_ops(ops: Ops, grad_dtype: DType) -> None:
         except Exception as error:  # NVRTC, cuBLAS and the driver each have their own
             fault = f"failed ({type(error).__name__}: {error})"
         if fault:
-            raise MparError(f"the fused op '{name}' {fault}. `--fused_kernels false` selects the plain ops")
+            raise MparError(
+                f"the fused op '{name}' {fault}. If you have edited the plain one in mpar/ops, note that the kernel "
+                "runs in its place; `--fused_kernels false` runs the plain ops"
+            )

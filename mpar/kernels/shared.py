@@ -9,7 +9,8 @@ from mpar.kernels.kernels import Launcher
 from mpar.ops import Ops
 from mpar.ops.activation import CUBIC, LINEAR
 from mpar.ops.adamw import AdamStep
-from mpar.ops.attention import Heads
+from mpar.ops.attention import Heads, Tile
+from mpar.ops.mask import Mask
 from mpar.ops.primitives import rows_of
 
 ROWS_PER_RUN = 32  # that one block sums for a gain's gradient
@@ -71,11 +72,17 @@ class FusedOps(Ops):
         (batch, length, width), turned, pairs = qkv.shape, heads.kv * (heads.group + 1), heads.dim // 2
         self.launch("rotate", batch * length, pairs, qkv, cos, sin, length, width, turned, pairs)
 
-    def causal_exp(self, scores: Array, tile: int, scale: float) -> tuple[Array, Array]:
-        weights, keys = self.xp.empty(scores.shape, self.dtype), scores.shape[-1]
-        totals = self.xp.empty((*scores.shape[:-1], 1), self.wide_dtype)
-        self.launch("causal_exp", totals.size, keys, scores, weights, totals, keys, tile, scale)
-        return weights, totals
+    def masked_exp(
+        self, scores: Array, mask: Mask, tile: Tile, scale: float, peak: Array = None
+    ) -> tuple[Array, Array, Array]:
+        numerators, has_peak = self.xp.empty(scores.shape, self.dtype), peak is not None
+        total = self.xp.empty((*scores.shape[:-1], 1), self.wide_dtype)
+        peak = self.xp.ascontiguousarray(peak) if has_peak else self.xp.empty(total.shape, self.wide_dtype)
+        arrays = (scores, mask.first[tile.sequences], mask.stop[tile.sequences], numerators, peak, total)
+        queries = range(mask.first.shape[1])[tile.queries]
+        sizes = (total.size // len(scores), tile.keys, mask.first.shape[1], queries.start, len(queries))
+        self.launch("masked_exp", total.size, tile.keys, *arrays, *sizes, has_peak, scale)
+        return numerators, peak, None if has_peak else total
 
     def softmax_backward(self, weights: Array, dweights: Array, mean: Array) -> Array:
         dscores, keys = self.xp.empty(weights.shape, self.dtype), weights.shape[-1]

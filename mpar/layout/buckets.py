@@ -1,22 +1,23 @@
 """ZeRO-1 as a layout: parameters packed into flat buffers, and the stretch of each that a rank updates.
 
+It has two forms, named as in Paddle. Both are ZeRO stage 1.
+
     V1   a buffer has one owner      [ a a a . | b b . . ]   [ c c c c | d . . . ]
                                        rank 0                  rank 1
     V2   a buffer is cut evenly      [ a a a . | b b . . | c c c c | d . . . ]
                                        rank 0            | rank 1
 
-The members of a bucket are alike in every way that matters after backward (see `Kind`), so the
-reduction, the norm, AdamW and the replica sync each treat a bucket as one array.
+The members of a bucket are alike in every way that matters after backward (their `Sharing`, and weight decay),
+so the reduction, the norm and AdamW each treat a bucket as one array.
 """
 
-import math
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import NamedTuple
 
 from mpar.layout.blocks import shard_range
-from mpar.layout.params import Block, ParamSpec
+from mpar.layout.params import ParamSpec, PerAxis, Piece
+from mpar.layout.sharing import Sharing
 
 ALIGNMENT = 256  # bytes
 
@@ -50,82 +51,74 @@ def padded_offsets(sizes: Sequence[int], itemsize: int, parts: int) -> list[int]
     return list(accumulate((-(-size // unit) * unit for size in sizes), initial=0))
 
 
-class Kind(NamedTuple):
-    replicated: bool  # the same on each of several tp ranks
-    partial_over_tp: bool
-    tied: bool  # the first and the last stage both hold it
-    expert: bool  # different on each dp rank
-    decays: bool
-
-
 @dataclass(frozen=True)
 class BucketLayout:
-    kind: Kind
+    sharing: Sharing
     specs: tuple[ParamSpec, ...]
     offsets: tuple[int, ...]  # one more than `specs`
-    owner: int | None  # None under V2
-    sharding: int
+    owner: int | None  # the sharding rank that updates it all, or None under V2
+    degrees: PerAxis
 
     @property
     def size(self) -> int:
         return self.offsets[-1]
 
+    @property
+    def decays(self) -> bool:
+        return self.specs[0].decays
+
     def owned(self, rank: int) -> range:
         """The elements that this sharding rank updates and keeps optimizer state for."""
         if self.owner is None:
-            return shard_range(self.size, self.sharding, rank)
+            return shard_range(self.size, self.degrees["sharding"], rank)
         return range(self.size if rank == self.owner else 0)
 
-    def blocks(self, tp: int, tp_rank: int, stretch: range) -> list[Block]:
-        """The blocks in a stretch of the buffer, counted from its start. Padding belongs to none."""
-        blocks = []
+    def pieces(self, at: PerAxis, stretch: range) -> list[Piece]:
+        """Those in a stretch of the buffer of the rank `at`, counted from its start. Padding belongs to none."""
+        pieces = []
         for spec, first, end in zip(self.specs, self.offsets, self.offsets[1:], strict=False):
             low, high = max(first, stretch.start), min(end, stretch.stop)
             if low < high:
-                for block in spec.blocks(tp, tp_rank, range(low - first, high - first)):
-                    blocks.append(block._replace(start=block.start + low - stretch.start))
-        return blocks
-
-    def is_first_copy(self, at: dict[str, int]) -> bool:
-        """Of all ranks that hold the same values, is this the one that counts and saves them?"""
-        kind = self.kind
-        return not ((kind.replicated and at["tp"]) or (kind.tied and at["pp"]) or (at["dp"] and not kind.expert))
+                for piece in spec.pieces(self.degrees, at, range(low - first, high - first)):
+                    pieces.append(piece._replace(start=piece.start + low - stretch.start))
+        return pieces
 
 
 def plan_buckets(
     specs: Sequence[ParamSpec],
+    sharings: Sequence[Sharing],
+    degrees: PerAxis,
     *,
-    tp: int,
-    sharding: int,
     split_param: bool,
     itemsize: int,
     limit: int,
-    tied: Collection[str] = (),
-    spread_experts: bool = False,
 ) -> list[BucketLayout]:
     """The buckets of one rank's parameters."""
-    # Room is made for tp rank 0's share, the largest, so that all tp ranks get the same owners and offsets.
-    sizes = [math.prod(spec.local_shape(tp, 0)) for spec in specs]
-    kinds = [
-        Kind(
-            replicated=tp > 1 and spec.axis is None,
-            partial_over_tp=tp > 1 and spec.partial_over_tp,
-            tied=spec.name in tied,
-            expert=spread_experts and spec.expert is not None,
-            decays=spec.decays,
-        )
-        for spec in specs
-    ]
-    owners: dict[int, int] = {}
-    if not split_param:
-        loads = [0] * sharding
-        for expert in (False, True):  # experts last: dp ranks must agree on the owners of what they share
-            chosen = [index for index, kind in enumerate(kinds) if kind.expert == expert]
-            owners.update(zip(chosen, assign_owners([sizes[i] for i in chosen], loads), strict=True))
-    keys = [(kind, owners.get(index)) for index, kind in enumerate(kinds)]
+    # Room is made for the largest share, so that all tp ranks get the same owners and offsets.
+    sizes = [spec.largest_share(degrees) for spec in specs]
+    owners = [None] * len(specs) if split_param else _owners(sizes, sharings, degrees["sharding"])
+
+    keys: list[Hashable] = []
+    for spec, sharing, owner in zip(specs, sharings, owners, strict=True):
+        # A tied weight goes by itself, so that its buffer is the same on each of its stages.
+        keys.append(spec.name if sharing.stages else (sharing, spec.decays, owner))
+
     buckets = []
     for members in group_by_size([size * itemsize for size in sizes], keys, limit):
-        kind, owner = keys[members[0]]
-        offsets = padded_offsets([sizes[i] for i in members], itemsize, sharding if split_param else 1)
-        buckets.append(BucketLayout(kind, tuple(specs[i] for i in members), tuple(offsets), owner, sharding))
+        stretches = degrees["sharding"] if split_param else 1
+        offsets = padded_offsets([sizes[index] for index in members], itemsize, stretches)
+        held, first = tuple(specs[index] for index in members), members[0]
+        buckets.append(BucketLayout(sharings[first], held, tuple(offsets), owners[first], degrees))
     return buckets
+
+
+def _owners(sizes: Sequence[int], sharings: Sequence[Sharing], sharding: int) -> list[int]:
+    """Spread experts go last, because ranks with different experts must agree on the owners of all else."""
+    common = [index for index, sharing in enumerate(sharings) if not sharing.spread]
+    experts = [index for index, sharing in enumerate(sharings) if sharing.spread]
+    owners, loads = [0] * len(sizes), [0] * sharding
+    for indices in (common, experts):
+        chosen = assign_owners([sizes[index] for index in indices], loads)
+        for index, owner in zip(indices, chosen, strict=True):
+            owners[index] = owner
+    return owners

@@ -69,7 +69,8 @@ def default_order(tp: int, sharding: int, moe: bool) -> tuple[str, ...]:
 
 
 def training_mesh(degrees: Mapping[str, int], order: Sequence[str]) -> Mesh:
-    shape = [degrees[axis] for axis in order]
+    """An axis that `degrees` leaves out has one rank."""
+    shape = [degrees.get(axis, 1) for axis in order]
     for axis, degree in zip(order, shape, strict=True):
         if degree < 1:
             raise UsageError(f"the {axis} degree is {degree}: the job has too few ranks for the other degrees")

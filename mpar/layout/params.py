@@ -1,24 +1,26 @@
-"""A parameter is declared once, before anything is allocated. From that, each rank knows its blocks.
+"""A parameter is declared once, before anything is allocated. From that, each rank knows its pieces.
 
 A local array joins this rank's share of each part along the split axis. GPT-2's fused QKV at tp 2:
 
     checkpoint   [ q0 q1 | k0 k1 | v0 v1 ]
     tp rank 0    [ q0 k0 v0 ]          tp rank 1    [ q1 k1 v1 ]
 
-Arrays keep the orientation they have in the Hugging Face checkpoint, so no block is ever transposed.
+Arrays keep the orientation they have in the Hugging Face checkpoint, so no piece is ever transposed.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from mpar.arrays import Array
 from mpar.layout.blocks import Box, Shape, Shard, flat_boxes, plan_moves, replaced, shard_range
 
+PerAxis: TypeAlias = Mapping[str, int]  # a mesh's degrees, or a rank's coordinates, such as {"tp": 1, "pp": 0}
+
 
 class Part(NamedTuple):
-    """A box of one checkpoint tensor that is split over the tp ranks by itself."""
+    """A box of one checkpoint tensor that is split over the ranks by itself, such as the keys of a fused QKV."""
 
     name: str
     shape: Shape  # of the whole tensor
@@ -29,7 +31,7 @@ class Part(NamedTuple):
         return Part(name, shape, Box.whole(shape))
 
 
-class Block(NamedTuple):
+class Piece(NamedTuple):
     """A box of a checkpoint tensor and its place in a flat local array."""
 
     name: str
@@ -46,17 +48,18 @@ class Block(NamedTuple):
 @dataclass(frozen=True)
 class ParamSpec:
     parts: tuple[Part, ...]
-    axis: int | None = None  # the axis split over tp; None if every tp rank holds it all
+    axis: int | None = None  # the tensor's axis that is split, if any
     mean: float = 0.0  # of the random initial values
     std: float = 0.0
-    partial_over_tp: bool = False  # each tp rank sees only some tokens, so the gradients must be summed
+    partial: tuple[str, ...] = ()  # mesh axes whose ranks each see only some of a replica's data, and sum gradients
     expert: int | None = None
+    over: str = "tp"  # the mesh axis that splits `axis`
 
     def __str__(self) -> str:
         words = [" + ".join(str(list(part.box.shape)) for part in self.parts)]
-        words.append("whole on every tp rank" if self.axis is None else f"split over tp along axis {self.axis}")
-        if self.partial_over_tp:
-            words.append("with a partial gradient")
+        words.append("whole" if self.axis is None else f"split over {self.over} along axis {self.axis}")
+        if self.partial:
+            words.append(f"with a gradient that is partial over {' and '.join(self.partial)}")
         if self.expert is not None:
             words.append(f"in expert {self.expert}")
         return " ".join(words)
@@ -76,38 +79,47 @@ class ParamSpec:
     def dims_mapping(self, mesh_axes: Sequence[str]) -> tuple[int, ...]:
         """For each tensor axis, the mesh axis that splits it, or -1."""
         axes = range(len(self.parts[0].shape))
-        return tuple(mesh_axes.index("tp") if axis == self.axis else -1 for axis in axes)
+        return tuple(mesh_axes.index(self.over) if axis == self.axis else -1 for axis in axes)
 
-    def shares(self, tp: int, rank: int) -> list[Box]:
-        """This rank's box of each part."""
+    def shares(self, degrees: PerAxis, at: PerAxis) -> list[Box]:
+        """The box of each part that the rank `at` holds."""
         if self.axis is None:
             return [part.box for part in self.parts]
         boxes = []
         for part in self.parts:
-            first, own = part.box.offset[self.axis], shard_range(part.box.shape[self.axis], tp, rank)
+            first = part.box.offset[self.axis]
+            own = shard_range(part.box.shape[self.axis], degrees[self.over], at[self.over])
             boxes.append(part.box.along(self.axis, range(first + own.start, first + own.stop)))
         return boxes
 
-    def local_shape(self, tp: int, rank: int) -> Shape:
-        shares, axis = self.shares(tp, rank), self.axis or 0
+    def local_shape(self, degrees: PerAxis, at: PerAxis) -> Shape:
+        shares, axis = self.shares(degrees, at), self.axis or 0
         return replaced(shares[0].shape, axis, sum(box.shape[axis] for box in shares))
 
-    def blocks(self, tp: int, rank: int, flat: range | None = None) -> list[Block]:
-        """The blocks in elements `flat` of the local array (default: all), counted from flat.start."""
-        shape, shares, axis = self.local_shape(tp, rank), self.shares(tp, rank), self.axis or 0
+    def largest_share(self, degrees: PerAxis) -> int:
+        """The elements that the first rank holds. No other has more."""
+        return math.prod(self.local_shape(degrees, dict.fromkeys(degrees, 0)))
+
+    def pieces(self, degrees: PerAxis, at: PerAxis, flat: range | None = None) -> list[Piece]:
+        """Those in elements `flat` of the local array (default: all), counted from flat.start."""
+        shape, shares, axis = self.local_shape(degrees, at), self.shares(degrees, at), self.axis or 0
         size = math.prod(shape)
-        frames = flat_boxes(shape, 0, size) if flat is None else flat_boxes(shape, flat.start, min(flat.stop, size))
-        places, end = [], 0
+        flat = range(size) if flat is None else flat
+        frames = flat_boxes(shape, flat.start, min(flat.stop, size))
+
+        places, end = [], 0  # where each part's share lies in the local array
         for share in shares:
             places.append(Box.whole(shape).along(axis, range(end, end + share.shape[axis])))
             end += share.shape[axis]
-        blocks = []
+
+        pieces = []
         for move in plan_moves(places, frames):
-            part, shift = self.parts[move.source], (places[move.source].offset, shares[move.source].offset)
+            part = self.parts[move.source]
+            to_tensor = (places[move.source].offset, shares[move.source].offset)  # from local coordinates
             start = sum(frame.size for frame in frames[: move.target])
-            frame = frames[move.target].moved(*shift)
-            blocks.append(Block(part.name, part.shape, move.box.moved(*shift), start, frame))
-        return blocks
+            frame = frames[move.target].moved(*to_tensor)
+            pieces.append(Piece(part.name, part.shape, move.box.moved(*to_tensor), start, frame))
+        return pieces
 
 
 def tensor_shapes(specs: Sequence[ParamSpec]) -> dict[str, Shape]:

@@ -19,7 +19,7 @@ from mpar.golden.tolerance import measure
 from mpar.job.flags import typed
 from mpar.job.job import make_job
 from mpar.job.options import Options
-from mpar.models.families import read_config
+from mpar.models.families import model_from_config
 from mpar.models.source import RandomWeights
 from mpar.nn import IGNORE
 from mpar.run.recorder import PackWriter
@@ -57,12 +57,12 @@ def _run(world: mpar.World, folder: Path, model: dict[str, Any], options: dict[s
     """The model has no zero bias, and the samples have uneven counts of targets: tidy inputs hide bugs."""
     fixed = {"seq_len": SEQ_LEN, "global_batch_size": 24, "max_steps": STEPS, "golden": str(folder)}
     fixed["fused_kernels"] = False  # a lesson may plant its bug in the plain ops
-    config = read_config({**model, "vocab_size": VOCAB}, "the lesson's model")
+    config = model_from_config({**model, "vocab_size": VOCAB}, "the lesson's model")
     job = make_job(Options(**typed(fixed | options)), config, world.size)
     inputs, targets = np.swapaxes([Synthetic(VOCAB, SEQ_LEN, 72, "lesson").sample(index) for index in range(72)], 0, 1)
     targets[np.arange(SEQ_LEN) > np.arange(72)[:, None] * 2 // 3] = IGNORE
     trainer = Trainer(world, job, Samples.from_rows(inputs, targets, np.full(72, SEQ_LEN), ""))
-    trainer.optimizer.load_weights(RandomWeights([replace(spec, std=0.05) for spec in job.specs], seed=0))
+    trainer.optimizer.load_weights(RandomWeights([replace(spec, std=0.05) for spec in job.model.specs], seed=0))
     trainer.observers += [PackWriter(trainer, folder), course]
     trainer.train()
 

@@ -1,1 +1,1 @@
-"""GPT-2, Llama and Mixtral, as lists of layers under their Hugging Face names."""
+"""GPT-2, Llama and Mixtral, as lists of units under their Hugging Face names."""

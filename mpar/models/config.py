@@ -66,13 +66,6 @@ class ModelConfig:
     padding_id: int | None = None
     experts: int = 0
     top_k: int = 0
-    raw: Mapping[str, Any] = field(default_factory=dict, compare=False)  # the config.json
-    unknown: tuple[str, ...] = field(default=(), compare=False)  # its keys that mean nothing to this family
-
-    @property
-    def mlp_width(self) -> int:
-        """The MLP's weights that one token meets in a block, over the hidden size."""
-        return self.ffn * (2 if self.family == "gpt2" else 3) * max(self.top_k, 1)
 
     def check_limits(self, where: str) -> None:
         sizes = {name: (getattr(self, name), most) for name, most in LIMITS.items()}

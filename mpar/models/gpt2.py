@@ -30,48 +30,49 @@ def read_config(fields: Fields) -> ModelConfig:
     )
 
 
-class GPT2:
-    def __init__(self, config: ModelConfig, ctx: nn.Context) -> None:
-        self.config, self.ctx = config, ctx
+def units(c: ModelConfig, ctx: nn.Context) -> list[nn.Layer]:
+    first = embedding(c, ctx)
+    blocks = [block(c, ctx, index) for index in range(c.layers)]
+    return [first, *blocks, head(c, ctx, nn.LayerNorm, "transformer.ln_f", "transformer.wte")]
 
-    def embedding(self) -> nn.Layer:
-        c, ctx = self.config, self.ctx
-        tokens = nn.VocabParallelEmbedding(ctx, "transformer.wte", c.vocab, c.hidden, std=c.std)
-        return nn.Sequential(
-            nn.Sequential(tokens, name="transformer.wte"),
-            nn.PositionEmbedding(ctx, "transformer.wpe", c.positions, c.hidden, std=c.std),
-            nn.Dropout(ctx, "transformer.drop"),
-            name="transformer.drop",
-        )
 
-    def block(self, index: int) -> nn.Layer:
-        c, ctx, at = self.config, self.ctx, f"transformer.h.{index}"
-        out_std = c.std / math.sqrt(2 * c.layers)  # so that the residual stream does not grow with depth
-        scale = (1 / math.sqrt(c.head_dim) if c.scale_by_head_dim else 1.0) / (index + 1 if c.scale_by_layer else 1)
-        attention = nn.Attention(
-            ctx,
-            f"{at}.attn.attn_dropout",
-            nn.ColumnParallelLinear(ctx, c.hidden, [(f"{at}.attn.c_attn", c.hidden)] * 3, in_out=True, std=c.std),
-            nn.RowParallelLinear(ctx, f"{at}.attn.c_proj", c.hidden, c.hidden, in_out=True, std=out_std),
-            heads=c.heads,
-            scale=scale,
-        )
-        mlp = nn.MLP(
-            ctx,
-            nn.ColumnParallelLinear(ctx, c.hidden, [(f"{at}.mlp.c_fc", c.ffn)], in_out=True, std=c.std),
-            nn.RowParallelLinear(ctx, f"{at}.mlp.c_proj", c.ffn, c.hidden, in_out=True, std=out_std),
-        )
-        return nn.Sequential(
-            nn.Residual(
-                nn.LayerNorm(ctx, f"{at}.ln_1", c.hidden, c.eps),
-                nn.Sequential(attention, nn.Dropout(ctx, f"{at}.attn.resid_dropout"), name=f"{at}.attn"),
-            ),
-            nn.Residual(
-                nn.LayerNorm(ctx, f"{at}.ln_2", c.hidden, c.eps),
-                nn.Sequential(mlp, nn.Dropout(ctx, f"{at}.mlp.dropout"), name=f"{at}.mlp"),
-            ),
-            name=at,
-        )
+def embedding(c: ModelConfig, ctx: nn.Context) -> nn.Layer:
+    tokens = nn.VocabParallelEmbedding(ctx, "transformer.wte", c.vocab, c.hidden, std=c.std)
+    return nn.Sequential(
+        nn.Sequential(tokens, name="transformer.wte"),
+        nn.PositionEmbedding(ctx, "transformer.wpe", c.positions, c.hidden, std=c.std),
+        nn.Dropout(ctx, "transformer.drop"),
+        name="transformer.drop",
+    )
 
-    def head(self) -> nn.Layer:
-        return head(self.config, self.ctx, nn.LayerNorm, "transformer.ln_f", "transformer.wte")
+
+def block(c: ModelConfig, ctx: nn.Context, index: int) -> nn.Layer:
+    at = f"transformer.h.{index}"
+    out_std = c.std / math.sqrt(2 * c.layers)  # so that the residual stream does not grow with depth
+    scale = 1 / math.sqrt(c.head_dim) if c.scale_by_head_dim else 1.0
+    if c.scale_by_layer:
+        scale /= index + 1
+    attention = nn.Attention(
+        ctx,
+        f"{at}.attn.attn_dropout",
+        nn.ColumnParallelLinear(ctx, c.hidden, [(f"{at}.attn.c_attn", c.hidden)] * 3, in_out=True, std=c.std),
+        nn.RowParallelLinear(ctx, f"{at}.attn.c_proj", c.hidden, c.hidden, in_out=True, std=out_std),
+        heads=c.heads,
+        scale=scale,
+    )
+    mlp = nn.MLP(
+        ctx,
+        nn.ColumnParallelLinear(ctx, c.hidden, [(f"{at}.mlp.c_fc", c.ffn)], in_out=True, std=c.std),
+        nn.RowParallelLinear(ctx, f"{at}.mlp.c_proj", c.ffn, c.hidden, in_out=True, std=out_std),
+    )
+    return nn.Sequential(
+        nn.Residual(
+            nn.LayerNorm(ctx, f"{at}.ln_1", c.hidden, c.eps),
+            nn.Sequential(attention, nn.Dropout(ctx, f"{at}.attn.resid_dropout"), name=f"{at}.attn"),
+        ),
+        nn.Residual(
+            nn.LayerNorm(ctx, f"{at}.ln_2", c.hidden, c.eps),
+            nn.Sequential(mlp, nn.Dropout(ctx, f"{at}.mlp.dropout"), name=f"{at}.mlp"),
+        ),
+        name=at,
+    )

@@ -69,48 +69,45 @@ def _read_rope(fields: Fields, theta: float) -> dict[str, Any]:
     return {"rope_type": kind, **rope}
 
 
-class Llama:
-    def __init__(self, config: ModelConfig, ctx: nn.Context, balance: float = 0.0) -> None:
-        self.config, self.ctx, self.balance = config, ctx, balance
-        self.rotary = nn.Rotary(ctx.ops, config.head_dim, config.rope["rope_theta"], config.rope)
+def units(c: ModelConfig, ctx: nn.Context) -> list[nn.Layer]:
+    name = "model.embed_tokens"
+    tokens = nn.VocabParallelEmbedding(ctx, name, c.vocab, c.hidden, std=c.std, padding_id=c.padding_id)
+    rotary = nn.Rotary(ctx.ops, c.head_dim, c.rope["rope_theta"], c.rope)
+    blocks = [block(c, ctx, f"model.layers.{index}", rotary) for index in range(c.layers)]
+    return [nn.Sequential(tokens, name=name), *blocks, head(c, ctx, nn.RMSNorm, "model.norm", name)]
 
-    def embedding(self) -> nn.Layer:
-        c, name = self.config, "model.embed_tokens"
-        tokens = nn.VocabParallelEmbedding(self.ctx, name, c.vocab, c.hidden, std=c.std, padding_id=c.padding_id)
-        return nn.Sequential(tokens, name=name)
 
-    def block(self, index: int) -> nn.Layer:
-        c, ctx, at = self.config, self.ctx, f"model.layers.{index}"
-        return nn.Sequential(
-            nn.Residual(nn.RMSNorm(ctx, f"{at}.input_layernorm", c.hidden, c.eps), self._attention(f"{at}.self_attn")),
-            nn.Residual(
-                nn.RMSNorm(ctx, f"{at}.post_attention_layernorm", c.hidden, c.eps),
-                self._experts(f"{at}.block_sparse_moe") if c.experts else self._mlp(f"{at}.mlp"),
-            ),
-            name=at,
-        )
+def block(c: ModelConfig, ctx: nn.Context, at: str, rotary: nn.Rotary) -> nn.Layer:
+    return nn.Sequential(
+        nn.Residual(
+            nn.RMSNorm(ctx, f"{at}.input_layernorm", c.hidden, c.eps),
+            attention(c, ctx, f"{at}.self_attn", rotary),
+        ),
+        nn.Residual(
+            nn.RMSNorm(ctx, f"{at}.post_attention_layernorm", c.hidden, c.eps),
+            experts(c, ctx, f"{at}.block_sparse_moe") if c.experts else mlp(c, ctx, f"{at}.mlp"),
+        ),
+        name=at,
+    )
 
-    def head(self) -> nn.Layer:
-        return head(self.config, self.ctx, nn.RMSNorm, "model.norm", "model.embed_tokens")
 
-    def _attention(self, at: str) -> nn.Layer:
-        c, ctx = self.config, self.ctx
-        q, kv = c.heads * c.head_dim, c.kv_heads * c.head_dim
-        fused = [(f"{at}.q_proj", q), (f"{at}.k_proj", kv), (f"{at}.v_proj", kv)]
-        qkv = nn.ColumnParallelLinear(ctx, c.hidden, fused, bias=c.attention_bias, std=c.std)
-        out = nn.RowParallelLinear(ctx, f"{at}.o_proj", q, c.hidden, bias=c.attention_bias, std=c.std)
-        attention = nn.Attention(ctx, at, qkv, out, heads=c.heads, kv_heads=c.kv_heads, rotary=self.rotary)
-        return nn.Sequential(attention, name=at)
+def attention(c: ModelConfig, ctx: nn.Context, at: str, rotary: nn.Rotary) -> nn.Layer:
+    q, kv = c.heads * c.head_dim, c.kv_heads * c.head_dim
+    fused = [(f"{at}.q_proj", q), (f"{at}.k_proj", kv), (f"{at}.v_proj", kv)]
+    qkv = nn.ColumnParallelLinear(ctx, c.hidden, fused, bias=c.attention_bias, std=c.std)
+    out = nn.RowParallelLinear(ctx, f"{at}.o_proj", q, c.hidden, bias=c.attention_bias, std=c.std)
+    return nn.Sequential(nn.Attention(ctx, at, qkv, out, heads=c.heads, kv_heads=c.kv_heads, rotary=rotary), name=at)
 
-    def _mlp(self, at: str) -> nn.Layer:
-        c, ctx = self.config, self.ctx
-        fused = [(f"{at}.gate_proj", c.ffn), (f"{at}.up_proj", c.ffn)]
-        up = nn.ColumnParallelLinear(ctx, c.hidden, fused, bias=c.mlp_bias, std=c.std)
-        down = nn.RowParallelLinear(ctx, f"{at}.down_proj", c.ffn, c.hidden, bias=c.mlp_bias, std=c.std)
-        return nn.Sequential(nn.MLP(ctx, up, down, gated=True), name=at)
 
-    def _experts(self, at: str) -> nn.Layer:
-        c = self.config
-        balance = self.balance / c.layers  # the mean over layers
-        moe = nn.MixtureOfExperts(self.ctx, at, c.hidden, c.ffn, c.experts, c.top_k, std=c.std, balance=balance)
-        return nn.Sequential(moe, name=at)
+def mlp(c: ModelConfig, ctx: nn.Context, at: str) -> nn.Layer:
+    fused = [(f"{at}.gate_proj", c.ffn), (f"{at}.up_proj", c.ffn)]
+    up = nn.ColumnParallelLinear(ctx, c.hidden, fused, bias=c.mlp_bias, std=c.std)
+    down = nn.RowParallelLinear(ctx, f"{at}.down_proj", c.ffn, c.hidden, bias=c.mlp_bias, std=c.std)
+    return nn.Sequential(nn.MLP(ctx, up, down, gated=True), name=at)
+
+
+def experts(c: ModelConfig, ctx: nn.Context, at: str) -> nn.Layer:
+    names = nn.ExpertNames(router="gate", gate="experts.{}.w1", up="experts.{}.w3", down="experts.{}.w2")
+    balance = ctx.balance / c.layers  # the mean over layers
+    moe = nn.MixtureOfExperts(ctx, at, c.hidden, c.ffn, c.experts, c.top_k, std=c.std, balance=balance, names=names)
+    return nn.Sequential(moe, name=at)

@@ -15,11 +15,13 @@ from mpar.nn.batch import IGNORE, MicroBatch
 from mpar.nn.block import Recomputed, Residual, Sequential
 from mpar.nn.dropout import Dropout
 from mpar.nn.embedding import PositionEmbedding, VocabParallelEmbedding
+from mpar.nn.gradcheck import GradientError, check_gradients
 from mpar.nn.layer import Context, Layer, Parameter
 from mpar.nn.linear import ColumnParallelLinear, RowParallelLinear
 from mpar.nn.loss import VocabParallelCrossEntropy
 from mpar.nn.mlp import MLP
-from mpar.nn.moe import MixtureOfExperts
+from mpar.nn.model import Model
+from mpar.nn.moe import ExpertNames, MixtureOfExperts
 from mpar.nn.norm import LayerNorm, RMSNorm
 from mpar.nn.rotary import Rotary
 
@@ -30,10 +32,13 @@ __all__ = [
     "ColumnParallelLinear",
     "Context",
     "Dropout",
+    "ExpertNames",
+    "GradientError",
     "Layer",
     "LayerNorm",
     "MicroBatch",
     "MixtureOfExperts",
+    "Model",
     "Parameter",
     "PositionEmbedding",
     "RMSNorm",
@@ -44,4 +49,5 @@ __all__ = [
     "Sequential",
     "VocabParallelCrossEntropy",
     "VocabParallelEmbedding",
+    "check_gradients",
 ]

@@ -7,30 +7,35 @@ from mpar.arrays import Array
 from mpar.errors import UsageError
 from mpar.nn.batch import MicroBatch
 from mpar.nn.layer import Context, Layer
-from mpar.nn.linear import ColumnParallelLinear, RowParallelLinear
+from mpar.nn.linear import ColumnParallelLinear
 from mpar.nn.rotary import Rotary
 from mpar.ops.attention import Heads
 
 
 class Attention(Layer):
-    """[batch, seq/sp, hidden] -> the same. `qkv` gives all query heads, then the keys, then the values."""
+    """[batch, seq/sp, hidden] -> the same.
+
+    `qkv` gives all query heads, then the keys, then the values. `out` is, or ends in, a row-parallel layer.
+    """
 
     def __init__(
         self,
         ctx: Context,
         name: str,
         qkv: ColumnParallelLinear,
-        out: RowParallelLinear,
+        out: Layer,
         *,
         heads: int,
         kv_heads: int | None = None,
         rotary: Rotary | None = None,
         scale: float | None = None,
     ) -> None:
-        kv_heads, head_dim = kv_heads or heads, out.in_features // heads
+        kv_heads = kv_heads or heads
+        head_dim = qkv.out_features // (heads + 2 * kv_heads)
         if kv_heads % ctx.tp.size:
             raise UsageError(f"{name}: {kv_heads} key heads do not split over tp={ctx.tp.size}")
-        self.ctx, self.ops, self.name, self.qkv, self.out, self.rotary = ctx, ctx.ops, name, qkv, out, rotary
+        self.ctx, self.ops, self.name = ctx, ctx.ops, name
+        self.qkv, self.out, self.rotary = qkv, out, rotary
         self.heads = Heads(kv_heads // ctx.tp.size, heads // kv_heads, head_dim)
         self.own_kv = ctx.tp.share(kv_heads)
         self.scale = 1 / math.sqrt(head_dim) if scale is None else scale

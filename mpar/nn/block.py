@@ -1,18 +1,25 @@
 """Ways of putting layers together."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from mpar.arrays import Array
+from mpar.errors import UsageError
 from mpar.nn.batch import MicroBatch, unobserved
 from mpar.nn.layer import Layer
 
 
 class Sequential(Layer):
-    """One layer after another. With a `name`, observers see the output and its gradient."""
+    """One layer after another. With a `name`, observers see the output and its gradient.
 
-    def __init__(self, *layers: Layer, name: str | None = None) -> None:
-        self.layers, self.name = layers, name
+    They take the output to be [batch, seq/sp, ...], unless `columns` says that it is [batch, seq, columns/tp].
+    """
+
+    columns: int | None = None
+
+    def __init__(self, *layers: Layer, name: str | None = None, columns: int | None = None) -> None:
+        self.layers, self.name, self.columns = layers, name, columns
 
     def forward(self, x: Array, batch: MicroBatch) -> tuple[Array, list[Any]]:
         saved = []
@@ -29,6 +36,15 @@ class Sequential(Layer):
         for layer in reversed(self.layers):
             dy = layer.backward(saved.pop(), dy, batch)
         return dy
+
+
+def observed_layers(layers: Sequence[Layer]) -> dict[str, Sequential]:
+    """Those with a name, at any depth, in the order of their outputs."""
+    found: dict[str, Sequential] = {}
+    for layer in Sequential(*layers).layers_within():
+        if isinstance(layer, Sequential) and layer.name and found.setdefault(layer.name, layer) is not layer:
+            raise UsageError(f"two layers have the name {layer.name}, so observers could not tell their outputs apart")
+    return found
 
 
 class Residual(Sequential):
@@ -49,8 +65,10 @@ class Recomputed(Layer):
         self.layer = layer
 
     def forward(self, x: Array, batch: MicroBatch) -> tuple[Array, Array]:
-        return self.layer.forward(x, batch)[0], x
+        y, _ = self.layer.forward(x, batch)
+        return y, x
 
     def backward(self, x: Array, dy: Array, batch: MicroBatch) -> Array:
         again = replace(batch, loss=batch.loss.copy(), observe=unobserved)  # the first pass was counted and seen
-        return self.layer.backward(self.layer.forward(x, again)[1], dy, batch)
+        saved = self.layer.forward(x, again)[1]
+        return self.layer.backward(saved, dy, batch)

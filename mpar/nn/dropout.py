@@ -12,8 +12,11 @@ class Dropout(Layer):
         self.ctx, self.name = ctx, name
 
     def forward(self, x: Array, batch: MicroBatch) -> tuple[Array, None]:
-        ops, noise = self.ctx.ops, self.ctx.noise(self.name, batch, self.ctx.positions(batch))
-        return ops.narrow(ops.wide(x) * noise.mask(x.shape[-1], ops.wide_dtype)) if noise else x, None
+        ops = self.ctx.ops
+        noise = self.ctx.noise(self.name, batch, self.ctx.positions(batch))
+        if noise is None:
+            return x, None
+        return ops.narrow(ops.wide(x) * noise.mask(x.shape[-1], ops.wide_dtype)), None
 
     def backward(self, saved: None, dy: Array, batch: MicroBatch) -> Array:
         return self.forward(dy, batch)[0]

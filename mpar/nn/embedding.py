@@ -3,7 +3,6 @@
 import numpy as np
 
 from mpar.arrays import Array
-from mpar.layout.params import ParamSpec, Part
 from mpar.nn.batch import MicroBatch
 from mpar.nn.layer import Context, Layer
 from mpar.nn.linear import SEQ
@@ -22,7 +21,7 @@ class VocabParallelEmbedding(Layer):
     ) -> None:
         self.ctx, self.ops, self.tp = ctx, ctx.ops, ctx.tp
         self.own, self.padding_id = ctx.tp.share(vocab), padding_id
-        self.weight = ctx.declare(ParamSpec((Part.whole(f"{name}.weight", (vocab, hidden)),), 0, std=std))
+        self.weight = ctx.parameter(f"{name}.weight", (vocab, hidden), split={"tp": 0}, std=std)
 
     def forward(self, x: None, batch: MicroBatch) -> tuple[Array, None]:
         xp, ids = self.ops.xp, local_ids(batch.inputs, self.own).ravel()

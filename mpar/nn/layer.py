@@ -1,9 +1,11 @@
-"""What a layer is, and what it is handed. Nothing is global."""
+"""What a layer is, and what it is handed."""
 
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -19,7 +21,7 @@ from mpar.ops import Ops, random
 
 @dataclass(eq=False)
 class Parameter:
-    """This rank's part of a declared parameter. `data` and `grad` become views of the optimizer's buffers."""
+    """This rank's share of a declared parameter. `data` and `grad` become views of the optimizer's buffers."""
 
     spec: ParamSpec
     shape: Shape
@@ -30,6 +32,8 @@ class Parameter:
 
 @dataclass
 class Context:
+    """The arithmetic, the groups and the settings that a model's layers share."""
+
     ops: Ops = field(default_factory=Ops)
     tp: Group = field(default_factory=Group)
     ep: Group = field(default_factory=Group)  # the ranks that share out the experts
@@ -37,7 +41,50 @@ class Context:
     dropout: float = 0.0
     seed: int = 0
     parameters: dict[str, Parameter] = field(default_factory=dict)
+    balance: float = 0.0  # the weight of the experts' balance loss
     _parts: dict[str, list[Part]] = field(default_factory=dict, init=False, repr=False)  # by checkpoint tensor
+
+    @property
+    def degrees(self) -> dict[str, int]:
+        """Of the mesh axes over which a layer may split its parameters."""
+        return {"tp": self.tp.size}
+
+    @property
+    def at(self) -> dict[str, int]:
+        """This rank's coordinates on those axes."""
+        return {"tp": self.tp.rank}
+
+    def parameter(
+        self,
+        name: str,
+        shape: Shape,
+        *,
+        split: Mapping[str, int] | None = None,
+        partial: Sequence[str] = (),
+        mean: float = 0.0,
+        std: float = 0.0,
+    ) -> Parameter:
+        """Declare a tensor of this whole shape, with initial values around `mean`.
+
+        `split={"tp": 0}` gives each tp rank a share of axis 0. `partial=["tp"]` is for a tensor that every tp rank
+        holds but uses on only some of the data, such as its own heads, so that the gradients must be summed.
+        """
+        split = dict(split or {})
+        for mesh_axis in (*split, *partial):
+            if mesh_axis not in self.degrees:
+                raise UsageError(f"{name}: `split` and `partial` may name only {list(self.degrees)}, not {mesh_axis!r}")
+            if mesh_axis in split and mesh_axis in partial:
+                raise UsageError(f"{name} is split over {mesh_axis}, so no two of those ranks have a gradient to sum")
+        if not shape or not all(-len(shape) <= axis < len(shape) for axis in split.values()):
+            raise UsageError(f"{name} needs at least one axis, and any that it splits: its shape is {list(shape)}")
+        spec = ParamSpec((Part.whole(name, tuple(shape)),), mean=mean, std=std, partial=tuple(partial))
+        for mesh_axis, axis in split.items():
+            spec = replace(spec, axis=axis % len(shape), over=mesh_axis)
+        return self.declare(spec)
+
+    def replicated(self, name: str, shape: Shape, mean: float = 0.0, std: float = 0.0) -> Parameter:
+        """A parameter applied to [batch, seq/sp, hidden], so that a rank may see only some of its tokens."""
+        return self.parameter(name, shape, partial=["tp"] if self.sequence_parallel else [], mean=mean, std=std)
 
     def declare(self, spec: ParamSpec) -> Parameter:
         """Declaring a name again gives the same parameter, which is how weights are tied. The first sets its values."""
@@ -53,12 +100,8 @@ class Context:
             if any(other.shape != part.shape or plan_moves([other.box], [part.box]) for other in others):
                 raise UsageError(f"two layers declare {part.name}, one of them fused with others; rename one")
             others.append(part)
-        self.parameters[spec.name] = Parameter(spec, spec.local_shape(self.tp.size, self.tp.rank), context=self)
+        self.parameters[spec.name] = Parameter(spec, spec.local_shape(self.degrees, self.at), context=self)
         return self.parameters[spec.name]
-
-    def replicated(self, name: str, shape: Shape, mean: float = 0.0, std: float = 0.0) -> Parameter:
-        """A parameter applied to [batch, seq/sp, hidden], so that a rank may see only some of its tokens."""
-        return self.declare(ParamSpec((Part.whole(name, shape),), None, mean, std, self.sequence_parallel))
 
     def positions(self, batch: MicroBatch) -> range:
         """This rank's positions in a [batch, seq/sp, hidden] array."""
@@ -81,18 +124,47 @@ class Layer(ABC):
 
     @abstractmethod
     def backward(self, saved: Any, dy: Array, batch: MicroBatch) -> Array:
-        """The gradient of the input."""
+        """The gradient of the input. It also adds to the gradients of the parameters."""
 
     def parameters(self) -> list[Parameter]:
-        """Those among this layer's attributes, its sublayers and its lists, tuples and dicts, in order."""
-        return list(dict.fromkeys(_parameters_in(list(vars(self).values()))))
+        """Those among this layer's attributes, its sublayers and its containers, in order."""
+        found = []
+        with self._members() as members:
+            for member in members:
+                found += member.parameters() if isinstance(member, Layer) else [member]
+        return list(dict.fromkeys(found))
+
+    def layers_within(self) -> list["Layer"]:
+        """Its sublayers at any depth, each after its own, and last itself."""
+        found = []
+        with self._members() as members:
+            for member in members:
+                found += member.layers_within() if isinstance(member, Layer) else []
+        return [*found, self]
+
+    @contextmanager
+    def _members(self) -> Iterator[list["Parameter | Layer"]]:
+        """A sublayer may refer back to this one, which is passed over for as long as the block lasts."""
+        _being_searched.add(id(self))
+        try:
+            yield list(_held_in(vars(self), set(_being_searched)))
+        finally:
+            _being_searched.discard(id(self))
 
 
-def _parameters_in(value: object) -> Iterator[Parameter]:
-    if isinstance(value, Parameter):
+_being_searched: set[int] = set()
+
+
+def _held_in(value: object, seen: set[int]) -> Iterator[Parameter | Layer]:
+    if id(value) in seen:
+        return
+    seen.add(id(value))
+    if isinstance(value, Parameter | Layer):
         yield value
-    elif isinstance(value, Layer):
-        yield from value.parameters()
-    elif isinstance(value, list | tuple | deque | Mapping):
+    elif isinstance(value, set | frozenset) and any(isinstance(item, Parameter | Layer) for item in value):
+        raise UsageError("a layer keeps layers or parameters in a set, which has no order for the ranks to agree on")
+    elif isinstance(value, SimpleNamespace):
+        yield from _held_in(vars(value), seen)
+    elif isinstance(value, Mapping | list | tuple | deque):
         for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _parameters_in(item)
+            yield from _held_in(item, seen)

@@ -34,8 +34,10 @@ class Linear(Layer):
         return self.weight.data if self.in_out else self.weight.data.T
 
     def add_weight_grad(self, x: Array, dy: Array, lengths: Sequence[int] | None = None) -> None:
-        a, b = (x, dy) if self.in_out else (dy, x)
-        self.ops.add_weight_grad(self.weight.grad, a, b, lengths)
+        if self.in_out:
+            self.ops.add_weight_grad(self.weight.grad, x, dy, lengths)  # x^T dy
+        else:
+            self.ops.add_weight_grad(self.weight.grad, dy, x, lengths)  # dy^T x
 
 
 class ColumnParallelLinear(Linear):
@@ -62,7 +64,8 @@ class ColumnParallelLinear(Linear):
         for index, (name, width) in enumerate(outputs):
             total = sum(n for other, n in outputs if other == name)
             start = sum(n for other, n in outputs[:index] if other == name)
-            shape, columns = ((in_features, total) if in_out else (total, in_features), range(start, start + width))
+            shape = (in_features, total) if in_out else (total, in_features)
+            columns = range(start, start + width)
             weights.append(Part(f"{name}.weight", shape, Box.whole(shape).along(axis, columns)))
             biases.append(Part(f"{name}.bias", (total,), Box((start,), (width,))))
         spec = ParamSpec(tuple(weights), axis, std=std, expert=expert)
@@ -85,6 +88,8 @@ class ColumnParallelLinear(Linear):
         if self.bias:
             self.ops.add_token_sum(self.bias.grad, dy)
         # Every rank's columns used all of x, so every rank has a part of x's gradient.
+        # `split` and `length` tell the ops that this is one rank's part of a longer sum, and `finish` rounds the
+        # total. Exact mode needs both to get the same bits on any tp; the 16-bit types, to round only once.
         partial = self.ops.matmul(dy, self.matrix.T, split=self.tp, length=self.out_features)
         if self.ctx.sequence_parallel:
             total = self.tp.reduce_scatter(partial, axis=SEQ, why="sum the input's gradient")

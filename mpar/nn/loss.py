@@ -20,15 +20,19 @@ class VocabParallelCrossEntropy(Layer):
 
     def forward(self, logits: Array, batch: MicroBatch) -> tuple[None, Any]:
         ops, tp = self.ops, self.tp
-        columns = local_ids(batch.targets, tp.share(self.vocab))
+        columns = local_ids(batch.targets, tp.share(self.vocab))  # -1 where the target is on another rank
+
+        # Each of these is [tokens, 1]. `collapse` does nothing outside exact mode, whose sums travel in two planes.
         peak = tp.all_reduce(ops.largest_logit(logits), op="max", why="find each token's largest logit")
         partial = ops.partial_exp_sum(logits, peak, self.vocab)
         total = ops.collapse(tp.all_reduce(partial, why="sum the softmax's denominator"))
         target = tp.all_reduce(ops.target_logit(logits, columns), why="fetch the target's logit")
-        counted = (batch.targets != IGNORE).reshape(-1, 1) / max(batch.target_count, 1)
-        weight = ops.xp.asarray(counted.astype(ops.wide_dtype))
+
+        has_target = (batch.targets != IGNORE).reshape(-1, 1)
+        weight = ops.xp.asarray((has_target / max(batch.target_count, 1)).astype(ops.wide_dtype))
         if tp.rank == 0:  # every tp rank has the same losses, and they count once
-            ops.add_loss(batch.loss, (ops.log(total) + (peak - target)) * weight, batch.target_count)
+            losses = ops.log(total) + (peak - target)
+            ops.add_loss(batch.loss, losses * weight, batch.target_count)
         return None, (logits, columns, peak, total, weight)
 
     def backward(self, saved: Any, dy: None, batch: MicroBatch) -> Array:

@@ -17,11 +17,13 @@ class MLP(Layer):
 
     def forward(self, x: Array, batch: MicroBatch) -> tuple[Array, Any]:
         inner, for_up = self.up.forward(x, batch, add_bias=False)  # the activation adds it in the same pass
-        inner, slope = self.activation(inner, self.up.bias and self.up.bias.data)  # [batch, seq, ffn/tp]
+        bias = self.up.bias.data if self.up.bias else None
+        inner, derivative = self.activation(inner, bias)  # [batch, seq, ffn/tp]
         y, for_down = self.down.forward(inner, batch)
-        return y, (for_up, slope, for_down)
+        return y, (for_up, derivative, for_down)
 
     def backward(self, saved: Any, dy: Array, batch: MicroBatch) -> Array:
-        for_up, slope, for_down = saved
-        dinner = self.ops.activation_backward(slope, self.down.backward(for_down, dy, batch))
+        for_up, derivative, for_down = saved
+        dinner = self.down.backward(for_down, dy, batch)
+        dinner = self.ops.activation_backward(derivative, dinner)
         return self.up.backward(for_up, dinner, batch)

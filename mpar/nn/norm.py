@@ -18,10 +18,12 @@ class RMSNorm(Layer):
         self.bias: Parameter | None = None
 
     def forward(self, x: Array, batch: MicroBatch) -> tuple[Array, Any]:
-        return self.ops.norm(x, self.gain.data, self.bias and self.bias.data, self.eps)
+        bias = self.bias.data if self.bias else None
+        return self.ops.norm(x, self.gain.data, bias, self.eps)
 
     def backward(self, saved: Any, dy: Array, batch: MicroBatch) -> Array:
-        return self.ops.norm_backward(saved, dy, self.gain.data, self.gain.grad, self.bias and self.bias.grad)
+        dbias = self.bias.grad if self.bias else None
+        return self.ops.norm_backward(saved, dy, self.gain.data, self.gain.grad, dbias)
 
 
 class LayerNorm(RMSNorm):

@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 
 from mpar.arrays import Array
-from mpar.layout.params import ParamSpec, Part
 from mpar.nn.batch import MicroBatch
 from mpar.nn.layer import Context, Layer
 
@@ -23,8 +22,9 @@ class Router(Layer):
     def __init__(
         self, ctx: Context, name: str, hidden: int, experts: int, top_k: int, *, std: float, balance: float
     ) -> None:
-        self.ops, self.tp, self.experts, self.top_k, self.balance = ctx.ops, ctx.tp, experts, top_k, balance
-        self.weight = ctx.declare(ParamSpec((Part.whole(f"{name}.weight", (experts, hidden)),), std=std))
+        self.ops, self.tp = ctx.ops, ctx.tp
+        self.experts, self.top_k, self.balance = experts, top_k, balance
+        self.weight = ctx.parameter(f"{name}.weight", (experts, hidden), std=std)
 
     def forward(self, x: Array, batch: MicroBatch) -> tuple[tuple[Array, Array], Any]:
         ops, xp = self.ops, self.ops.xp
@@ -34,7 +34,8 @@ class Router(Layer):
         # The host needs the choice to size the messages. A tie goes to the lower index.
         chosen = np.argsort(-self.tp.read(probs), axis=-1, kind="stable")[..., : self.top_k]
         top = xp.take_along_axis(probs, xp.asarray(chosen), axis=-1)
-        weights, pressure = top / ops.sum(top), None
+        weights = top / ops.sum(top)
+        pressure = None
         if self.balance and batch.training:
             pressure = xp.asarray(self._pressure(chosen, batch).astype(ops.wide_dtype))
             if self.tp.rank == 0:
@@ -45,8 +46,9 @@ class Router(Layer):
         x, probs, chosen, weights, pressure = saved
         ops, xp = self.ops, self.ops.xp
         # The weights are a softmax over the chosen logits alone.
+        dchosen = weights * (dweights - ops.dot(weights, dweights))
         dlogits = xp.zeros_like(probs)
-        xp.put_along_axis(dlogits, xp.asarray(chosen), weights * (dweights - ops.dot(weights, dweights)), axis=-1)
+        xp.put_along_axis(dlogits, xp.asarray(chosen), dchosen, axis=-1)
         if pressure is not None:
             dlogits += probs * (pressure - ops.dot(probs, pressure)) * batch.grad_scale
         dlogits = ops.narrow(dlogits)
@@ -56,7 +58,8 @@ class Router(Layer):
     def _pressure(self, chosen: Array, batch: MicroBatch) -> Array:
         """[batch, seq, experts]: the balance loss is the sum of this times the probabilities."""
         lengths = np.full(len(chosen), batch.length) if batch.lengths is None else batch.lengths
-        real = (np.arange(batch.length) < lengths[:, None])[..., None]
-        picks = ((chosen[..., None] == np.arange(self.experts)).any(axis=2) & real).sum(axis=1, keepdims=True)
-        squares = np.maximum(lengths * lengths, 1)[:, None, None]
-        return real * picks / squares * (self.balance * self.experts / batch.global_rows)
+        is_real = (np.arange(batch.length) < lengths[:, None])[..., None]  # [batch, seq, 1]: not padding
+        is_picked = (chosen[..., None] == np.arange(self.experts)).any(axis=2)  # [batch, seq, experts]
+        picks = (is_picked & is_real).sum(axis=1, keepdims=True)  # [batch, 1, experts]
+        squares = np.maximum(lengths * lengths, 1)[:, None, None]  # both f and p are means over the sequence
+        return is_real * picks / squares * (self.balance * self.experts / batch.global_rows)

@@ -1,9 +1,13 @@
-"""The arithmetic that layers are written in.
+"""The arithmetic that layers are written in: the plain ops, which are the specification.
 
 `Primitives` is a handful of products, sums and exponentials. The local functions (norm, attention and
-so on) are each written once over those. Exact mode replaces the primitives; the fused ops replace local
-functions with kernels. A layer cannot tell which it was handed.
+so on) are each written once over those. Exact mode replaces the primitives. A layer cannot tell which it was handed.
+
+By default, float32 on a CPU and everything on a GPU run the kernels in mpar/kernels in place of most of these
+functions. To run, edit or step through the code here, pass `--fused_kernels false`.
 """
+
+import numpy as np
 
 from mpar.ops.activation import ActivationOps
 from mpar.ops.adamw import AdamWOps
@@ -14,3 +18,7 @@ from mpar.ops.norm import NormOps
 
 class Ops(NormOps, ActivationOps, AttentionOps, LossOps, AdamWOps):
     """Plain array code, for NumPy or CuPy."""
+
+    def on_host(self) -> "Ops":
+        """For an optimizer that is offloaded."""
+        return self if self.xp is np else Ops(self.dtype)

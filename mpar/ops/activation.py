@@ -1,4 +1,4 @@
-"""GELU and SwiGLU. Each overwrites its input with the slope, which is all that backward needs."""
+"""GELU and SwiGLU. Each also returns its derivative, which is all that backward needs. It may overwrite its input."""
 
 import math
 
@@ -12,55 +12,45 @@ CUBIC = LINEAR * 0.044715
 
 class ActivationOps(Primitives):
     def gelu(self, x: Array, bias: Array | None) -> tuple[Array, Array]:
-        """gelu(x + bias) and its slope, for x [..., ffn/tp]."""
-        xp, rows = self.xp, rows_of(x)
-        y = xp.empty(rows.shape, self.dtype)
-        for part in self.chunks(*rows.shape):
-            value = self.wide(rows[part])
-            if bias is not None:
-                value += self.wide(bias)
-            square = value * value
-            gate = square * -CUBIC
-            gate -= LINEAR
-            gate *= value
-            gate = self._sigmoid_of_minus(gate)
-            value = xp.multiply(value, gate, out=y[part] if y.dtype == value.dtype else value)
-            if y.dtype != value.dtype:
-                y[part] = value
-            square *= 3 * CUBIC  # slope = gate + y * (1 - gate) * (LINEAR + 3 * CUBIC * x^2)
-            square += LINEAR
-            square *= value
-            square *= 1 - gate
-            xp.add(square, gate, out=rows[part])
-        return y.reshape(*x.shape), rows.reshape(x.shape)
+        """gelu(x + bias) and its derivative, for x [..., ffn/tp]."""
+
+        def formula(x: Array) -> tuple[Array, Array]:
+            x = self._with_bias(x, bias)
+            square = x * x
+            gate = self._sigmoid((CUBIC * square + LINEAR) * x)
+            y = x * gate
+            dy_dx = (3 * CUBIC * square + LINEAR) * y * (1 - gate) + gate
+            return self.narrow(y), self.narrow(dy_dx)
+
+        y, dy_dx = self.by_rows(formula, x)
+        return y, dy_dx
 
     def swiglu(self, x: Array, bias: Array | None) -> tuple[Array, Array]:
-        """silu(gate) * up and its slopes, for x + bias = [gate | up] of shape [..., 2 * ffn/tp]."""
-        xp, rows, width = self.xp, rows_of(x), x.shape[-1] // 2
-        y = xp.empty((len(rows), width), self.dtype)
-        for part in self.chunks(len(rows), width):
-            value = self.wide(rows[part])
-            if bias is not None:
-                value += self.wide(bias)
-            gate, up = value[:, :width], value[:, width:]
-            sigmoid = self._sigmoid_of_minus(-gate)
+        """silu(gate) * up and its derivatives, for x + bias = [gate | up] of shape [..., 2 * ffn/tp]."""
+        width = x.shape[-1] // 2
+
+        def formula(x: Array) -> tuple[Array, Array]:
+            x = self._with_bias(x, bias)
+            gate, up = x[:, :width], x[:, width:]
+            sigmoid = self._sigmoid(gate)
             silu = gate * sigmoid
-            xp.multiply(silu, up, out=y[part])
-            slope = 1 - sigmoid
-            slope *= silu
-            slope += sigmoid
-            xp.multiply(slope, up, out=rows[part, :width])
-            rows[part, width:] = silu
-        return y.reshape(*x.shape[:-1], width), rows.reshape(x.shape)
+            y = silu * up
+            dy_dgate = ((1 - sigmoid) * silu + sigmoid) * up
+            dy_dup = silu
+            return self.narrow(y), self.narrow(self.xp.concatenate([dy_dgate, dy_dup], axis=-1))
+
+        y, dy_dx = self.by_rows(formula, x)
+        return y, dy_dx
 
     def activation_backward(self, slope: Array, dy: Array) -> Array:
-        """dx for either activation, in the slope's place. Under SwiGLU, gate and up both take dy."""
+        """dx for either activation, written over its derivative `slope`. Under SwiGLU, gate and up both take dy."""
         if dy.size:
             halves = slope.reshape(-1, slope.shape[-1] // dy.shape[-1], dy.shape[-1])
             halves *= rows_of(dy)[:, None, :]
         return slope
 
-    def _sigmoid_of_minus(self, x: Array) -> Array:
-        x = self.exp(x)  # may be infinite, which rightly gives 0
-        x += 1
-        return self.xp.divide(1, x, out=x)
+    def _with_bias(self, x: Array, bias: Array | None) -> Array:
+        return self.wide(x) if bias is None else self.wide(x) + self.wide(bias)
+
+    def _sigmoid(self, x: Array) -> Array:
+        return 1 / (1 + self.exp(-x))  # the exponential may be infinite, which rightly gives 0

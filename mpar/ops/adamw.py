@@ -21,20 +21,12 @@ class AdamStep(NamedTuple):
 class AdamWOps(Primitives):
     def adamw(self, weights: Array, grad: Array, exp_avg: Array, exp_avg_sq: Array, step: AdamStep) -> None:
         """Update the wide `weights` and both moments in place."""
+        # The bias corrections are folded into two numbers, so that no array needs a pass for them.
+        eps, step_size = step.eps * step.root_correction, step.step_size * step.root_correction
         for part in self.chunks(weights.size, 1, nbytes=2**16):
-            w, m, v = weights[part], exp_avg[part], exp_avg_sq[part]
             g = self.wide(grad[part]) * step.grad_factor
-            scratch = g * (1 - step.beta1)
-            m *= step.beta1
-            m += scratch
-            g *= g
-            g *= 1 - step.beta2
-            v *= step.beta2
-            v += g
-            self.xp.sqrt(v, out=g)
-            g += step.eps * step.root_correction
-            self.xp.divide(m, g, out=g)
-            g *= step.step_size * step.root_correction
-            if step.keep != 1:
-                w *= step.keep
-            w -= g
+            m = step.beta1 * exp_avg[part] + (1 - step.beta1) * g
+            v = step.beta2 * exp_avg_sq[part] + (1 - step.beta2) * (g * g)
+            direction = m / (self.xp.sqrt(v) + eps)
+            weights[part] = step.keep * weights[part] - step_size * direction
+            exp_avg[part], exp_avg_sq[part] = m, v

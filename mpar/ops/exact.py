@@ -97,7 +97,8 @@ class ExactOps(Ops):
                 continue
             left, right = a[start:stop].T, b[start:stop]
             bits = _headroom(self.seq_len) // 2
-            lefts, rights = (self._cut(left, self._peak(left, -1), bits), self._cut(right, self._peak(right, -2), bits))
+            lefts = self._cut(left, self._peak(left, -1), bits)
+            rights = self._cut(right, self._peak(right, -2), bits)
             for part in self.chunks(len(grad), grad.shape[1], nbytes=2**22):
                 high, low = self._multiply([piece[part] for piece in lefts], rights)
                 for rows in self.chunks(*high.shape):

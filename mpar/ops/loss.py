@@ -20,33 +20,32 @@ class LossOps(Primitives):
 
     def partial_exp_sum(self, logits: Array, peak: Array, vocab: int) -> Array:
         """This rank's part of each token's sum of exp(logit - peak). See `collapse`."""
-        rows = rows_of(logits)
-        powers = (self.exp(self.wide(rows[part]) - peak[part]) for part in self.chunks(*rows.shape))
-        return self.xp.concatenate([self.partial_sum(chunk, vocab) for chunk in powers], axis=-2)
+
+        def formula(logits: Array, peak: Array) -> tuple[Array]:
+            return (self.partial_sum(self.exp(self.wide(logits) - peak), vocab),)
+
+        (total,) = self.by_rows(formula, rows_of(logits), peak)
+        return total
 
     def target_logit(self, logits: Array, columns: Array) -> Array:
         """[tokens, 1], zero where this rank does not hold the target."""
-        xp, rows = self.xp, rows_of(logits)
-        picked = xp.zeros((len(rows), 1), self.wide_dtype)
-        tokens = np.flatnonzero(columns >= 0)
-        if tokens.size:
-            at = xp.asarray(tokens), xp.asarray(columns.ravel()[tokens])
-            picked[at[0], 0] = self.wide(rows[at])
+        picked = self.xp.zeros((columns.size, 1), self.wide_dtype)
+        tokens, targets = self._targets_here(columns.ravel())
+        picked[tokens, 0] = self.wide(rows_of(logits)[tokens, targets])
         return picked
 
     def logits_grad(self, logits: Array, columns: Array, peak: Array, total: Array, weight: Array) -> Array:
         """Overwrite the logits with weight * (softmax - one-hot). peak, total and weight: [tokens, 1]."""
-        xp, rows, columns = self.xp, rows_of(logits), columns.ravel()
-        factor = weight / total
+        rows, columns = rows_of(logits), columns.ravel()
         for part in self.chunks(*rows.shape):
-            grad = self.wide(rows[part])
-            grad -= peak[part]
-            grad = self.exp(grad)
-            grad *= factor[part]
-            tokens = np.flatnonzero(columns[part] >= 0)
-            if tokens.size:
-                at = xp.asarray(tokens), xp.asarray(columns[part][tokens])
-                grad[at] -= weight[part][at[0], 0]
-            if grad.dtype != rows.dtype:
-                rows[part] = grad
+            numerators = self.exp(self.wide(rows[part]) - peak[part])
+            grad = numerators * (weight[part] / total[part])
+            tokens, targets = self._targets_here(columns[part])
+            grad[tokens, targets] -= weight[part][tokens, 0]
+            rows[part] = grad
         return rows.reshape(logits.shape)
+
+    def _targets_here(self, columns: Array) -> tuple[Array, Array]:
+        """On the device: the tokens whose target this rank holds, and those targets' columns."""
+        tokens = np.flatnonzero(columns >= 0)
+        return self.xp.asarray(tokens), self.xp.asarray(columns[tokens])

@@ -3,42 +3,44 @@
 from typing import Any
 
 from mpar.arrays import Array
-from mpar.ops.primitives import Primitives, rows_of
+from mpar.ops.primitives import Primitives
 
 
 class NormOps(Primitives):
     def norm(self, x: Array, gain: Array, bias: Array | None, eps: float) -> tuple[Array, Any]:
         """x: [..., hidden]. With a bias this is LayerNorm; with None, RMSNorm."""
-        xp, rows, width = self.xp, rows_of(x), x.shape[-1]
-        y, normed = xp.empty(rows.shape, self.dtype), xp.empty(rows.shape, self.wide_dtype)
-        scale = xp.empty((len(rows), 1), self.wide_dtype)
-        gain = self.wide(gain)
-        for part in self.chunks(*rows.shape):
-            value = self.wide(rows[part])
+        width = x.shape[-1]
+
+        def formula(x: Array) -> tuple[Array, Array, Array]:
+            x = self.wide(x)
             if bias is not None:
-                value = value - self.sum(value) / width
-            scale[part] = 1 / xp.sqrt(self.dot(value, value) / width + eps)
-            xp.multiply(value, scale[part], out=normed[part])
-            if bias is None:
-                xp.multiply(normed[part], gain, out=y[part])
-            else:
-                xp.add(normed[part] * gain, self.wide(bias), out=y[part])
-        return y.reshape(x.shape), (normed, scale)
+                x = x - self.sum(x) / width
+            variance = self.dot(x, x) / width
+            scale = 1 / self.xp.sqrt(variance + eps)
+            normed = x * scale
+            y = normed * self.wide(gain)
+            if bias is not None:
+                y += self.wide(bias)
+            return self.narrow(y), normed, scale
+
+        y, normed, scale = self.by_rows(formula, x)
+        return y, (normed, scale)
 
     def norm_backward(self, saved: Any, dy: Array, gain: Array, dgain: Array, dbias: Array | None) -> Array:
         """Return dx, and add to dgain and dbias."""
         normed, scale = saved
-        rows, width = rows_of(dy), dy.shape[-1]
-        self.add_token_sum(dgain, rows, times=normed)
+        width = dy.shape[-1]
+        self.add_token_sum(dgain, dy, times=normed)
         if dbias is not None:
-            self.add_token_sum(dbias, rows)
-        dx, gain = self.xp.empty(rows.shape, self.dtype), self.wide(gain)
-        for part in self.chunks(*rows.shape):
-            grad = self.wide(rows[part]) * gain
-            # The output does not move when x is scaled (or shifted), so dx has no part along those lines.
-            along = normed[part] * (self.dot(grad, normed[part]) / width)
+            self.add_token_sum(dbias, dy)
+
+        def formula(dy: Array, normed: Array, scale: Array) -> tuple[Array]:
+            dnormed = self.wide(dy) * self.wide(gain)
+            # The output does not move when x is scaled (or shifted), so dx has no component along those lines.
+            along = normed * (self.dot(dnormed, normed) / width)
             if dbias is not None:
-                along += self.sum(grad) / width
-            grad -= along
-            self.xp.multiply(grad, scale[part], out=dx[part])
-        return dx.reshape(dy.shape)
+                along += self.sum(dnormed) / width
+            return (self.narrow((dnormed - along) * scale),)
+
+        (dx,) = self.by_rows(formula, dy, normed, scale)
+        return dx

@@ -5,7 +5,7 @@ operands are rounded, sums are not, and a result is rounded once. That is how a 
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -29,6 +29,7 @@ class Primitives:
         self.xp = xp
         self.dtype: DType = dtype_named(dtype)
         self.wide_dtype = widened(self.dtype)
+        self.works_in_chunks = xp is np  # a GPU takes a whole array at once
 
     def wide(self, x: Array) -> Array:
         return x.astype(self.wide_dtype, copy=False)
@@ -36,10 +37,29 @@ class Primitives:
     def narrow(self, x: Array) -> Array:
         return x.astype(self.dtype, copy=False)
 
+    # Working in pieces that stay in a CPU's cache from one pass to the next.
+
+    def runs(self, length: int, step: int) -> Iterator[slice]:
+        return (slice(start, min(start + step, length)) for start in range(0, length, step))
+
     def chunks(self, rows: int, width: int, nbytes: int = CACHE_BYTES) -> Iterator[slice]:
-        """Runs of rows that stay in a CPU's cache from one pass to the next. A GPU takes all at once."""
-        step = max(1, nbytes // max(1, width * self.wide_dtype.itemsize) if self.xp is np else rows)
-        return (slice(start, start + step) for start in range(0, rows, step))
+        """Runs of rows of about `nbytes`."""
+        fitting = nbytes // max(1, width * self.wide_dtype.itemsize)
+        return self.runs(rows, max(1, fitting if self.works_in_chunks else rows))
+
+    def by_rows(self, formula: Callable[..., Sequence[Array]], *arrays: Array) -> list[Array]:
+        """`formula(*arrays)` for one that treats each row by itself. It sees [rows, n] and returns [rows, m] arrays."""
+        leading, inputs = arrays[0].shape[:-1], [rows_of(array) for array in arrays]
+        count, outputs = len(inputs[0]), []
+        for part in self.chunks(*inputs[0].shape) if count else [slice(0)]:
+            results = formula(*(array[part] for array in inputs))
+            if part.stop == count and not part.start:  # one chunk has it all
+                outputs = list(results)
+                break
+            outputs = outputs or [self.xp.empty((*r.shape[:-2], count, r.shape[-1]), r.dtype) for r in results]
+            for output, result in zip(outputs, results, strict=True):
+                output[..., part, :] = result
+        return [output.reshape(*output.shape[:-2], *leading, output.shape[-1]) for output in outputs]
 
     # Products.
 
@@ -51,7 +71,7 @@ class Primitives:
         """[..., k] @ [k, n].
 
         With `split`, that group shares out an inner dimension of `length`. The result is then a partial
-        sum: add it over the group, and pass the total to `finish`.
+        sum, still wide: add it over the group, and pass the total to `finish`, which rounds it.
         """
         result = self.product(rows_of(a), b).reshape(*a.shape[:-1], b.shape[-1])
         return result if split else self.narrow(result)
@@ -115,8 +135,7 @@ class Primitives:
             return
         rows, slots = np.unique(ids[tokens], return_inverse=True)
         sums = xp.zeros((rows.size, grad.shape[1]), self.wide_dtype)
-        for start in range(0, tokens.size, ONE_HOT_TOKENS):
-            part = slice(start, start + ONE_HOT_TOKENS)
+        for part in self.runs(tokens.size, ONE_HOT_TOKENS):
             used = np.unique(slots[part])
             one_hot = (used[:, None] == slots[part]).astype(self.wide_dtype)  # [used slots, tokens]
             sums[xp.asarray(used)] += xp.asarray(one_hot) @ self.wide(x[xp.asarray(tokens[part])])

@@ -76,5 +76,9 @@ class Noise(NamedTuple):
 
     def mask(self, width: int, dtype: DType) -> Array:
         """[..., width]: 0 where dropped, and 1 / (1 - rate) where kept."""
-        kept = bits(self.seeds, module_of(self.seeds).arange(width)) >= _u64(int(self.rate * 2**64))
+        return self.mask_at(module_of(self.seeds).arange(width), dtype)
+
+    def mask_at(self, columns: Array, dtype: DType) -> Array:
+        """The same for any columns."""
+        kept = bits(self.seeds, columns) >= _u64(int(self.rate * 2**64))
         return kept.astype(dtype) * (1 / (1 - self.rate))

@@ -1,4 +1,9 @@
-"""A bucket's arrays. Parameters and their gradients are views of its two flat buffers."""
+"""A bucket's arrays. Parameters and their gradients are views of its two flat buffers.
+
+data     [ a a a . | b b . . | c c c c ]     the weights, on every sharding rank
+grad     [ a a a . | b b . . | c c c c ]
+state              [ b b . . ]               Adam's moments, and any master weights, for the owned stretch alone
+"""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,6 +13,7 @@ import numpy as np
 from mpar.arrays import Array, DType, assign, to_host
 from mpar.layout.blocks import Shard
 from mpar.layout.buckets import BucketLayout, group_by_size
+from mpar.layout.params import PerAxis
 from mpar.nn import Parameter
 from mpar.ops import Ops
 
@@ -22,23 +28,26 @@ class Bucket:
         self,
         layout: BucketLayout,
         parameters: Mapping[str, Parameter],
-        at: Mapping[str, int],
-        tp: int,
+        at: PerAxis,
         ops: Ops,
         update_ops: Ops,
         grad_dtype: DType,
     ) -> None:
-        self.layout, self.kind, self.at, self.tp = layout, layout.kind, at, tp
+        self.layout, self.sharing, self.at = layout, layout.sharing, at
         self.ops, self.update_ops, self.grad_dtype = ops, update_ops, grad_dtype
         self.parameters = [parameters[spec.name] for spec in layout.specs]
+        self.is_first_copy = self.sharing.is_first_copy(at)
         self.owned = layout.owned(at["sharding"])
+
         self.data = ops.xp.zeros(layout.size, ops.dtype)
         self.grad: Array = None
         for parameter, view in self._views(self.data):
             parameter.data = view
+
         # Optimizer state exists only for the owned stretch. That is all ZeRO-1 is.
         self.state = {name: update_ops.xp.zeros(len(self.owned), ops.wide_dtype) for name in MOMENTS}
-        self.has_master = ops.dtype != ops.wide_dtype or update_ops.xp is not ops.xp
+        # The update needs its own copy of the weights if they are 16-bit, or lie on another device.
+        self.has_master = ops.dtype != ops.wide_dtype or update_ops is not ops
         self.master = update_ops.xp.zeros(len(self.owned), ops.wide_dtype) if self.has_master else self.own(self.data)
 
     def own(self, flat: Array) -> Array:
@@ -59,7 +68,8 @@ class Bucket:
             parameter.grad = None
 
     def grad_for_update(self) -> Array:
-        return to_host(self.own(self.grad)) if self.update_ops.xp is np else self.own(self.grad)
+        grad = self.own(self.grad)
+        return to_host(grad) if self.update_ops.xp is np else grad
 
     def round_master(self) -> None:
         """Make the owned weights the rounded master weights."""
@@ -68,13 +78,18 @@ class Bucket:
 
     def shards(self, what: str, prefix: str = "") -> list[Shard]:
         """Views, by checkpoint name. "data" is all the weights; "weights", "master", "grad" and a moment are owned."""
+        stretch = self.owned
         if what == "data":
             flat, stretch = self.data, range(self.layout.size)
-        elif what in ("weights", "grad"):
-            flat, stretch = self.own(self.data if what == "weights" else self.grad), self.owned
+        elif what == "weights":
+            flat = self.own(self.data)
+        elif what == "grad":
+            flat = self.own(self.grad)
+        elif what == "master":
+            flat = self.master
         else:
-            flat, stretch = self.master if what == "master" else self.state[what], self.owned
-        return [block.shard(flat, prefix) for block in self.layout.blocks(self.tp, self.at["tp"], stretch)]
+            flat = self.state[what]
+        return [piece.shard(flat, prefix) for piece in self.layout.pieces(self.at, stretch)]
 
     def _views(self, flat: Array) -> Iterator[tuple[Parameter, Array]]:
         for parameter, offset in zip(self.parameters, self.layout.offsets, strict=False):
@@ -84,8 +99,9 @@ class Bucket:
 def waves(buckets: Sequence[Bucket]) -> list[list[Bucket]]:
     """Runs of buckets whose calls are in flight together. Small ones then share one latency.
 
-    A wave is bounded because MPI needs scratch for each call. Experts, which differ from one dp rank to
+    A wave is bounded because MPI needs scratch for each call. Spread experts, which differ from one rank to
     the next, go by themselves, so that all ranks make their shared calls in one order.
     """
-    runs = group_by_size([b.data.nbytes for b in buckets], [b.kind.expert for b in buckets], WAVE_BYTES)
+    sizes = [bucket.data.nbytes for bucket in buckets]
+    runs = group_by_size(sizes, [bucket.sharing.spread for bucket in buckets], WAVE_BYTES)
     return [[buckets[index] for index in run] for run in runs]

@@ -7,68 +7,67 @@ from mpar.comm.monitor import Pending
 from mpar.nn import Layer
 from mpar.optim.bucket import Bucket, waves
 
+REASONS = {
+    "pp": "sum the tied weight's gradients",
+    "tp": "sum gradients over the sequence's shares",
+    "sharding": "sum gradients onto their owners",
+    "dp": "sum gradients over the replicas",
+}
+
 
 class Reducer:
-    """With `overlap`, a bucket's reduction starts when its last gradient is ready, and backward goes on."""
+    """Reduces every bucket once backward has ended. optim/overlap.py starts sooner."""
 
-    def __init__(self, buckets: Sequence[Bucket], layers: Sequence[Layer], axes: Axes, overlap: bool) -> None:
-        self.buckets, self.axes, self.overlap = buckets, axes, overlap
+    def __init__(self, buckets: Sequence[Bucket], layers: Sequence[Layer], axes: Axes) -> None:
+        self.buckets, self.axes = buckets, axes
         home = {parameter: bucket for bucket in buckets for parameter in bucket.parameters}
-        self._buckets_of = {layer: list(dict.fromkeys(home[p] for p in layer.parameters())) for layer in layers}
-        self._layers_of = {bucket: {x for x in layers if bucket in self._buckets_of[x]} for bucket in buckets}
-        self._final: set[Layer] = set()
-        self._calls: dict[Bucket, Iterator[Pending]] = {}  # what is left of each reduction that has started
-        self._in_flight: dict[Bucket, Pending] = {}
+        self.buckets_of = {layer: list(dict.fromkeys(home[p] for p in layer.parameters())) for layer in layers}
+        tied_stages = {bucket.sharing.stages for bucket in buckets if bucket.sharing.stages}
+        self.ties = {stages: axes.on_stages(stages) for stages in sorted(tied_stages)}  # in one order on every rank
+        self.remaining: dict[Bucket, Iterator[Pending]] = {}  # the calls still to start, of each reduction begun
+        self.in_flight: dict[Bucket, Pending] = {}
 
     def reduction(self, bucket: Bucket) -> Iterator[Pending]:
         """The calls for one bucket, each to be awaited before the next. All are sums: the loss holds the mean."""
-        axes, kind, owner = self.axes, bucket.kind, bucket.layout.owner
-        if kind.tied:  # first: after the sharded reduction, the two stages would hold different stretches
-            yield axes.tie.start_all_reduce(bucket.grad, why="sum the tied weight's gradients")
-        if kind.partial_over_tp:
-            yield axes.tp.start_all_reduce(bucket.grad, why="sum gradients over the sequence's shares")
-        if owner is None:
-            yield axes.sharding.start_reduce_scatter(bucket.grad, why="sum gradients onto their owners")
-        else:
-            yield axes.sharding.start_reduce(bucket.grad, owner, why="sum gradients onto their owners")
-        if bucket.owned and not kind.expert:  # an expert's tokens all came to it, so it has no dp replica
-            yield axes.dp.start_all_reduce(bucket.own(bucket.grad), why="sum gradients over the replicas")
-
-    def _start(self, bucket: Bucket) -> None:
-        self._calls[bucket] = (pending for pending in self.reduction(bucket) if pending.call)  # a group of one has none
-        self._advance(bucket)
-
-    def _advance(self, bucket: Bucket) -> None:
-        """Await the bucket's call in flight, and start its next."""
-        if bucket in self._in_flight:
-            self._in_flight.pop(bucket).wait()
-        if pending := next(self._calls[bucket], None):
-            self._in_flight[bucket] = pending
+        grad, owner = bucket.grad, bucket.layout.owner
+        for axis in bucket.sharing.summed:
+            group = self.ties[bucket.sharing.stages] if axis == "pp" else getattr(self.axes, axis)
+            if axis == "sharding":
+                if owner is None:
+                    yield group.start_reduce_scatter(grad, why=REASONS[axis])
+                else:
+                    yield group.start_reduce(grad, owner, why=REASONS[axis])
+                grad = bucket.own(grad)  # from here on, a rank needs only the stretch that it will update
+            elif grad.size:
+                yield group.start_all_reduce(grad, why=REASONS[axis])
 
     def prepare(self, layer: Layer) -> None:
-        for bucket in self._buckets_of[layer]:
+        """The layer is about to add to its gradients."""
+        for bucket in self.buckets_of[layer]:
             bucket.allocate_grad()
 
     def finished(self, layer: Layer) -> None:
-        self._final.add(layer)
-        # A tied bucket waits for the schedule's end, as the other stage still needs this one's messages.
-        buckets = [bucket for bucket in self._buckets_of[layer] if self.overlap and not bucket.kind.tied]
-        ready = [bucket for bucket in buckets if self._layers_of[bucket] <= self._final]
-        # All ranks must make their calls in one order, so earlier buckets move on at fixed points, not when
-        # their messages happen to arrive. Buckets of experts are no such point: they differ between dp ranks.
-        if any(not bucket.kind.expert for bucket in ready):
-            for bucket in list(self._in_flight):
-                self._advance(bucket)
-        for bucket in ready:
-            self._start(bucket)
+        """The layer's gradients are final for this step."""
 
     def finish(self) -> None:
+        """The buckets of a wave take their turns call by call, so that their messages travel at the same time."""
         for wave in waves(self.buckets):
             for bucket in wave:
-                if bucket not in self._calls:
-                    self._start(bucket)
-            while busy := [bucket for bucket in wave if bucket in self._in_flight]:
+                if bucket not in self.remaining:
+                    self.start(bucket)
+            while busy := [bucket for bucket in wave if bucket in self.in_flight]:
                 for bucket in busy:
-                    self._advance(bucket)
-        self._calls.clear()
-        self._final.clear()
+                    self.advance(bucket)
+        self.remaining.clear()
+
+    def start(self, bucket: Bucket) -> None:
+        self.remaining[bucket] = self.reduction(bucket)
+        self.advance(bucket)
+
+    def advance(self, bucket: Bucket) -> None:
+        """Await the bucket's call in flight, and start its next."""
+        if bucket in self.in_flight:
+            self.in_flight.pop(bucket).wait()
+        pending = next(self.remaining[bucket], None)
+        if pending:
+            self.in_flight[bucket] = pending

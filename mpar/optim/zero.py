@@ -1,4 +1,7 @@
-"""AdamW under ZeRO-1: each sharding rank updates what it owns, and then hands the new weights round."""
+"""AdamW under ZeRO-1: each sharding rank updates what it owns, and then sends the new weights to the others.
+
+After backward, a step calls `reduce`, `grad_norm`, `update` and `clear_grads`, in that order.
+"""
 
 import math
 from collections.abc import Sequence
@@ -6,17 +9,19 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mpar.arrays import Array
+from mpar.arrays import Array, DType, widened
 from mpar.comm.axes import Axes
 from mpar.comm.monitor import Pending
 from mpar.errors import UsageError
 from mpar.layout import BUCKET_BYTES
 from mpar.layout.blocks import Shard
 from mpar.layout.buckets import BucketLayout, plan_buckets
+from mpar.layout.sharing import sharing_of
 from mpar.nn import Layer, Parameter, Sequential
 from mpar.ops import Ops, portable
 from mpar.ops.adamw import AdamStep
 from mpar.optim.bucket import MOMENTS, Bucket, waves
+from mpar.optim.overlap import OverlappingReducer
 from mpar.optim.reducer import Reducer
 from mpar.optim.weights import Weights, fill
 
@@ -34,19 +39,8 @@ class OptimizerOptions:
     release_grads: bool = False
     sync: frozenset[str] = frozenset()  # of "grad", "param" and "moment": what tp rank 0 imposes on its peers
 
-
-def _spreads_experts(parameters: Sequence[Parameter], axes: Axes) -> bool:
-    """Layers that were split over other groups than `axes` would have unlike gradients added together."""
-    contexts = [(parameter.spec, parameter.context) for parameter in parameters if parameter.context]
-    for spec, ctx in contexts:
-        if spec.axis is not None and ctx.tp.size * axes.tp.size > 1 and ctx.tp.ranks != axes.tp.ranks:
-            raise UsageError(f"{spec.name} is split over ranks {list(ctx.tp.ranks)}; give its Context tp=axes.tp")
-        if spec.expert is not None and ctx.ep.size > 1 and set(ctx.ep.ranks) != set(axes.dp.ranks):
-            raise UsageError(f"experts are spread over ranks {list(ctx.ep.ranks)}; give their Context ep=axes.dp")
-    spread = {ctx.ep.size > 1 for spec, ctx in contexts if spec.expert is not None}
-    if len(spread) > 1:
-        raise UsageError("some experts are spread over ranks and others are not; give all their contexts one ep")
-    return any(spread) if spread else any(ctx.ep.size > 1 for _, ctx in contexts)  # a rank may have no expert
+    def grad_dtype(self, dtype: DType) -> DType:
+        return widened(dtype) if self.master_grad else dtype
 
 
 class ZeroAdamW:
@@ -62,64 +56,34 @@ class ZeroAdamW:
         options: OptimizerOptions,
     ) -> None:
         self.axes, self.ops, self.options, self.total_size = axes, ops, options, total_size
-        update_ops = Ops(ops.dtype) if options.offload and ops.xp is not np else ops
-        grad_dtype = ops.wide_dtype if options.master_grad else ops.dtype
-        parameters: dict[str, Parameter] = {}
-        for parameter in Sequential(*layers).parameters():
-            if parameters.setdefault(parameter.spec.name, parameter) is not parameter:
-                raise UsageError(f"two contexts declare {parameter.spec.name}; rename one, or tie them in one context")
-        self.buckets = [Bucket(b, parameters, axes.at, axes.tp.size, ops, update_ops, grad_dtype) for b in layouts]
-        self.reducer = Reducer(self.buckets, layers, axes, options.overlap)
+        update_ops = ops.on_host() if options.offload else ops
+        parameters = _by_name(Sequential(*layers).parameters(), layouts)
+        grad_dtype = options.grad_dtype(ops.dtype)
+        self.buckets = [Bucket(layout, parameters, axes.at, ops, update_ops, grad_dtype) for layout in layouts]
+        self.reducer = (OverlappingReducer if options.overlap else Reducer)(self.buckets, layers, axes)
         self.updates = 0  # Adam's t, which a skipped step does not advance
-
-    @classmethod
-    def for_model(
-        cls, model: Layer, axes: Axes, ops: Ops, options: OptimizerOptions, bucket_bytes: int = BUCKET_BYTES
-    ) -> "ZeroAdamW":
-        """ZeRO-1 V2 for a model of one's own that is not cut into stages."""
-        specs = [parameter.spec for parameter in model.parameters()]
-        spread_experts = _spreads_experts(model.parameters(), axes)
-        layouts = plan_buckets(
-            specs,
-            tp=axes.tp.size,
-            sharding=axes.sharding.size,
-            split_param=True,
-            itemsize=ops.dtype.itemsize,
-            limit=bucket_bytes,
-            spread_experts=spread_experts,
-        )
-        total_size = sum(spec.size for spec in specs)
-        if spread_experts:
-            own = sum(spec.size for spec in specs if spec.expert is not None)
-            total_size += axes.dp.all_reduce(own, why="count the other ranks' experts") - own
-        return cls([model], layouts, total_size, axes, ops, options)
-
-    def load_weights(self, weights: Weights) -> None:
-        """Each rank takes only what it will update, and the sharding group hands that round."""
-        fill(self.shards("master"), weights)
-        self.publish()
 
     def reduce(self) -> None:
         self.reducer.finish()
-        for bucket in self._replicas("grad"):
-            self.axes.tp.broadcast(bucket.own(bucket.grad), 0, why="sync_grad")
+        for bucket in self._to_sync("grad"):
+            if bucket.owned:
+                self.axes.tp.broadcast(bucket.own(bucket.grad), 0, why="sync_grad")
 
     def grad_norm(self) -> float:
         """The norm of the whole gradient. It is the same on every rank, and not finite if any value is not."""
         ops, world = self.ops, self.axes.world
-        grads: tuple[list[Array], list[Array]] = ([], [])
-        for bucket in self.buckets:
-            grads[bucket.layout.is_first_copy(self.axes.at)].append(bucket.own(bucket.grad))
-        copies, counted = grads
+        counted = [bucket.own(bucket.grad) for bucket in self.buckets if bucket.is_first_copy]
         partial = ops.partial_squares(counted, world, self.total_size)
-        if ops.dtype == np.float16:  # a copy must not count, but its overflow must stop every rank
+        if ops.dtype == np.float16:
+            # A copy must not count, but its overflow must stop every rank: 0 x infinity is NaN.
+            copies = [bucket.own(bucket.grad) for bucket in self.buckets if not bucket.is_first_copy]
             partial += 0 * ops.partial_squares(copies, world, self.total_size)
         total = ops.collapse(world.all_reduce(partial, why="sum the squared gradient norm"))
         return math.sqrt(world.read(total)[0])
 
     def update(self, learning_rate: float, norm: float, grad_scale: float = 1.0) -> None:
         """The gradients are `grad_scale` times too large; `norm` is their true norm."""
-        options = self.options
+        options, span = self.options, self.axes.world.monitor.span
         self.updates += 1
         clip = min(1.0, options.max_grad_norm / (norm + 1e-6)) if options.max_grad_norm else 1.0
         step = AdamStep(
@@ -131,25 +95,22 @@ class ZeroAdamW:
             root_correction=math.sqrt(1 - portable.power(options.beta2, self.updates)),
             eps=options.eps,
         )
-        decayed = step._replace(keep=1 - learning_rate * options.weight_decay)
-        with self.axes.world.monitor.span("optimizer/adamw"):
-            for bucket in (bucket for bucket in self.buckets if bucket.owned):
-                arrays = (bucket.master, bucket.grad_for_update(), bucket.state["exp_avg"], bucket.state["exp_avg_sq"])
-                bucket.update_ops.adamw(*arrays, decayed if bucket.kind.decays else step)
-        with self.axes.world.monitor.span("optimizer/publish"):
+        with_decay = step._replace(keep=1 - learning_rate * options.weight_decay)
+        with span("optimizer/adamw"):
+            for bucket in self.buckets:
+                if bucket.owned:
+                    exp_avg, exp_avg_sq = bucket.state.values()
+                    its_step = with_decay if bucket.layout.decays else step
+                    bucket.update_ops.adamw(bucket.master, bucket.grad_for_update(), exp_avg, exp_avg_sq, its_step)
+        with span("optimizer/publish"):
             self.publish()
-        for bucket in self._replicas("param", owned_only=False):
-            self.axes.tp.broadcast(bucket.data, 0, why="sync_param")
-            if bucket.has_master and bucket.owned:
-                self._sync_state(bucket.master, "sync_param: the master weights")
-        for bucket in self._replicas("moment"):
-            for name in MOMENTS:
-                self._sync_state(bucket.state[name], "sync_moment")
+        self._sync_after_update()
 
     def publish(self) -> None:
         """Bring every rank's weights up to date from their owners' master weights."""
         for wave in waves(self.buckets):
-            for pending in [self._start_sharing(bucket) for bucket in wave]:
+            started = [self._start_sharing(bucket) for bucket in wave]
+            for pending in started:
                 pending.wait()
 
     def _start_sharing(self, bucket: Bucket) -> Pending:
@@ -162,19 +123,86 @@ class ZeroAdamW:
         for bucket in self.buckets:
             bucket.clear_grad(self.options.release_grads)
 
+    # The state, for loading, saving and looking at.
+
+    def load_weights(self, weights: Weights) -> None:
+        """Each rank takes only what it will update, and sends that to its sharding group."""
+        fill(self.shards("master"), weights)
+        self.publish()
+
     def shards(self, what: str, prefix: str = "", *, once: bool = False) -> list[Shard]:
         """See `Bucket.shards`. With `once`, copies are left out, so the job holds each owned element once."""
-        buckets = [b for b in self.buckets if not once or b.layout.is_first_copy(self.axes.at)]
+        buckets = [bucket for bucket in self.buckets if bucket.is_first_copy or not once]
         return [shard for bucket in buckets for shard in bucket.shards(what, prefix)]
 
     def state(self, weight_prefix: str = "", *, once: bool = False) -> list[Shard]:
         """What this rank updates: its master weights, and its moments under their own prefixes."""
-        prefixes = {"master": weight_prefix, **{moment: f"{moment}/" for moment in MOMENTS}}
-        return [shard for what, prefix in prefixes.items() for shard in self.shards(what, prefix, once=once)]
+        shards = self.shards("master", weight_prefix, once=once)
+        for moment in MOMENTS:
+            shards += self.shards(moment, f"{moment}/", once=once)
+        return shards
 
-    def _replicas(self, what: str, owned_only: bool = True) -> list[Bucket]:
-        wanted = what in self.options.sync
-        return [b for b in self.buckets if wanted and b.kind.replicated and (b.owned or not owned_only)]
+    # The options sync_grad, sync_param and sync_moment, for layers whose tp copies drift. mpar's own do not.
+
+    def _to_sync(self, what: str) -> list[Bucket]:
+        if what not in self.options.sync:
+            return []
+        return [bucket for bucket in self.buckets if "tp" in bucket.sharing.copies]
+
+    def _sync_after_update(self) -> None:
+        for bucket in self._to_sync("param"):
+            self.axes.tp.broadcast(bucket.data, 0, why="sync_param")
+            if bucket.has_master:
+                self._sync_state(bucket.master, "sync_param: the master weights")
+        for bucket in self._to_sync("moment"):
+            for moment in bucket.state.values():
+                self._sync_state(moment, "sync_moment")
 
     def _sync_state(self, state: Array, why: str) -> None:
-        (self.axes.tp.host if isinstance(state, np.ndarray) else self.axes.tp).broadcast(state, 0, why=why)
+        group = self.axes.tp.host if isinstance(state, np.ndarray) else self.axes.tp
+        if state.size:
+            group.broadcast(state, 0, why=why)
+
+    # For a training loop of one's own.
+
+    @classmethod
+    def for_model(
+        cls, model: Layer, axes: Axes, ops: Ops, options: OptimizerOptions, bucket_bytes: int = BUCKET_BYTES
+    ) -> "ZeroAdamW":
+        """ZeRO-1 V2 for a model that is not cut into stages."""
+        specs = [parameter.spec for parameter in model.parameters()]
+        expert_axes = ("dp",) if _spreads_experts(model.parameters(), axes) else ()
+        sharings = [sharing_of(spec, axes.degrees, expert_axes=expert_axes) for spec in specs]
+        layouts = plan_buckets(
+            specs, sharings, axes.degrees, split_param=True, itemsize=ops.dtype.itemsize, limit=bucket_bytes
+        )
+        total_size = sum(spec.size for spec in specs)
+        if expert_axes:
+            own = sum(spec.size for spec in specs if spec.expert is not None)
+            total_size += axes.dp.all_reduce(own, why="count the other ranks' experts") - own
+        return cls([model], layouts, total_size, axes, ops, options)
+
+
+def _by_name(parameters: Sequence[Parameter], layouts: Sequence[BucketLayout]) -> dict[str, Parameter]:
+    found: dict[str, Parameter] = {}
+    for parameter in parameters:
+        if found.setdefault(parameter.spec.name, parameter) is not parameter:
+            raise UsageError(f"two contexts declare {parameter.spec.name}; rename one, or tie them in one context")
+    planned = {spec for layout in layouts for spec in layout.specs}
+    for spec in planned ^ {parameter.spec for parameter in parameters}:
+        raise UsageError(f"the declaration of {spec.name} depends on the layout or on chance, and it must not")
+    return found
+
+
+def _spreads_experts(parameters: Sequence[Parameter], axes: Axes) -> bool:
+    """Layers that were split over other groups than `axes` would have unlike gradients added together."""
+    contexts = [(parameter.spec, parameter.context) for parameter in parameters if parameter.context]
+    for spec, ctx in contexts:
+        if spec.axis is not None and ctx.tp.size * axes.tp.size > 1 and ctx.tp.ranks != axes.tp.ranks:
+            raise UsageError(f"{spec.name} is split over ranks {list(ctx.tp.ranks)}; give its Context tp=axes.tp")
+        if spec.expert is not None and ctx.ep.size > 1 and set(ctx.ep.ranks) != set(axes.dp.ranks):
+            raise UsageError(f"experts are spread over ranks {list(ctx.ep.ranks)}; give their Context ep=axes.dp")
+    spread = {ctx.ep.size > 1 for spec, ctx in contexts if spec.expert is not None}
+    if len(spread) > 1:
+        raise UsageError("some experts are spread over ranks and others are not; give all their contexts one ep")
+    return any(spread) if spread else any(ctx.ep.size > 1 for _, ctx in contexts)  # a rank may have no expert

@@ -1,6 +1,8 @@
-"""A stage's messages to and from its neighbours: activations forward, their gradients back."""
+"""A stage's messages to and from its neighbours: activations forward, their gradients back.
 
-import math
+The runner `put`s a result in the outbox, an exchange moves it to the other stage's inbox, and that runner `take`s it.
+"""
+
 from dataclasses import dataclass
 
 import numpy as np
@@ -36,6 +38,8 @@ class Link:
         self._shape_in: Shape | None = None
 
     def put(self, consumer: Compute, x: Array) -> None:
+        if x.dtype != self.ops.dtype:  # the other stage allocates by the job's type
+            raise MparError(f"a unit gave {x.dtype.name}, in a job of {self.ops.dtype.name}; see `ops.narrow`")
         self._outbox[consumer] = self.ops.xp.ascontiguousarray(x)
         if not consumer.backward:
             self._grad_shapes[consumer.source._replace(backward=True)] = tuple(x.shape)
@@ -51,13 +55,13 @@ class Link:
         return x
 
     def exchange(self, step: Exchange) -> None:
-        stages = self.pp.size
         shapes = self._handshake(step)
-        sends = [(self._own_share(self._outbox.pop(work)), work.part % stages) for work in step.sends]
+        sends = [(self._own_share(self._outbox.pop(work)), self._stage_of(work)) for work in step.sends]
         landing = {work: self.ops.xp.empty(shapes[work], self.ops.dtype) for work in step.recvs}
-        recvs = [(self._own_share(x), work.source.part % stages) for work, x in landing.items()]
-        pending = self.pp.start_exchange(sends, recvs, why=exchange_reason(step))
-        self._inbox.update({work: (x, pending) for work, x in landing.items()})
+        recvs = [(self._own_share(x), self._stage_of(work.source)) for work, x in landing.items()]
+        pending = self.pp.start_exchange(sends, recvs, why=_reason(step))
+        for work, x in landing.items():
+            self._inbox[work] = (x, pending)
         if self.options.overlap:
             self._in_flight.append(pending)
         else:
@@ -70,48 +74,61 @@ class Link:
         if self.options.handshake == "step":
             self._shape_out = self._shape_in = None
 
-    def _handshake(self, step: Exchange) -> dict[Compute, Shape]:
-        """The shapes of what `step` receives. Both ends of a link know alike when a shape is due."""
-        stages, always = self.pp.size, self.options.handshake == "message"
-        sends, recvs = [], []
-        headers: dict[Compute, Array] = {}
-        for work in (work for work in step.sends if not work.backward):
-            shape = tuple(self._outbox[work].shape)
-            if always or self._shape_out is None:
-                sends.append((np.array([len(shape), *shape, *[0] * (MAX_AXES - len(shape))]), work.part % stages))
-            elif shape != self._shape_out:
-                raise MparError(
-                    f"an activation of shape {list(shape)} follows one of {list(self._shape_out)}, which the next "
-                    "stage still expects; use disable_p2p_cache_shape when shapes vary"
-                )
-            self._shape_out = shape
-        for work in (work for work in step.recvs if not work.backward):
-            if always or (self._shape_in is None and not headers):
-                headers[work] = np.zeros(1 + MAX_AXES, np.int64)
-                recvs.append((headers[work], work.source.part % stages))
-        self.pp.host.exchange(sends, recvs, why="announce the activation's shape")
-        shapes = {}
-        for work in step.recvs:
-            if work in headers:
-                self._shape_in = tuple(headers[work][1 : 1 + headers[work][0]].tolist())
-            shapes[work] = self._grad_shapes[work] if work.backward else self._shape_in or ()
-        return shapes
+    def _stage_of(self, work: Compute) -> int:
+        return work.chunk % self.pp.size
 
     def _in_shares(self, x: Array) -> bool:
-        return travels_in_shares(self.options, x.shape, self.tp.size)
+        return self.options.partial and self.tp.size > 1 and x.size % self.tp.size == 0
 
     def _own_share(self, x: Array) -> Array:
         return x.reshape(self.tp.size, -1)[self.tp.rank] if self._in_shares(x) else x
 
+    # The handshake. Both ends of a link know alike when a shape is due, so no message says whether one is coming.
 
-def travels_in_shares(options: LinkOptions, shape: Shape, tp: int) -> bool:
-    return options.partial and tp > 1 and math.prod(shape) % tp == 0
+    def _handshake(self, step: Exchange) -> dict[Compute, Shape]:
+        """The shapes of what `step` receives."""
+        announcements = []
+        for work in step.sends:
+            if not work.backward and self._must_announce(tuple(self._outbox[work].shape)):
+                announcements.append((_header(self._outbox[work].shape), self._stage_of(work)))
+
+        due = [work for work in step.recvs if not work.backward]
+        if self.options.handshake != "message":
+            due = due[:1] if self._shape_in is None else []
+        headers = {work: _header(()) for work in due}
+        expected = [(header, self._stage_of(work.source)) for work, header in headers.items()]
+        if announcements or expected:
+            self.pp.host.exchange(announcements, expected, why="announce the activation's shape")
+
+        shapes = {}
+        for work in step.recvs:
+            if work in headers:
+                axes, *sizes = headers[work].tolist()
+                self._shape_in = tuple(sizes[:axes])
+            shapes[work] = self._grad_shapes[work] if work.backward else self._shape_in or ()
+        return shapes
+
+    def _must_announce(self, shape: Shape) -> bool:
+        previous, self._shape_out = self._shape_out, shape
+        if previous is None or self.options.handshake == "message":
+            return True
+        if shape != previous:
+            raise MparError(
+                f"an activation of shape {list(shape)} follows one of {list(previous)}, which the next "
+                "stage still expects; use disable_p2p_cache_shape when shapes vary"
+            )
+        return False
 
 
-def exchange_reason(step: Exchange) -> str:
-    words = [
-        f"{verb} {'gradient' if work.backward else 'activation'}"
-        for verb, works in (("send", step.sends), ("receive", step.recvs))
-        for work in works
-    ]
+def _header(shape: Shape) -> Array:
+    header = np.zeros(1 + MAX_AXES, np.int64)
+    header[: 1 + len(shape)] = (len(shape), *shape)
+    return header
+
+
+def _reason(step: Exchange) -> str:
+    """Such as "send activation, receive gradient"."""
+    words = []
+    for verb, works in (("send", step.sends), ("receive", step.recvs)):
+        words += [f"{verb} {'gradient' if work.backward else 'activation'}" for work in works]
     return ", ".join(dict.fromkeys(words))

@@ -9,6 +9,8 @@ from mpar.pipeline.schedule import Compute, Exchange, Step
 
 
 class Gradients(Protocol):
+    """What the runner needs of the optimizer's `Reducer`."""
+
     def prepare(self, layer: Layer) -> None:
         """The layer is about to add to its gradients."""
 
@@ -17,38 +19,40 @@ class Gradients(Protocol):
 
 
 class Pipeline:
-    """`parts` gives the layers of each part of the model that this stage holds, of `total` parts."""
+    """`chunks` gives the layers of each chunk of the model that this stage holds, of `total` chunks."""
 
-    def __init__(self, parts: Mapping[int, Sequence[Layer]], total: int, link: Link) -> None:
-        self.parts, self.total, self.link = parts, total, link
+    def __init__(self, chunks: Mapping[int, Sequence[Layer]], total: int, link: Link) -> None:
+        self.chunks, self.total, self.link = chunks, total, link
 
     def run(self, steps: Sequence[Step], batches: Sequence[MicroBatch], gradients: Gradients | None = None) -> None:
         """Without `gradients`, the steps are all forward and nothing is saved."""
-        monitor, link = self.link.pp.monitor, self.link
-        saved: dict[tuple[int, int], list[Any]] = {}
+        saved: dict[tuple[int, int], list[Any]] = {}  # by micro-batch and chunk: what each layer's backward needs
         for step in steps:
             if isinstance(step, Exchange):
-                link.exchange(step)
+                self.link.exchange(step)
                 continue
-            batch, layers = batches[step.micro], self.parts[step.part]
-            x = link.take(step) if self._exists(step.source) else None
-            with monitor.span("backward" if step.backward else "forward", micro=step.micro, chunk=step.part):
+            # The embedding's forward starts from the tokens, and the head's backward from the loss.
+            x = self.link.take(step) if self._exists(step.source) else None
+            batch, layers = batches[step.micro], self.chunks[step.chunk]
+            name = "backward" if step.backward else "forward"
+            with self.link.pp.monitor.span(name, micro=step.micro, chunk=step.chunk):
                 if not step.backward:
-                    stack = saved[step.micro, step.part] = []
+                    stack = saved[step.micro, step.chunk] = []
                     for layer in layers:
                         x, needed = layer.forward(x, batch)
-                        stack.append(needed if gradients else None)
+                        if gradients:
+                            stack.append(needed)
                         del needed
                 elif gradients:
-                    stack = saved.pop((step.micro, step.part))
+                    stack = saved.pop((step.micro, step.chunk))
                     for layer in reversed(layers):
                         gradients.prepare(layer)
-                        x = layer.backward(stack.pop(), x, batch)
+                        x = layer.backward(stack.pop(), x, batch)  # here x is a gradient
                         if step.micro == len(batches) - 1:
                             gradients.finished(layer)
             if self._exists(step.consumer):
-                link.put(step.consumer, x)
-        link.end_step()
+                self.link.put(step.consumer, x)
+        self.link.end_step()
 
     def _exists(self, work: Compute) -> bool:
-        return 0 <= work.part < self.total
+        return 0 <= work.chunk < self.total

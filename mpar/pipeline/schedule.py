@@ -7,10 +7,11 @@ work. Then every exchange has its mirror image and all stages meet them in one o
     1F1B, 2 stages      stage 0   f0 | f1 .  .  | b0 -- f2 | b1 -- f3 | ..
                         stage 1   .  | f0 b0 -- | f1 b1 -- | f2 b2 -- | ..
 
-With `chunks` above 1, stage s holds parts s, s + stages, .. of the model.
+With `chunks` above 1, stage s holds chunks s, s + stages, .. of the model.
 """
 
-from collections import defaultdict
+from collections import defaultdict, deque
+from functools import lru_cache
 from typing import NamedTuple, TypeAlias
 
 from mpar.errors import UsageError
@@ -19,7 +20,7 @@ from mpar.errors import UsageError
 class Compute(NamedTuple):
     backward: bool
     micro: int
-    part: int  # of the model, from 0 to stages * chunks - 1
+    chunk: int  # of the model, from 0 to stages * chunks - 1
 
     def __str__(self) -> str:
         return f"{'b' if self.backward else 'f'}{self.micro}"
@@ -31,12 +32,12 @@ class Compute(NamedTuple):
 
     @property
     def source(self) -> "Compute":
-        """The work whose result this needs. Its part is outside the model if there is none."""
-        return self._replace(part=self.part + (1 if self.backward else -1))
+        """The work whose result this needs. Its chunk is outside the model if there is none."""
+        return self._replace(chunk=self.chunk + (1 if self.backward else -1))
 
     @property
     def consumer(self) -> "Compute":
-        return self._replace(part=self.part + (-1 if self.backward else 1))
+        return self._replace(chunk=self.chunk + (-1 if self.backward else 1))
 
 
 class Exchange(NamedTuple):
@@ -50,44 +51,64 @@ Step: TypeAlias = Compute | Exchange
 
 
 def compute_order(name: str, stage: int, stages: int, chunks: int, micros: int) -> list[Compute]:
-    """Some forwards to fill the pipeline, then one forward and one backward in turn, then the rest."""
-    rounds = [range(first, min(first + stages, micros)) for first in range(0, micros, stages)]
-    visits = [(micro, chunk) for members in rounds for chunk in range(chunks) for micro in members]
-    forwards = [Compute(False, micro, chunk * stages + stage) for micro, chunk in visits]
-    backwards = [Compute(True, micro, (chunks - 1 - chunk) * stages + stage) for micro, chunk in visits]
+    """A stage's work: some forwards to fill the pipeline, then one forward and one backward in turn, then the rest."""
+    forwards, backwards = [], []
+    for first in range(0, micros, stages):  # micro-batches go through each chunk in rounds of `stages`
+        for turn in range(chunks):
+            for micro in range(first, min(first + stages, micros)):
+                forwards.append(Compute(False, micro, turn * stages + stage))
+                backwards.append(Compute(True, micro, (chunks - 1 - turn) * stages + stage))
     if name == "forward":
         return forwards
-    later = stages - 1 - stage
-    warmup = {"gpipe": len(visits), "1f1b": later, "interleaved": 2 * later + (chunks - 1) * stages}[name]
-    steady = max(len(visits) - warmup, 0)
-    pairs = zip(forwards[warmup:], backwards, strict=False)
-    return forwards[:warmup] + [work for pair in pairs for work in pair] + backwards[steady:]
+
+    later_stages = stages - 1 - stage
+    if name == "gpipe":
+        warmup = len(forwards)
+    elif name == "1f1b":
+        warmup = later_stages
+    else:
+        warmup = 2 * later_stages + (chunks - 1) * stages
+    order = forwards[:warmup]
+    steady = forwards[warmup:]
+    for forward, backward in zip(steady, backwards, strict=False):
+        order += [forward, backward]
+    return order + backwards[len(steady) :]
 
 
+@lru_cache(maxsize=4)
 def build_schedule(name: str, stages: int, chunks: int, micros: int) -> list[list[Step]]:
-    """`name` is "1f1b", "gpipe", "interleaved", or "forward" for evaluation."""
-    queues = [compute_order(name, stage, stages, chunks, micros)[::-1] for stage in range(stages)]
+    """Each stage's steps. `name` is "1f1b", "gpipe", "interleaved", or "forward" for evaluation."""
+    queues = [deque(compute_order(name, stage, stages, chunks, micros)) for stage in range(stages)]
     steps: list[list[Step]] = [[] for _ in range(stages)]
-    parts, busy_until, now = range(stages * chunks), [0] * stages, 0
-    unsent: list[Compute] = []
+    all_chunks = range(stages * chunks)
+    busy_until, now = [0] * stages, 0
+    unsent: list[Compute] = []  # work whose input has been computed, and is still on the stage that computed it
     arrived: set[Compute] = set()
     while any(queues):
         free = {stage for stage in range(stages) if busy_until[stage] <= now}
+
+        # A message moves when both its ends are free.
         sends, recvs = defaultdict(list), defaultdict(list)
         for work in unsent:
-            if {work.source.part % stages, work.part % stages} <= free:
-                sends[work.source.part % stages].append(work)
-                recvs[work.part % stages].append(work)
+            sender, receiver = work.source.chunk % stages, work.chunk % stages
+            if sender in free and receiver in free:
+                sends[sender].append(work)
+                recvs[receiver].append(work)
                 arrived.add(work)
         unsent = [work for work in unsent if work not in arrived]
+
+        # Then each free stage starts its next work, if it has that work's input or needs none.
         for stage in sorted(free):
             if sends[stage] or recvs[stage]:
                 steps[stage].append(Exchange(tuple(sends[stage]), tuple(recvs[stage])))
-            if queues[stage] and (queues[stage][-1] in arrived or queues[stage][-1].source.part not in parts):
-                steps[stage].append(work := queues[stage].pop())
+            queue = queues[stage]
+            if queue and (queue[0] in arrived or queue[0].source.chunk not in all_chunks):
+                work = queue.popleft()
+                steps[stage].append(work)
                 busy_until[stage] = now + work.ticks
-                if work.consumer.part in parts:
+                if work.consumer.chunk in all_chunks:
                     unsent.append(work.consumer)
+
         if max(busy_until) <= now:
             raise UsageError(
                 f"the {name} schedule would deadlock with {micros} micro-batches on {stages} stages of "

@@ -75,11 +75,11 @@ def simulate(schedule: Sequence[Sequence[Step]]) -> Timeline:
 
 
 def _by_peer(exchange: Exchange, stages: int) -> dict[int, Exchange]:
-    peers = {work.part % stages for work in exchange.sends} | {work.source.part % stages for work in exchange.recvs}
+    peers = {work.chunk % stages for work in exchange.sends} | {work.source.chunk % stages for work in exchange.recvs}
     return {
         peer: Exchange(
-            tuple(work for work in exchange.sends if work.part % stages == peer),
-            tuple(work for work in exchange.recvs if work.source.part % stages == peer),
+            tuple(work for work in exchange.sends if work.chunk % stages == peer),
+            tuple(work for work in exchange.recvs if work.source.chunk % stages == peer),
         )
         for peer in peers
     }

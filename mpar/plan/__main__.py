@@ -5,15 +5,16 @@
         --recompute --sequence_parallel --flops 4e14 --bandwidth 5e10 --latency 1e-5 --memory 8e10
 """
 
+import argparse
 import json
-import math
 import sys
 from collections.abc import Sequence
+from dataclasses import fields
 from pathlib import Path
 
 from mpar.errors import UsageError
 from mpar.job.describe import job_lines, labelled, mesh_lines
-from mpar.job.flags import add_options, given_options
+from mpar.job.flags import add_options, checked, given_options
 from mpar.job.job import make_job
 from mpar.job.options import Options
 from mpar.plan.estimate import Hardware, rank_layouts
@@ -22,31 +23,17 @@ from mpar.sources.models import find_model
 from mpar.terminal.cli import Parser, run_command
 from mpar.trace.page import write_page
 
-HARDWARE = {
-    "flops": "FLOP/s that one rank achieves",
-    "bandwidth": "bytes a second out of one rank",
-    "latency": "seconds for one hop (default: 0)",
-    "ranks_per_node": "with --node_bandwidth",
-    "node_bandwidth": "bytes a second for groups that lie within a node",
-    "memory": "bytes for one rank; layouts that need more go last",
-}
 
-
-def _hardware(given: dict[str, float]) -> Hardware | None:
+def _hardware(arguments: argparse.Namespace) -> Hardware | None:
+    given = {}
+    for field in fields(Hardware):
+        if (value := getattr(arguments, field.name)) is not None:
+            given[field.name] = checked(field, int if field.type is int else float, value)
     if not given:
         return None
     if not {"flops", "bandwidth"} <= given.keys() or ("ranks_per_node" in given) != ("node_bandwidth" in given):
         raise UsageError("an estimate needs --flops and --bandwidth; --ranks_per_node and --node_bandwidth go together")
-    for name, value in given.items():
-        if not 0 <= value < math.inf or (value == 0 and name != "latency"):
-            raise UsageError(f"--{name} must be a positive number, not {value:g}")
-    optional = (
-        given.get("latency", 0),
-        int(given.get("ranks_per_node", 1)),
-        given.get("node_bandwidth"),
-        given.get("memory"),
-    )
-    return Hardware(given["flops"], given["bandwidth"], *optional)
+    return Hardware(**given)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -54,17 +41,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--ranks", type=int, required=True, metavar="N")
     parser.add_argument("--json", action="store_true", help="print JSON in place of the tables")
     parser.add_argument("--html", type=Path, metavar="FILE", help="write a page too")
-    for name, text in HARDWARE.items():
-        parser.add_argument(f"--{name}", type=float, metavar="X", help=text)
+    for field in fields(Hardware):
+        parser.add_argument(f"--{field.name}", metavar="X", help=field.metadata["help"])
     add_options(parser)
     arguments = parser.parse(argv)
-    hardware = _hardware({name: value for name in HARDWARE if (value := getattr(arguments, name)) is not None})
+    hardware = _hardware(arguments)
     given = given_options(arguments)
     options = Options(**given.values)
-    job = make_job(options, find_model(options.model, weights=False).config, arguments.ranks)
+    job = make_job(options, find_model(options.model, weights=False).model, arguments.ranks)
 
     plan, lines = Plan(job), job_lines(job)
-    ranking = rank_layouts(job, options, hardware) if hardware else []
+    ranking = rank_layouts(job, options, hardware, plan.message_plan) if hardware else []
     tables = [plan.placement_table(), plan.buffer_table(), plan.memory_table(), *plan.message_tables()]
     tables += [ranking_table(ranking, hardware)] if hardware else []
     if arguments.html:

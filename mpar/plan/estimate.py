@@ -1,24 +1,29 @@
 """A rough step time for each valid layout: products at a fixed rate, ring collectives, and no overlap."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from mpar.errors import UsageError
 from mpar.job import fit
-from mpar.job.footprint import footprint
+from mpar.job.dry.costs import ORIGIN
+from mpar.job.dry.world import Message
 from mpar.job.job import Job, make_job
-from mpar.job.options import Options
-from mpar.plan.messages import Message, group_size, micro_batch_messages, update_messages
+from mpar.job.options import Options, option
+from mpar.plan.messages import MessagePlan
 
 
-class Hardware(NamedTuple):
-    flops: float  # a second, as one rank achieves
-    bandwidth: float  # bytes a second, out of one rank
-    latency: float  # seconds for one hop
-    ranks_per_node: int = 1
-    node_bandwidth: float | None = None  # between the ranks of one node
-    memory: float | None = None  # bytes for one rank
+@dataclass(frozen=True)
+class Hardware:
+    """Each is a flag of `mpar.plan`, declared and checked as the training options are."""
+
+    flops: float = option("hardware", 0.0, "FLOP/s that one rank achieves", least=1e-30)
+    bandwidth: float = option("hardware", 0.0, "bytes a second out of one rank", least=1e-30)
+    latency: float = option("hardware", 0.0, "seconds for one hop", least=0)
+    ranks_per_node: int = option("hardware", 0, "with --node_bandwidth", least=1)
+    node_bandwidth: float | None = option("hardware", None, "bytes a second for groups within a node", least=1e-30)
+    memory: float | None = option("hardware", None, "bytes for one rank; layouts that need more go last", least=1e-30)
 
 
 class Estimate(NamedTuple):
@@ -33,43 +38,58 @@ class Estimate(NamedTuple):
         return self.compute + self.communication + self.bubble
 
 
+def _ring(op: str, ranks: int) -> tuple[int, float]:
+    """A call's hops, and the bytes on the wire for each byte given to it."""
+    if op.startswith("all_reduce"):
+        return 2 * (ranks - 1), 2 * (ranks - 1) / ranks
+    if op.startswith("reduce"):
+        return ranks - 1, (ranks - 1) / ranks
+    if op in ("all_gather", "broadcast"):  # a broadcast's owner stands for the others in turn
+        return ranks - 1, ranks - 1
+    return 1, 1
+
+
 def _seconds(job: Job, messages: Sequence[Message], hardware: Hardware) -> float:
     total = 0.0
     for message in messages:
-        n, op = group_size(job, message.group), message.op.removesuffix("_max")
-        members = job.mesh.ranks if message.group == "world" else job.mesh.group(0, message.group.replace("tie", "pp"))
-        bandwidth = hardware.node_bandwidth if max(members) < hardware.ranks_per_node else None
-        # (hops, bytes on the wire for each byte handed over). A broadcast's owner stands for the others in turn.
-        rings = {
-            "all_reduce": (2 * (n - 1), 2 * (n - 1) / n),
-            "all_gather": (n - 1, n - 1),
-            "broadcast": (n - 1, n - 1),
-        }
-        hops, load = rings.get(op, (n - 1, (n - 1) / n) if op.startswith("reduce") else (1, 1))
+        axis = "pp" if message.group == "tie" else message.group
+        members = job.mesh.ranks if axis == "world" else job.mesh.group(0, axis)
+        hops, load = _ring(message.op, 2 if message.group == "tie" else len(members))
+        is_within_node = hardware.node_bandwidth and max(members) < hardware.ranks_per_node
+        bandwidth = hardware.node_bandwidth if is_within_node else None
         total += message.calls * hops * hardware.latency + message.nbytes * load / (bandwidth or hardware.bandwidth)
     return total
 
 
-def estimate(job: Job, hardware: Hardware) -> Estimate:
-    degrees, tokens = job.degrees, job.micro_batch * job.seq_len
-    head = 6 * job.model.vocab * job.model.hidden
-    block = (job.flops_per_token - head) / job.model.layers * (4 / 3 if job.options.recompute else 1)
+def _unlike_stages(job: Job, plan: MessagePlan) -> Counter[int]:
+    """For the first of each set of stages with alike units, how many there are. It holds the most activations."""
+    firsts: dict[tuple[int, ...], int] = {}
+    counts: Counter[int] = Counter()
+    for stage in range(job.degrees.pp):
+        chunks = plan.dry.chunks(job, ORIGIN | {"pp": stage})
+        kind = tuple(id(unit) for units in chunks.values() for unit in units)
+        counts[firsts.setdefault(kind, stage)] += 1
+    return counts
+
+
+def estimate(job: Job, hardware: Hardware, plan: MessagePlan) -> Estimate:
     stages, updates, memories = [], [], []
-    for stage in range(degrees.pp):
-        at: Mapping[str, int] = {"dp": 0, "sharding": 0, "pp": stage, "tp": 0}
-        flops = sum(len(b) * block + head * (b.stop == job.model.layers) for b in job.parts_of(stage).values())
-        stages.append(
-            (flops * tokens / degrees.tp / hardware.flops, _seconds(job, micro_batch_messages(job, at), hardware))
-        )
-        updates.append(_seconds(job, update_messages(job, at), hardware))
-        memories.append(sum(footprint(job, at)))
+    for stage, count in _unlike_stages(job, plan).items():
+        at = ORIGIN | {"pp": stage}
+        around = plan.around_the_layers(replace(job, micro_batches=1), at)
+        each_step = [message for message in around if message.group == "world"]
+        each_micro_batch = [message for message in around if message.group != "world"] + plan.layers(job, at)
+        flops = sum(unit.flops for units in plan.dry.chunks(job, at).values() for unit in units)
+        stages += count * [(flops / hardware.flops, _seconds(job, each_micro_batch, hardware))]
+        updates.append(_seconds(job, each_step + plan.dry.optimizer(job, at).messages, hardware))
+        memories.append(sum(plan.dry.footprint(job, at)))
     compute, sending = max(stages, key=sum)
     # The first micro-batch has to cross the other stages too. With chunks, it takes only a part of each.
-    bubble = sum(sorted(map(sum, stages))[:-1]) / (len(job.parts) // degrees.pp)
+    bubble = sum(sorted(map(sum, stages))[:-1]) / (len(job.chunks) // job.degrees.pp)
     return Estimate(job, compute * job.micro_batches, sending * job.micro_batches + max(updates), bubble, max(memories))
 
 
-def rank_layouts(job: Job, options: Options, hardware: Hardware) -> list[Estimate]:
+def rank_layouts(job: Job, options: Options, hardware: Hardware, plan: MessagePlan) -> list[Estimate]:
     """Every valid layout for the job's batch, fastest first; those that do not fit the memory come last."""
     ranks, found = len(job.mesh.ranks), []
     options = replace(
@@ -81,7 +101,7 @@ def rank_layouts(job: Job, options: Options, hardware: Hardware) -> list[Estimat
                 options, tensor_parallel_degree=tp, pipeline_parallel_degree=pp, sharding_parallel_degree=shard
             )
             try:
-                found.append(estimate(make_job(layout, job.model, ranks), hardware))
+                found.append(estimate(make_job(layout, job.model, ranks), hardware, plan))
             except UsageError:
                 continue
     return sorted(found, key=lambda e: (e.memory > (hardware.memory or e.memory), e.seconds))

@@ -1,18 +1,20 @@
 """A job's plan, as data, as tables, and as a picture of its schedule."""
 
-import math
 import re
 from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
-from mpar.job.footprint import footprint, peak_activations
+from mpar.arrays import is_half
+from mpar.errors import some
+from mpar.job.dry.costs import DryRun, Footprint
+from mpar.job.dry.world import Message
 from mpar.job.job import Job
 from mpar.layout.buckets import BucketLayout
 from mpar.pipeline.simulate import simulate
 from mpar.plan.estimate import Estimate, Hardware
-from mpar.plan.messages import step_messages
+from mpar.plan.messages import MessagePlan
 from mpar.terminal.tables import Table, size_text
 
 SHOWN_BUCKETS, SHOWN_LAYOUTS, PICTURE_WIDTH = 12, 10, 110
@@ -22,26 +24,35 @@ class Plan:
     def __init__(self, job: Job) -> None:
         self.job, self.timeline = job, simulate(job.schedule())
         self.coords = {rank: job.mesh.coords(rank) for rank in job.mesh.ranks}
-        activations = [peak_activations(job, stage) for stage in range(job.degrees.pp)]
-        self.memory = [footprint(job, at, activations[at["pp"]]) for at in self.coords.values()]
-        self.messages = [step_messages(job, at) for at in self.coords.values()]
+        # The 16-bit types are no faster on a CPU, so a plan for them is a plan for GPUs.
+        self.on_gpu = job.options.device == "cuda" or (job.options.device == "auto" and is_half(job.dtype))
+        self.message_plan = MessagePlan(DryRun(self.on_gpu))
+        self.memory: list[Footprint] = []
+        self.messages: list[list[Message]] = []
+        known = {}
+        for at in self.coords.values():
+            kind = (at["pp"], at["sharding"], at["tp"], job.experts_at(at))  # dp ranks differ only in their experts
+            if kind not in known:
+                known[kind] = (self.message_plan.dry.footprint(job, at), self.message_plan.step(job, at))
+            self.memory.append(known[kind][0])
+            self.messages.append(known[kind][1])
         self.stage_leaders = job.mesh.group(0, "pp")
 
     @cached_property
     def tensors(self) -> dict[str, dict[str, Any]]:
         job = self.job
-        found: dict[str, dict[str, Any]] = {
-            part.name: {"shape": part.shape, "dims_mapping": spec.dims_mapping(job.mesh.names), "stages": []}
-            for spec in job.specs
+        return {
+            part.name: {
+                "shape": part.shape,
+                "dims_mapping": spec.dims_mapping(job.mesh.names),
+                "stages": job.stages_of[spec.name],
+            }
+            for spec in job.model.specs
             for part in spec.parts
         }
-        for stage in range(job.degrees.pp):
-            for name in {part.name for spec in job.specs_of(stage) for part in spec.parts}:
-                found[name]["stages"].append(stage)
-        return found
 
     def _used(self, bucket: BucketLayout) -> list[int]:
-        return [math.prod(spec.local_shape(self.job.degrees.tp, 0)) for spec in bucket.specs]
+        return [spec.largest_share(bucket.degrees) for spec in bucket.specs]
 
     def json(self, ranking: Sequence[Estimate]) -> dict[str, Any]:
         job = self.job
@@ -61,9 +72,9 @@ class Plan:
         return {
             "layout": job.layout(),
             "mesh": job.mesh.grid.tolist(),
-            "parameters": job.size,
+            "parameters": job.model.size,
             "layers": [
-                [i for blocks in job.parts_of(stage).values() for i in blocks] for stage in range(job.degrees.pp)
+                [i for blocks in job.blocks_on(stage).values() for i in blocks] for stage in range(job.degrees.pp)
             ],
             "tensors": self.tensors,
             "buffers": buffers,
@@ -79,27 +90,27 @@ class Plan:
     def placement_table(self) -> Table:
         """Layers are alike, so each tensor of a layer is listed once."""
         counts, rows = Counter[str](), {}
+        experts = {part.name for spec in self.job.model.specs if spec.expert is not None for part in spec.parts}
         for name, tensor in self.tensors.items():
             counts[pattern := re.sub(r"\.\d+\.", ".*.", name)] += 1
             shape = zip(tensor["shape"], tensor["dims_mapping"], strict=True)
             split = ", ".join(f"{n}/tp" if axis >= 0 and self.job.degrees.tp > 1 else str(n) for n, axis in shape)
             where = "its layer's" if "*" in pattern else ", ".join(map(str, tensor["stages"]))
-            rows[pattern] = (
-                f"[{split}]",
-                where + ", experts over dp" * (".experts." in name and self.job.options.use_moe),
-            )
+            if self.job.options.use_moe and name in experts:
+                where += ", experts over dp"
+            rows[pattern] = (f"[{split}]", where)
         return Table("Tensors", ("name", ">count", "shape", "stage"), [(n, counts[n], *row) for n, row in rows.items()])
 
     def buffer_table(self) -> Table:
         buckets, rows = self.job.buckets(self.coords[0]), []
         for bucket in buckets[:SHOWN_BUCKETS]:
             owner = f"{len(bucket.owned(0)):,} on each" if bucket.owner is None else f"shard {bucket.owner}"
-            first = bucket.specs[0].name + f" and {len(bucket.specs) - 1} more" * (len(bucket.specs) > 1)
-            kind = ", ".join(name for name, on in bucket.kind._asdict().items() if on)
+            first = some((spec.name for spec in bucket.specs), 1)
+            kind = ", ".join(bucket.sharing.summed)
             rows.append((f"{bucket.size:,}", f"{bucket.size - sum(self._used(bucket)):,}", owner, kind, first))
-        shown = f", the first {SHOWN_BUCKETS} of {len(buckets)}" * (len(buckets) > SHOWN_BUCKETS)
+        shown = f", the first {SHOWN_BUCKETS} of {len(buckets)}" if len(buckets) > SHOWN_BUCKETS else ""
         title = f"ZeRO-1 {self.job.layout()['zero']} buffers of rank 0{shown}"
-        return Table(title, (">elements", ">padding", "updated by", "kind", "holds"), rows)
+        return Table(title, (">elements", ">padding", "updated by", "summed over", "holds"), rows)
 
     def memory_table(self) -> Table:
         rows = []
@@ -113,14 +124,14 @@ class Plan:
             ">weights",
             ">gradients",
             ">optimizer",
-            ">activations (estimate)",
+            ">activations",
             ">total",
             ">sends a step",
         )
-        return Table("Memory of each stage's fullest rank", head, rows)
+        return Table(f"Memory of each stage's fullest rank, on a {'GPU' if self.on_gpu else 'CPU'}", head, rows)
 
     def message_tables(self) -> list[Table]:
-        note = ", if tokens spread evenly over the experts" * bool(self.job.model.experts)
+        note = ", if tokens spread evenly over the experts" if self.job.model.experts else ""
         return [
             Table(
                 f"One step's messages from rank {rank} (stage {self.coords[rank]['pp']}){note}",
@@ -142,7 +153,9 @@ class Plan:
             for work, start, end in slots:
                 cells[start:end] = [str(work)[:width].ljust(width), "-".ljust(width)][: work.ticks]
             text = "".join(cells)
-            lines.append(f"  stage {stage:<3}{text[:PICTURE_WIDTH].rstrip()}{' etc.' * (len(text) > PICTURE_WIDTH)}")
+            lines.append(
+                f"  stage {stage:<3}{text[:PICTURE_WIDTH].rstrip()}{' etc.' if len(text) > PICTURE_WIDTH else ''}"
+            )
         return "\n".join(lines)
 
     def page_timeline(self) -> dict[str, Any]:
@@ -150,7 +163,7 @@ class Plan:
         lanes: list[tuple[str, str, list[Any]]] = [(f"stage {stage}", "", []) for stage in range(self.job.degrees.pp)]
         arrows = []
         for work, (stage, slot) in slots.items():
-            kind, blocks = "backward" if work.backward else "forward", self.job.parts[work.part]
+            kind, blocks = "backward" if work.backward else "forward", self.job.chunks[work.chunk]
             details = [f"{kind} of micro-batch {work.micro}", f"layers {blocks[0]} to {blocks[-1]}"]
             lanes[stage][2].append((kind, str(work).upper(), slot.start, slot.end, details))
             if work.source in slots:
@@ -165,7 +178,7 @@ def ranking_table(ranking: Sequence[Estimate], hardware: Hardware) -> Table:
             e.job.degrees,
             f"{e.job.micro_batches} x {e.job.micro_batch}",
             *(f"{seconds:.3g}" for seconds in (e.seconds, e.compute, e.communication, e.bubble)),
-            size_text(e.memory) + " (too much)" * (e.memory > (hardware.memory or e.memory)),
+            size_text(e.memory) + (" (too much)" if hardware.memory and e.memory > hardware.memory else ""),
         )
         for e in ranking[:SHOWN_LAYOUTS]
     ]

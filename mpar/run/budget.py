@@ -36,7 +36,7 @@ class ExactBudget(Observer):
         again = [replace(batch, loss=loss, observe=unobserved) for batch in batches]
         optimizer.clear_grads()
         self.ops.adds_magnitudes = True
-        trainer.pipeline.run(trainer.steps, again, optimizer.reducer)
+        trainer.pipeline.run(trainer.schedule, again, optimizer.reducer)
         self.ops.adds_magnitudes = False
         optimizer.reduce()
         totals = {"the loss": float(world.read(world.all_reduce(loss, why="sum the loss's magnitudes"))[0])}

@@ -6,33 +6,32 @@ from typing import Any
 
 import numpy as np
 
-from mpar.arrays import Array, checksum, is_finite, to_host
-from mpar.comm.record import Call, Watcher
+from mpar.arrays import checksum, is_finite, to_host
+from mpar.comm.record import Call
 from mpar.comm.values import all_gather_json, together
 from mpar.errors import MparError, some
+from mpar.layout.blocks import Shard
 from mpar.nn import MicroBatch
 from mpar.trainer import Observer, Trainer
 
 
-class NumberChecker(Watcher, Observer):
+class NumberChecker(Observer):
     def __init__(self, trainer: Trainer) -> None:
         self.trainer, self.tp = trainer, trainer.axes.tp
         self.overflow_is_routine = trainer.progress.loss_scale is not None
-        self._handed_over = False  # this rank has put a bad value into a sum since the last activation
-
-    def run_started(self, trainer: Trainer) -> None:
-        trainer.world.monitor.watchers.append(self)
+        self._sent_bad_value = False  # this rank has put a bad value into a sum since the last activation
 
     def call_started(self, call: Call) -> None:
         if call.group is self.tp and call.op in ("all_reduce", "reduce_scatter") and "float" in call.dtype:
-            self._handed_over |= not is_finite(call.payload[0])
+            self._sent_bad_value |= not is_finite(call.payload[0])
 
-    def see(self, batch: MicroBatch, name: str, array: Array) -> None:
-        handed_over, self._handed_over = self._handed_over, False
+    def see(self, batch: MicroBatch, activation: Shard) -> None:
+        name, array = activation.name, activation.data
+        sent_bad_value, self._sent_bad_value = self._sent_bad_value, False
         if self.overflow_is_routine and name.startswith("dact/"):
             return
         # After an all-reduce every tp rank has the NaN. Those that put one in are where it came from.
-        mine = np.array([[handed_over, not is_finite(array)]], np.int32)
+        mine = np.array([[sent_bad_value, not is_finite(array)]], np.int32)
         put_in, have = self.tp.host.all_gather(mine, why="look for NaNs").T
         if have.any():
             ranks = [self.tp.ranks[position] for position in np.flatnonzero(put_in if put_in.any() else have)]

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from mpar.job.describe import job_lines, labelled, mesh_lines
+from mpar.kernels.shared import FusedOps
 from mpar.run.setup import Run
 from mpar.terminal.tables import size_text
 from mpar.trainer import Observer, Trainer
@@ -45,15 +46,19 @@ class Console(Observer):
 
     def run_started(self, trainer: Trainer) -> None:
         job, world, lines = trainer.job, trainer.world, job_lines(trainer.job)
-        layout = lines.pop("layout") + " (picked by mpar)" * (self.run.picked_layout and world.size > 1)
+        layout = lines.pop("layout")
+        if self.run.picked_layout and world.size > 1:
+            layout += " (picked by mpar)"
         lines["data"] = f"{job.options.data}: {len(trainer.data):,} samples"
         lines["device"] = f"{world.device.description}; {trainer.ops.description}"
+        if isinstance(trainer.ops, FusedOps):
+            lines["ops"] = "kernels run in place of the plain ops in mpar/ops; --fused_kernels false runs those"
         if self.run.resume:
             lines["resume"] = f"{self.run.resume.folder}, " + (
                 f"after step {trainer.progress.step}" if trainer.progress.step else "weights only"
             )
         lines["layout"] = f"{layout}; connected in {trainer.connect_seconds * 1000:.0f} ms"
-        print(labelled(lines, mesh_lines(job) * (world.size > 1), self.run.notices), flush=True)
+        print(labelled(lines, mesh_lines(job) if world.size > 1 else (), self.run.notices), flush=True)
         self._first_step, self._last_line = trainer.progress.step + 1, time.monotonic()
         if on_terminal():
             from tqdm import tqdm
@@ -68,11 +73,9 @@ class Console(Observer):
         norm = "overflow, step skipped" if metrics["grad_norm"] is None else f"norm {metrics['grad_norm']:.3f}"
         state = f"loss {metrics['loss']:.4f}  {norm}  lr {metrics['learning_rate']:.2e}"
         state += f"  {metrics['tokens_per_second']:,.0f} tokens/s"
-        due = step % (options.logging_steps or max(options.max_steps // 10, 1)) == 0 or step in (
-            self._first_step,
-            trainer.last_step,
-        )
-        due |= not options.logging_steps and time.monotonic() > self._last_line + LINE_SECONDS
+        every = options.logging_steps or max(options.max_steps // 10, 1)
+        is_overdue = not options.logging_steps and time.monotonic() > self._last_line + LINE_SECONDS
+        due = step % every == 0 or step in (self._first_step, trainer.last_step) or is_overdue
         counter, lines = f"step {step:{len(str(options.max_steps))}}/{options.max_steps}", []
         if self._bar is not None:
             self._bar.set_description_str(state, refresh=False)
@@ -96,10 +99,11 @@ class Console(Observer):
 def summary_text(summary: Mapping[str, Any], output_dir: Path) -> str:
     state = "done" if summary["finished"] else "stopped"
     losses = "" if summary["loss"] is None else f", loss {summary['first_loss']:.4f} -> {summary['loss']:.4f}"
+    flops = summary["flops_per_second"]
     lines = {
         state: f"step {summary['step']} in {summary['seconds']:.1f} s{losses}",
-        "speed": f"{summary['tokens_per_second']:,.0f} tokens/s, {summary['samples_per_second']:,.1f} samples/s, "
-        f"{summary['flops_per_second'] / 1e9:,.1f} GFLOP/s",
+        "speed": f"{summary['tokens_per_second']:,.0f} tokens/s, {summary['samples_per_second']:,.1f} samples/s"
+        + ("" if flops is None else f", {flops / 1e9:,.1f} GFLOP/s"),
         "memory": f"{size_text(summary['peak_memory_bytes'])} at the peak, on the fullest rank",
         "output": str(output_dir) + (f", with {Path(summary['checkpoint']).name}" if summary["checkpoint"] else ""),
     }

@@ -8,7 +8,7 @@ from pathlib import Path
 from mpar.comm.values import all_gather_json, together
 from mpar.comm.world import World
 from mpar.errors import UsageError
-from mpar.job.footprint import footprint, optimizer_bytes
+from mpar.job.dry.costs import DryRun, Footprint
 from mpar.job.job import Job
 from mpar.terminal.tables import size_text
 
@@ -38,13 +38,21 @@ def host_limits() -> dict[str, int]:
     return limits
 
 
-def check_memory(world: World, job: Job) -> None:
-    at = job.mesh.coords(world.rank)
-    need = footprint(job, at)
+def check_memory(world: World, job: Job) -> list[str]:
+    """Returns a notice if the activations could not be counted."""
+    at, dry, notices = job.mesh.coords(world.rank), DryRun(world.device.is_gpu), []
     tokens = job.micro_batch * job.micro_batches * job.seq_len * BYTES_PER_TOKEN
+    held = dry.optimizer(job, at)
+    need = Footprint(held.weights, held.gradients, 0 if job.options.offload_optimizer else held.state, 0)
+    if tokens < min(host_limits().values()):  # or the dry run's own tokens might not fit
+        try:
+            need = need._replace(activations=dry.peak_activations(job, at))
+        except Exception as error:  # a user's layer may need values, or be wrong, and the real step will tell which
+            notices.append(f"the memory check leaves out the activations, as their dry run failed ({error!r})")
+
     on_host, pools = tokens + sum(need), {}
     if world.device.is_gpu:
-        on_host = tokens + (optimizer_bytes(job, at) if job.options.offload_optimizer else 0)
+        on_host = tokens + (held.state if job.options.offload_optimizer else 0)
         pools[f"GPU {world.device.identity[:8]} of {socket.gethostname()}"] = (sum(need), world.device.memory)
     pools |= {pool: (on_host, capacity) for pool, capacity in host_limits().items()}
     needed: Counter[str] = Counter()
@@ -61,3 +69,4 @@ def check_memory(world: World, job: Job) -> None:
                     "a smaller --micro_batch_size, or --recompute; `mpar plan` compares layouts. "
                     "This is an estimate, and --skip_memory_check starts the job anyway"
                 )
+    return notices

@@ -1,7 +1,9 @@
 """Watching a run on any layout, and putting each step's tensors together whole."""
 
+import math
 import shutil
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -15,29 +17,20 @@ from mpar.comm.values import together
 from mpar.errors import UsageError
 from mpar.files.pack import CONVENTIONS, FORMAT, FORMAT_VERSION, MANIFEST, step_file, write_manifest
 from mpar.files.tensors import write_tensors
+from mpar.job.dry.costs import one_sequence
 from mpar.job.job import Job
 from mpar.layout.blocks import Shard, TensorInfo
 from mpar.layout.params import tensor_shapes
-from mpar.models.families import build_layers
+from mpar.nn.block import observed_layers
 from mpar.optim.bucket import MOMENTS
 from mpar.sources.export import write_model
 from mpar.terminal.tables import size_text
 from mpar.trainer import Observer, Trainer
 
-LOGITS = "lm_head"
-
-
-def _observed(layer: nn.Layer) -> Iterator[str]:
-    if isinstance(layer, nn.Sequential):
-        for inner in layer.layers:
-            yield from _observed(inner)
-        if layer.name:
-            yield layer.name
-
 
 def execution_order(job: Job) -> list[str]:
-    modules = list(_observed(nn.Sequential(*build_layers(job.model, nn.Context(), range(job.model.layers)))))
-    weights = list(tensor_shapes(job.specs))
+    modules = list(observed_layers(job.model.units(nn.Context())))
+    weights = list(tensor_shapes(job.model.specs))
     return [
         *("input_ids", "labels"),
         *(f"act/{module}" for module in modules),
@@ -50,29 +43,26 @@ def execution_order(job: Job) -> list[str]:
 
 
 def pack_bytes(job: Job, steps: int) -> int:
-    widths = [
-        job.model.vocab if key.endswith(LOGITS) else job.model.hidden for key in execution_order(job) if "act/" in key
-    ]
-    values = 4 * job.size + job.global_batch * job.seq_len * sum(widths)
-    return steps * values * widened(job.dtype).itemsize + 4 * job.size
+    """Four tensors for each weight and two for each observed layer, in each step; and init/."""
+    per_sequence = 0
+    with suppress(Exception):  # a user's layer that needs values cannot be run dry
+        per_sequence = sum(math.prod(shape) for unit in one_sequence(job) for shape in unit.observed)
+    values = 4 * job.model.size + 2 * job.global_batch * per_sequence
+    return steps * values * widened(job.dtype).itemsize + 4 * job.model.size
 
 
 class Recorder(Observer):
     """After each step, calls `take` on every rank with that step's tensors. 16-bit values are widened."""
 
     def __init__(self, trainer: Trainer) -> None:
-        self.job, self.tp, self.keys = trainer.job, trainer.axes.tp, execution_order(trainer.job)
+        self.job, self.keys = trainer.job, execution_order(trainer.job)
         self._shards: list[Shard] = []
 
     def take(self, trainer: Trainer, metrics: dict[str, Any], tensors: Collection) -> None: ...
 
-    def see(self, batch: nn.MicroBatch, name: str, array: Array) -> None:
-        job, is_logits = self.job, name.endswith(LOGITS)
-        shape = (job.global_batch, job.seq_len, job.model.vocab if is_logits else job.model.hidden)
-        position = self.tp.share(job.seq_len).start if job.options.sequence_parallel and not is_logits else 0
-        offset = (batch.first_row, position, self.tp.share(job.model.vocab).start if is_logits else 0)
-        scale = batch.grad_scale if name.startswith("dact/") else 1.0
-        self._shards.append(Shard(name, shape, offset, _unscaled(array, scale)))
+    def see(self, batch: nn.MicroBatch, activation: Shard) -> None:
+        scale = batch.grad_scale if activation.name.startswith("dact/") else 1.0
+        self._shards.append(activation._replace(data=_unscaled(activation.data, scale)))
 
     def gradients_ready(self, trainer: Trainer, batches: Sequence[nn.MicroBatch]) -> None:
         for batch in batches:
@@ -100,11 +90,8 @@ class PackWriter(Recorder):
 
     def __init__(self, trainer: Trainer, folder: Path, tokenizer_files: Mapping[str, bytes] | None = None) -> None:
         super().__init__(trainer)
-        self.folder, self.tokenizer_files, self.nbytes = (
-            folder,
-            tokenizer_files or {},
-            pack_bytes(self.job, trainer.last_step),
-        )
+        self.folder, self.tokenizer_files = folder, tokenizer_files or {}
+        self.nbytes = pack_bytes(self.job, trainer.last_step)
         self.steps: dict[str, Any] = {}
         with together(trainer.world.host, "make the pack's folder"):
             if trainer.progress.step:
@@ -137,13 +124,12 @@ class PackWriter(Recorder):
         lossy = trainer.world.host.all_reduce(np.array([lossy], np.int32), op="max", why="choose the type of init/")[0]
         dtype = np.dtype(np.float64 if lossy else np.float32)
         weights, dropout = Collection(trainer.world.host, shards), self.job.options.dropout
-        infos = {name: TensorInfo(shape, dtype) for name, shape in tensor_shapes(self.job.specs).items()}
+        infos = {name: TensorInfo(shape, dtype) for name, shape in tensor_shapes(self.job.model.specs).items()}
 
         def write(read: Callable[[str], Array]) -> None:
+            config = self.job.model.exported_config(dtype.name, dropout)
             folder, files = self.folder / "init", self.tokenizer_files
-            write_model(
-                folder, self.job.model, infos, lambda name: read(name).astype(dtype, copy=False), files, dropout
-            )
+            write_model(folder, config, infos, lambda name: read(name).astype(dtype, copy=False), files)
 
         _on_rank_0(weights, infos, write)
 

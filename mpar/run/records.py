@@ -25,6 +25,8 @@ from mpar.errors import UsageError
 from mpar.files.durable import write_text
 from mpar.files.text import user_path
 from mpar.job.describe import labelled
+from mpar.job.dry.costs import flops_per_token
+from mpar.job.job import Job
 from mpar.run.console import summary_text
 from mpar.run.saver import Saver
 from mpar.run.setup import Run
@@ -52,7 +54,9 @@ class Records(Observer):
 
     def __init__(self, saver: Saver, timers: Timers | None) -> None:
         self.saver, self.timers, self.folder = saver, timers, saver.output_dir
-        self._losses: list[float] = []  # the first and the latest
+        self.summary = saver.run.summary
+        self._first_loss: float | None = None
+        self._loss: float | None = None
         self._totals: Counter[str] = Counter()
         self._timers: Counter[str] = Counter()
         self._eval_loss: float | None = None
@@ -68,7 +72,7 @@ class Records(Observer):
         write_text(path, "".join(kept), sync=False)
         self.earlier = [json.loads(line) for line in kept]
         self._metrics = path.open("a", buffering=1)
-        self._summary = {
+        self.summary |= {
             "finished": False,
             "started": time.time(),
             "options": asdict(job.options) | {"output_dir": str(self.folder)},
@@ -77,9 +81,9 @@ class Records(Observer):
             "blas_threads": os.environ.get("OPENBLAS_NUM_THREADS") or os.environ.get("OMP_NUM_THREADS"),
             "versions": versions(trainer),
             "data_fingerprint": trainer.data.fingerprint,
-            "parameters": job.size,
+            "parameters": job.model.size,
         }
-        write_text(self.folder / "summary.json", json.dumps(self._summary, indent=2) + "\n", sync=False)
+        write_text(self.folder / "summary.json", json.dumps(self.summary, indent=2) + "\n", sync=False)
 
     def step_finished(self, trainer: Trainer, metrics: dict[str, Any]) -> None:
         self.count(metrics)
@@ -88,14 +92,17 @@ class Records(Observer):
 
     def count(self, metrics: dict[str, Any]) -> None:
         """Take a step into the summary."""
-        self._losses[1:] = [metrics["loss"]]
+        self._loss = metrics["loss"]
+        if self._first_loss is None:
+            self._first_loss = self._loss
         self._eval_loss = metrics.get("eval_loss", self._eval_loss)
         self._totals.update(steps=1, tokens=metrics["tokens"], seconds=metrics["seconds"])
         self._timers.update(metrics.get("timers", {}))
 
     def run_finished(self, trainer: Trainer) -> None:
         job, world, totals = trainer.job, trainer.world, self._totals
-        self._timers.update(self.timers.take() if self.timers else {})  # the last save
+        if self.timers:
+            self._timers.update(self.timers.take())  # the last save
         memory = (
             trainer.ops.xp.get_default_memory_pool().total_bytes() if world.device.is_gpu else peak_resident_bytes()
         )
@@ -109,20 +116,30 @@ class Records(Observer):
         measured = {
             "finished": trainer.progress.step >= job.options.max_steps,
             "step": trainer.progress.step,
-            "first_loss": self._losses[0] if self._losses else None,
-            "loss": self._losses[-1] if self._losses else None,
+            "first_loss": self._first_loss,
+            "loss": self._loss,
             "eval_loss": self._eval_loss,
             "seconds": max(time.perf_counter() - self._began, totals["seconds"]),
             "tokens_per_second": rate,
             "samples_per_second": totals["steps"] * job.global_batch / seconds,
-            "flops_per_second": rate * job.flops_per_token,
+            "flops_per_second": _flops_per_second(job, rate),
             "peak_memory_bytes": int(peak),
             "checkpoint": self.saver.saved and str(self.saver.saved),
         }
-        optional = {"timers": {name: t / totals["steps"] for name, t in self._timers.most_common()}, "digest": sha}
-        summary = self._summary | measured | {key: value for key, value in optional.items() if value}
-        write_text(self.folder / "summary.json", json.dumps(summary, indent=2) + "\n", sync=False)
-        world.say(summary_text(summary, self.folder))
+        self.summary |= measured
+        if self._timers:
+            self.summary["timers"] = {name: total / totals["steps"] for name, total in self._timers.most_common()}
+        if sha:
+            self.summary["digest"] = sha
+        write_text(self.folder / "summary.json", json.dumps(self.summary, indent=2) + "\n", sync=False)
+        world.say(summary_text(self.summary, self.folder))
+
+
+def _flops_per_second(job: Job, tokens_per_second: float) -> float | None:
+    try:
+        return tokens_per_second * flops_per_token(job)
+    except Exception:  # a user's layer that needs values cannot be run dry, which the memory check has noted
+        return None
 
 
 def complete_records(run: Run, locks: FolderLocks) -> None:
@@ -131,6 +148,8 @@ def complete_records(run: Run, locks: FolderLocks) -> None:
     trainer, world, folder = run.trainer, run.trainer.world, run.resume.folder.parent
     with together(world.host, "look at the summary"):
         is_open = world.rank == 0 and _was_left_open(folder, run)
+        if world.rank == 0 and not is_open:
+            run.summary = _summary_in(folder)
     if not world.host.broadcast(is_open, 0, why="say whether the summary is complete"):
         if trainer.job.options.exact:
             world.say(labelled({"digest": str(digest(trainer.optimizer))}))
@@ -138,7 +157,8 @@ def complete_records(run: Run, locks: FolderLocks) -> None:
     locks.take(folder)
     saver = Saver(run, folder)
     saver.saved = run.resume.folder
-    saver.prune(trainer.progress.step)
+    if trainer.progress.step >= trainer.job.options.max_steps:
+        saver.prune(trainer.progress.step)
     records = Records(saver, None)
     records.run_started(trainer)
     for metrics in records.earlier:
@@ -152,10 +172,14 @@ def _was_left_open(folder: Path, run: Run) -> bool:
     is_this_runs = user_path(named).resolve() == folder.resolve() if named else path.exists()
     if not is_this_runs or complete_steps(folder)[-1:] != [run.trainer.progress.step] or not os.access(folder, os.W_OK):
         return False
+    return "step" not in _summary_in(folder)
+
+
+def _summary_in(folder: Path) -> dict[str, Any]:
     try:
-        return "step" not in json.loads(path.read_bytes())
-    except (FileNotFoundError, ValueError):
-        return True
+        return dict(json.loads((folder / "summary.json").read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return {}
 
 
 def _step_of(line: str) -> float:
@@ -164,6 +188,16 @@ def _step_of(line: str) -> float:
         return float(json.loads(line)["step"]) if line.endswith("\n") else float("inf")
     except (ValueError, KeyError, TypeError):
         return float("inf")
+
+
+class History(Observer):
+    """Each step's metrics, for a caller in Python."""
+
+    def __init__(self) -> None:
+        self.metrics: list[dict[str, Any]] = []
+
+    def step_finished(self, trainer: Trainer, metrics: dict[str, Any]) -> None:
+        self.metrics.append(metrics)
 
 
 class TensorBoard(Observer):

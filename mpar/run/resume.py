@@ -9,16 +9,13 @@ from typing import Any
 
 from mpar.checkpoint import store
 from mpar.checkpoint.index import Index, no_checkpoint
-from mpar.checkpoint.training import check_tensors, load_state, saved_model, saved_options
+from mpar.checkpoint.training import load_state, saved_config, saved_model, saved_options
 from mpar.comm.group import Group
-from mpar.comm.values import together
 from mpar.errors import UsageError, some
 from mpar.files.text import user_path
 from mpar.job.flags import FIELDS
 from mpar.job.job import Job
-from mpar.layout.params import tensor_shapes
-from mpar.models.config import ModelConfig
-from mpar.models.families import declarations
+from mpar.nn import Model
 from mpar.optim.bucket import MOMENTS
 from mpar.optim.schedule import LossScale
 from mpar.sources.tokenizer import BYTES
@@ -40,7 +37,7 @@ def run_record(trainer: Trainer, run_id: str, paths: Mapping[str, str]) -> dict[
         "loss_scale": progress.loss_scale and asdict(progress.loss_scale),
         "options": asdict(job.options) | dict(paths),
         "layout": job.layout(),
-        "model_config": job.model.raw,
+        "model_config": job.model.config,
         "data_fingerprint": trainer.data.fingerprint,
     }
 
@@ -60,12 +57,7 @@ class Resume:
         folder = store.locate(group, user_path(path or given["output_dir"]))
         if path and folder is None:
             raise UsageError(no_checkpoint(Path(path)), everywhere=True)
-        if folder is None:
-            return None
-        index = store.open_index(group, folder)
-        with together(group, "check the checkpoint's tensors"):
-            check_tensors(index, folder)
-        return Resume(folder, index)
+        return Resume(folder, store.open_index(group, folder)) if folder else None
 
     @cached_property
     def saved(self) -> dict[str, Any]:
@@ -87,13 +79,11 @@ class Resume:
             options.pop("gradient_accumulation_steps", None)  # derived anew, to keep the global batch
         return options
 
-    def check_model(self, model: ModelConfig) -> list[str]:
-        saved = saved_model(self.index, self.folder)
-        fields = [key for key in vars(saved) if key not in ("raw", "unknown") and vars(saved)[key] != vars(model)[key]]
-        changes = some(f"{key} {vars(saved)[key]} -> {vars(model)[key]}" for key in fields)
-        if tensor_shapes(declarations(saved)) != tensor_shapes(declarations(model)):
-            raise UsageError(f"--model is not the model in {self.folder}: {changes}. Leave it out to take that one")
-        return [f"the model has changed since the checkpoint: {changes}"] if fields else []
+    def model(self, named: Model | None, notices: list[str]) -> Model:
+        model = saved_model(self.index, self.folder, named)
+        if named and (changes := named.changes_since(saved_config(self.index, self.folder))):
+            notices.append(f"the model has changed since the checkpoint: {some(changes)}")
+        return model
 
     def changes(self, job: Job, fingerprint: str) -> list[str]:
         now, notices = asdict(job.options), []

@@ -35,12 +35,13 @@ class Saver(Observer):
         votes = np.array([stop_request.received is not None, self._pending is not None and self._pending.busy], "i4")
         stop, busy = trainer.world.host.all_reduce(votes, op="max", why=VOTE)
         if stop:
-            trainer.last_step, stop_request.is_granted = step, True
+            trainer.request_stop()
+            stop_request.is_granted = True
         is_last = step == trainer.last_step
         is_due = every != 0 and (is_last or (every is not None and step % every == 0))
 
         if self._pending and (is_due or not busy):
-            with trainer.span("save"):
+            with trainer.span("save"), stop_request.saving():
                 self.commit()
         # This step began from that checkpoint's weights or later ones, and its loss was finite. Only that shows
         # the checkpoint to be worth more than the older ones: weights can be finite and still far too large.
@@ -48,12 +49,14 @@ class Saver(Observer):
         if is_due or is_last:
             _refuse_diverged_weights(trainer)
         if is_due:
-            with trainer.span("save"):
+            with trainer.span("save"), stop_request.saving():
                 self._begin(trainer)
                 if not self.options.use_async_save or is_last:
                     self.commit()
 
     def run_finished(self, trainer: Trainer) -> None:
+        if self._prune_for and trainer.progress.step < self.options.max_steps:
+            self._prune_for -= 1  # no step has tried the newest checkpoint yet, so it replaces none
         self._prune_if_due()
 
     def _begin(self, trainer: Trainer) -> None:

@@ -4,10 +4,10 @@ Whatever can be wrong with the input is found here, by all ranks together, befor
 """
 
 import contextlib
-from dataclasses import dataclass, replace
-from pathlib import Path
+import json
+from dataclasses import dataclass, field, replace
+from typing import Any
 
-from mpar.checkpoint.training import saved_model
 from mpar.comm.values import broadcast_json, together
 from mpar.comm.world import World
 from mpar.errors import UsageError
@@ -35,6 +35,7 @@ class Run:
     run_id: str
     picked_layout: bool
     notices: list[str]
+    summary: dict[str, Any] = field(default_factory=dict)  # on rank 0, what summary.json holds
 
     def absolute_paths(self) -> dict[str, str]:
         """For a resume from another working directory."""
@@ -67,16 +68,20 @@ def set_up(world: World, given: Given) -> Run:
         eval_data = None
         if options.eval_data:
             eval_data = open_dataset(options.eval_data, tokenizer, job.model.vocab, job.seq_len, for_eval=True)
-    mine = [data.fingerprint, eval_data.fingerprint if eval_data else None]
-    new_id, *first = broadcast_json(everyone, [new_run_id(), *mine], 0, why="name the run and compare the data")
-    with together(everyone, "compare the data"):
-        for name, here, there in zip((options.data, options.eval_data), mine, first, strict=True):
+    fingerprints = {f"{options.data} is not the same data": data.fingerprint}
+    if eval_data:
+        fingerprints[f"{options.eval_data} is not the same data"] = eval_data.fingerprint
+    fingerprints[f"{options.model} is not the same model"] = json.dumps(job.model.config, sort_keys=True)
+    mine = list(fingerprints.values())
+    new_id, *first = broadcast_json(everyone, [new_run_id(), *mine], 0, why="name the run and compare the input")
+    with together(everyone, "compare the input"):
+        for (complaint, here), there in zip(fingerprints.items(), first, strict=True):
             if here != there:
-                raise UsageError(f"{name} is not the same data here as on rank 0")
-    if mine[0] == mine[1]:
+                raise UsageError(f"{complaint} here as on rank 0")
+    if eval_data and eval_data.fingerprint == data.fingerprint:
         notices.append("--eval_data is the training data, so its loss cannot show overfitting")
     if not options.skip_memory_check:
-        check_memory(world, job)
+        notices += check_memory(world, job)
 
     trainer = Trainer(world, job, data, eval_data)
     if isinstance(trainer.ops, ExactOps):
@@ -87,7 +92,7 @@ def set_up(world: World, given: Given) -> Run:
             notices.append(f"accumulating {job.micro_batches} micro-batches, to keep the checkpoint's global batch")
         notices += resume.changes(job, data.fingerprint) if trainer.progress.step else []
     else:
-        trainer.optimizer.load_weights(stored or RandomWeights(job.specs, options.seed))
+        trainer.optimizer.load_weights(stored or RandomWeights(job.model.specs, options.seed))
     run_id = resume.index.run["run_id"] if resume and trainer.progress.step else new_id
     return Run(trainer, tokenizer, resume, run_id, not fit.layout_is_given(options), [*job.notices, *notices])
 
@@ -95,11 +100,11 @@ def set_up(world: World, given: Given) -> Run:
 def _model(options: Options, is_given: bool, resume: Resume | None, notices: list[str]) -> ModelSource:
     if not resume:
         return find_model(options.model)
-    if not is_given or (options.model == resume.saved["model"] and not Path(options.model).exists()):
-        return ModelSource(saved_model(resume.index, resume.folder))  # its files are no longer needed
-    config = find_model(options.model, weights=False).config
-    notices += resume.check_model(config)
-    return ModelSource(config)
+    # A resume never takes a model's name from the checkpoint, as a name can be code. Nor does it need the files of
+    # one that the user names again, if they have gone.
+    is_gone = options.model == resume.saved["model"] and not user_path(options.model).exists()
+    named = find_model(options.model, weights=False).model if is_given and not is_gone else None
+    return ModelSource(resume.model(named, notices))
 
 
 def _job(options: Options, source: ModelSource, ranks: int, resume: Resume | None) -> Job:
@@ -107,8 +112,8 @@ def _job(options: Options, source: ModelSource, ranks: int, resume: Resume | Non
         with contextlib.suppress(UsageError):  # the micro-batch of before, if it still fits
             micro_batch = resume.index.run["options"]["per_device_train_batch_size"]
             job = make_job(
-                replace(options, per_device_train_batch_size=micro_batch), source.config, ranks, pretrained=True
+                replace(options, per_device_train_batch_size=micro_batch), source.model, ranks, pretrained=True
             )
-            if job.degrees == fit.fit_degrees(options, source.config, ranks):
+            if job.degrees == fit.fit_degrees(options, source.model, ranks):
                 return job
-    return make_job(options, source.config, ranks, pretrained=bool(source.folder or resume))
+    return make_job(options, source.model, ranks, pretrained=bool(source.folder or resume))

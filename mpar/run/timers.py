@@ -5,11 +5,11 @@ from collections import defaultdict
 from typing import Any
 
 from mpar.comm.device import Device
-from mpar.comm.record import Call, Span, Watcher
+from mpar.comm.record import Call, Span
 from mpar.trainer import Observer, Trainer
 
 
-class Timers(Watcher, Observer):
+class Timers(Observer):
     """Adds `timers` to each step's metrics. A GPU is synchronised at every boundary, which slows the step."""
 
     def __init__(self, device: Device, everything: bool, optimizer_parts: bool) -> None:
@@ -47,9 +47,6 @@ class Timers(Watcher, Observer):
 
     def call_finished(self, call: Call) -> None:
         self._switch(None)
-
-    def run_started(self, trainer: Trainer) -> None:
-        trainer.world.monitor.watchers.append(self)
 
     def step_finished(self, trainer: Trainer, metrics: dict[str, Any]) -> None:
         """A save comes after its step's line is written, so it shows in the next."""

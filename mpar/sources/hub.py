@@ -15,7 +15,7 @@ MODEL_FILES = ("config.json", "model*.safetensors", "model.safetensors.index.jso
 
 def looks_like_hub_id(name: str) -> bool:
     first = name.split("/")[0]
-    is_path = name.endswith((".json", ".safetensors")) or ("/" in name and Path(first).is_dir())
+    is_path = name.endswith((".json", ".py", ".safetensors")) or ("/" in name and Path(first).is_dir())
     return bool(re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name)) and not is_path
 
 

@@ -11,29 +11,29 @@ from mpar.files.tensors import TensorFile
 from mpar.files.text import read_json, user_path
 from mpar.layout.blocks import Box
 from mpar.layout.params import tensor_shapes
-from mpar.models.config import ModelConfig
-from mpar.models.families import FAMILIES, declarations, read_config
+from mpar.models.families import model_from_config
 from mpar.models.presets import PRESETS
+from mpar.nn import Model
 from mpar.sources import hub
-
-# Constants that older files store beside the weights.
-BUFFERS = (".attn.bias", ".attn.masked_bias", ".rotary_emb.inv_freq")
+from mpar.sources.user_model import load_model, recorded_model
 
 
 class ModelSource(NamedTuple):
-    config: ModelConfig
+    model: Model
     folder: Path | None = None  # with its weights; None for random ones
 
 
 def find_model(name: str, weights: bool = True) -> ModelSource:
-    """A preset, a config.json, a Hugging Face folder or a hub id. Without `weights`, only its config is fetched."""
+    """A preset, FILE.py, config.json, Hugging Face folder or hub id. Without `weights`, only a config is fetched."""
     if name in PRESETS:
-        return ModelSource(read_config(PRESETS[name], name))
+        return ModelSource(model_from_config(PRESETS[name], name))
     path = user_path(name)
+    if path.is_file() and path.suffix == ".py":
+        return ModelSource(load_model(path))
     if path.is_file() and path.suffix in (".safetensors", ".bin", ".pt", ".pth", ".gguf"):
         raise UsageError(f"--model {name} is a file of weights; name a folder with config.json and model.safetensors")
     if path.is_file():
-        return ModelSource(read_config(read_json(path), name))
+        return ModelSource(recorded_model(read_json(path), name))
     if not path.is_dir():
         hint = nearest(name, PRESETS) if "/" not in name and name != "gpt2" else ""
         if hint or not hub.looks_like_hub_id(name):
@@ -47,7 +47,7 @@ def find_model(name: str, weights: bool = True) -> ModelSource:
         raise UsageError(
             f"{path} is a checkpoint; --resume continues it, and `mpar checkpoint export` makes it a model"
         )
-    return ModelSource(read_config(read_json(config), str(config)), path)
+    return ModelSource(recorded_model(read_json(config), str(config)), path)
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -69,8 +69,8 @@ class StoredWeights:
 
     slab = 2**22
 
-    def __init__(self, folder: Path, config: ModelConfig) -> None:
-        paths, shapes = weight_files(folder), tensor_shapes(declarations(config))
+    def __init__(self, folder: Path, model: Model) -> None:
+        paths, shapes = weight_files(folder), tensor_shapes(model.specs)
         if paths == [folder / "model.safetensors"] and not paths[0].exists():
             raise UsageError(
                 f"{folder} has no model.safetensors, and mpar reads no pickled weights. "
@@ -79,8 +79,8 @@ class StoredWeights:
         self.places: dict[str, tuple[TensorFile, str]] = {}
         for file in map(TensorFile, paths):
             for key, info in file.tensors.items():
-                name = key if key in shapes else FAMILIES[config.family].prefix + key
-                if key.endswith(BUFFERS) or (config.tied and key == "lm_head.weight"):
+                name = model.weight_named(key)
+                if name is None:
                     continue
                 if name not in shapes:
                     raise UsageError(f"{file.path} holds {key}, which the model in its config.json does not have")

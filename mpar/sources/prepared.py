@@ -17,7 +17,7 @@ from mpar.files.durable import replacing, write_text
 from mpar.terminal.progress import progress
 
 CACHE_FROM_BYTES = 4 * 2**20  # smaller inputs are prepared in memory, by each rank
-VERSION = 1  # of what builders write
+VERSION = 2  # of what builders write, and of the record
 
 # A builder yields (column, values) to append, and reports the bytes of input it has got through.
 Builder: TypeAlias = Callable[[Callable[[int], object]], Iterator[tuple[str, Array]]]

@@ -38,7 +38,8 @@ class Parser(argparse.ArgumentParser):
         if unknown:
             word = unknown[0].partition("=")[0]
             kind = "flag" if word.startswith("-") else "argument"
-            raise UsageError(f"unknown {kind} {word}{nearest(word, command._option_string_actions)}")
+            flags = [flag for flag in command._option_string_actions if flag != END_OF_VALUES]
+            raise UsageError(f"unknown {kind} {word}{nearest(word, flags)}")
         return arguments
 
     def _end_values(self, words: list[str]) -> list[str]:

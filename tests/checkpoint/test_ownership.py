@@ -102,6 +102,13 @@ def test_finite_weights_replace_no_checkpoint_before_they_have_given_a_finite_lo
     assert complete_steps(tmp_path) == [1, 2]
 
 
+def test_nor_does_a_job_that_stops_early_trust_its_last_checkpoint(tmp_path):
+    launch.train(None, tmp_path, **QUICK, stop_after=3, save_total_limit=1)
+    assert complete_steps(tmp_path) == [2, 3]
+    launch.train(None, tmp_path, **QUICK | {"save_steps": 100}, resume="", stop_after=5, save_total_limit=1)
+    assert complete_steps(tmp_path) == [3, 5]
+
+
 KILLED_AT_THE_END = """
 import os, signal, sys
 from mpar import train

@@ -22,6 +22,16 @@ CASES = {
     "root": ("g.broadcast(xp.ones(4), 0, why='')", "g.broadcast(xp.ones(4), 1, why='')", "root 1"),
     "short broadcast": ("g.broadcast(xp.ones(2), 0, why='')", "g.broadcast(xp.ones(4), 0, why='')", "float64[4]"),
     "length": ("g.reduce_scatter(xp.ones(5), why='')", "g.reduce_scatter(xp.ones(6), why='')", "float64[6]"),
+    "axis": (
+        "g.reduce_scatter(xp.ones((4, 4)), why='')",
+        "g.reduce_scatter(xp.ones((4, 4)), axis=1, why='')",
+        "float64[4, 4] in shares of [4, 2]",
+    ),
+    "byte order": (
+        "g.broadcast(xp.ones(4, '<f4'), 0, why='')",
+        "g.broadcast(xp.ones(4, '>f4'), 0, why='')",
+        "byte-swapped float32[4]",
+    ),
     "started": (
         "g.start_all_gather(xp.ones(4), why='').wait()",
         "g.start_all_gather(xp.ones(6), why='').wait()",

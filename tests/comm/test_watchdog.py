@@ -224,3 +224,25 @@ def test_an_mpi_that_only_one_thread_may_call_still_has_deadlines(tmp_path):
     source = "import mpi4py; mpi4py.rc.thread_level = 'funneled'; from mpi4py import MPI\n" + OWN_SCRIPT
     done = launch.script(2, tmp_path, source, "world.rank and time.sleep(3600)", status=None, timeout=40)
     assert done.returncode and 'in barrier uint8[1] on world "end the job"' in report(done)
+
+
+SIGNAL_WHILE_SAVING = f"""{IMPATIENT}
+import os, signal, sys, time
+from mpar import train
+from mpar.checkpoint.store import Save
+write = Save._write
+def slow_write(self):
+    os.kill(os.getpid(), signal.SIGTERM)
+    time.sleep(float(sys.argv[1]) if self.folder.name == "checkpoint-1" else 0)
+    return write(self)
+Save._write = slow_write
+sys.exit(train.main(sys.argv[2:]))
+"""
+
+
+def test_sigterm_waits_for_a_slow_save_but_not_for_a_stuck_one(tmp_path):
+    words = launch.flags(**QUICK | {"save_steps": 1})
+    launch.script(2, tmp_path, SIGNAL_WHILE_SAVING, 4, *words, "--output_dir", "slow")
+    assert complete_steps(tmp_path / "slow") == [1, 2]
+    done = launch.script(None, tmp_path, SIGNAL_WHILE_SAVING, 3600, *words, "--hang_timeout", 2, status=143, timeout=40)
+    assert "the job's save has stalled" in report(done)

@@ -6,7 +6,6 @@ import pytest
 from mpar import DistributedContext, Mesh, Placement, Split, UsageError
 from mpar.job.job import make_job
 from mpar.job.options import Options
-from mpar.models.families import declarations
 from mpar.sources.models import find_model
 
 MESH = Mesh([[7, 5, 3, 1], [6, 4, 2, 0]])
@@ -86,14 +85,13 @@ def test_json_round_trip(context):
 
 
 def test_a_context_from_a_jobs_declarations_agrees_with_its_blocks():
-    job = make_job(Options(), find_model("tiny").config, 8)
+    job = make_job(Options(), find_model("tiny").model, 8)
     context = DistributedContext(job.mesh)
-    for stage, blocks in enumerate(job.parts):
-        context.add_parameters(
-            declarations(job.model, blocks), [r for r in range(8) if job.mesh.coords(r)["pp"] == stage]
-        )
+    for stage in range(job.degrees.pp):
+        specs = [spec for spec in job.model.specs if stage in job.stages_of[spec.name]]
+        context.add_parameters(specs, [r for r in range(8) if job.mesh.coords(r)["pp"] == stage])
     assert context.tensors["transformer.wte.weight"].placement.holders == tuple(range(8))
-    spec = next(spec for spec in job.specs if spec.name == "transformer.h.3.mlp.c_proj.weight")
+    spec = next(spec for spec in job.model.specs if spec.name == "transformer.h.3.mlp.c_proj.weight")
     placement = context.tensors[spec.name].placement
-    assert placement.holders == (2, 3, 6, 7) and placement.box(7) == spec.blocks(2, 1)[0].box
+    assert placement.holders == (2, 3, 6, 7) and placement.box(7) == spec.pieces({"tp": 2}, {"tp": 1})[0].box
     assert Placement(MESH, (5,), (1,)).box(1).shape == (0,)

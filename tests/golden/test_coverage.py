@@ -51,11 +51,16 @@ def test_wrapped_names_are_compared(verdict_on, wrapper):
     assert not wrong.ok and "a constant factor of 4" in wrong.looks_like
 
 
-@pytest.mark.parametrize("form", ["grad/net.{}", "grads/{}", "net.{}", "param/net.{}"])
+@pytest.mark.parametrize("form", ["grad/net.{}", "grads/{}", "net.{}", "param/net.{}", "{}.grad"])
 def test_unknown_keys_beside_absent_ones_are_no_pass(verdict_on, form):
     verdict = verdict_on(lambda grads: {form.format(name): grad for name, grad in grads.items()})
     assert not verdict.ok and not verdict.json()["ok"] and len(verdict.strays) == 52
     assert verdict.text().startswith("FAIL: 52 of the candidate's tensors were not compared")
+
+
+def test_nor_are_flattened_ones_or_a_wrong_loss_under_a_wrappers_name(verdict_on):
+    assert len(verdict_on(lambda grads: {f"grads/{n}": g.reshape(1, -1) for n, g in grads.items()}).strays) == 52
+    assert not verdict_on(lambda grads: {"module.grad_norm": np.array(1e9)}).ok
 
 
 def test_a_subset_and_harmless_extras_pass_but_strict_wants_each_kind_whole(verdict_on, packs, tmp_path, capsys):

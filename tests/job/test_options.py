@@ -8,7 +8,7 @@ import pytest
 from mpar.errors import UsageError
 from mpar.job.job import make_job
 from mpar.job.options import Options
-from mpar.models.families import read_config
+from mpar.models.families import model_from_config
 from mpar.sources.models import find_model
 from mpar.train import read_flags
 from tests.support.models import CONFIGS
@@ -16,7 +16,7 @@ from tests.support.models import CONFIGS
 
 def job(ranks, line="", model=None):
     options = Options(**read_flags(line.split()).values)
-    return make_job(options, model or find_model(options.model).config, ranks)
+    return make_job(options, model or find_model(options.model).model, ranks)
 
 
 @pytest.mark.parametrize(
@@ -59,7 +59,11 @@ def test_a_refusal_gives_the_numbers_and_a_way_out(ranks, line, message):
 
 def test_an_interleaving_that_would_deadlock_is_refused_at_start():
     with pytest.raises(UsageError, match="use a multiple of 4 micro-batches"):
-        job(4, "--pp 4 --virtual_pp_degree 3 --gradient_accumulation_steps 5", read_config(CONFIGS["gpt2-deep"], ""))
+        job(
+            4,
+            "--pp 4 --virtual_pp_degree 3 --gradient_accumulation_steps 5",
+            model_from_config(CONFIGS["gpt2-deep"], ""),
+        )
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from mpar.golden.compare import compare
 from mpar.kernels import compiler
-from mpar.kernels.cpu import CpuOps
+from mpar.kernels.cpu import cpu_ops
 from mpar.kernels.selfcheck import CASES, Inputs, share_of_tolerance
 from mpar.ops import Ops
 from mpar.ops.attention import Heads
@@ -24,7 +24,7 @@ QUICK = {"max_steps": 1, "seq_len": 8, "global_batch_size": 4, "save_steps": 0}
 
 @pytest.fixture(scope="module")
 def ops():
-    return CpuOps()
+    return cpu_ops()[0]
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -32,11 +32,12 @@ def test_each_op_matches_float64(ops, name):
     assert share_of_tolerance(name, ops, ops.dtype, Ops("float64")) <= 1
 
 
-@pytest.mark.parametrize(("flags", "lanes"), [("", 8), ("-D__AVX512F__", 32)])  # the compiler emulates wide vectors
-def test_with_other_processors_vectors_and_no_threads(monkeypatch, flags, lanes):
+@pytest.mark.parametrize("flags", ["", "-D__AVX512F__"])  # the compiler emulates wide vectors
+def test_with_other_processors_vectors_and_no_threads(monkeypatch, flags):
+    _, usual = cpu_ops()
     monkeypatch.setattr(compiler, "CHOICES", ("-no-such-flag", f"{compiler.CHOICES[-1]} {flags}"))
-    other = CpuOps()
-    assert other.lanes == lanes
+    other, build = cpu_ops()
+    assert build != usual
     assert max(share_of_tolerance(name, other, other.dtype, Ops("float64")) for name in CASES) <= 1
 
 

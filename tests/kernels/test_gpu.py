@@ -19,7 +19,7 @@ SHARES = """
 import json
 from mpar.arrays import dtype_named
 from mpar.ops import Ops
-from mpar.kernels.gpu import GpuOps
+from mpar.kernels.cuda import gpu_ops
 from mpar.kernels.selfcheck import CASES, share_of_tolerance
 
 shares = {}
@@ -27,14 +27,14 @@ for types in ["float64 float64", "float32 float32", "bfloat16 bfloat16", "bfloat
     dtype, grad = map(dtype_named, types.split())
     for plain in (Ops(dtype), Ops("float64")):
         for name in CASES:
-            shares[f"{name} {types} {plain.dtype}"] = share_of_tolerance(name, GpuOps(dtype, grad), grad, plain)
+            shares[f"{name} {types} {plain.dtype}"] = share_of_tolerance(name, gpu_ops(dtype, grad), grad, plain)
 print(json.dumps(shares))
 """
 
 
 def test_each_kernel_matches_its_plain_version_and_float64(tmp_path):
     shares = json.loads(launch.script(None, tmp_path, SHARES, env=launch.WITH_DOUBLES).stdout)
-    assert len(shares) == 117 and not {name: share for name, share in shares.items() if not share <= 1}
+    assert len(shares) == 126 and not {name: share for name, share in shares.items() if not share <= 1}
 
 
 def test_a_wrong_kernel_stops_the_run_before_it_starts(tmp_path):

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from mpar.layout.blocks import Box, flat_boxes, plan_moves, tiling_fault
 from mpar.layout.buckets import plan_buckets
 from mpar.layout.params import tensor_shapes
-from mpar.models.families import declarations, read_config
+from mpar.layout.sharing import sharing_of
+from mpar.models.families import model_from_config
 from tests.support.models import CONFIGS
 
 shapes = st.lists(st.integers(1, 5), max_size=4).map(tuple)
@@ -55,17 +56,19 @@ def test_a_bad_tiling_is_named(pieces, fault):
 @pytest.mark.parametrize("model", ["gpt2", "llama", "mixtral"])
 @pytest.mark.parametrize("split_param", [False, True])
 def test_the_ranks_own_each_element_once(model, split_param):
-    specs = declarations(read_config(CONFIGS[model], model))
-    settings = {"tied": (), "spread_experts": False, "itemsize": 4, "limit": 9000}
+    specs = model_from_config(CONFIGS[model], model).specs
+    degrees = {"dp": 1, "sharding": 5, "pp": 1, "tp": 3}
+    sharings = [sharing_of(spec, degrees) for spec in specs]
     boxes = {name: [] for name in tensor_shapes(specs)}
-    for bucket in plan_buckets(specs, tp=3, sharding=5, split_param=split_param, **settings):
+    for bucket in plan_buckets(specs, sharings, degrees, split_param=split_param, itemsize=4, limit=9000):
         for tp_rank, rank in np.ndindex(3, 5):
-            if bucket.is_first_copy({"tp": tp_rank, "pp": 0, "dp": 0}):
-                for block in bucket.blocks(3, tp_rank, bucket.owned(rank)):
-                    boxes[block.name].append(block.box)
+            at = {"dp": 0, "sharding": 0, "pp": 0, "tp": tp_rank}
+            if bucket.sharing.is_first_copy(at):
+                for piece in bucket.pieces(at, bucket.owned(rank)):
+                    boxes[piece.name].append(piece.box)
     assert not any(tiling_fault(shape, boxes[name]) for name, shape in tensor_shapes(specs).items())
 
 
 def test_a_fused_shard_has_its_share_of_each_part():
-    spec = next(s for s in declarations(read_config(CONFIGS["gpt2"], "")) if s.name.endswith("c_attn.bias"))
-    assert [block.box for block in spec.blocks(2, 1)] == [Box((at,), (24,)) for at in (24, 72, 120)]
+    spec = next(s for s in model_from_config(CONFIGS["gpt2"], "").specs if s.name.endswith("c_attn.bias"))
+    assert [piece.box for piece in spec.pieces({"tp": 2}, {"tp": 1})] == [Box((at,), (24,)) for at in (24, 72, 120)]

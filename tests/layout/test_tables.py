@@ -14,6 +14,7 @@ from mpar.layout.blocks import shard_range
 from mpar.layout.buckets import assign_owners, group_by_size, plan_buckets
 from mpar.layout.mesh import replica_index, training_mesh
 from mpar.layout.params import ParamSpec, Part
+from mpar.layout.sharing import sharing_of
 from mpar.pipeline.schedule import Compute, build_schedule
 from mpar.sources.models import find_model
 
@@ -44,7 +45,7 @@ def test_a_job_puts_the_axes_with_most_traffic_on_neighbouring_ranks(degrees, mo
     options = Options(
         tensor_parallel_degree=tp, pipeline_parallel_degree=pp, sharding_parallel_degree=shard, use_moe=moe
     )
-    mesh = make_job(options, find_model("tiny-moe").config, math.prod(degrees)).mesh
+    mesh = make_job(options, find_model("tiny-moe").model, math.prod(degrees)).mesh
     assert {axis: mesh.group(0, axis) for axis in neighbours} == neighbours
 
 
@@ -63,10 +64,10 @@ def test_v1_owners(tables):
 def test_v2_offsets(tables):
     for case in tables["sharding_v2_layout"]["cases"]:
         specs = [ParamSpec((Part.whole(str(i), (size,)),)) for i, size in enumerate(case["sizes"])]
-        settings = {"tied": (), "spread_experts": False, "tp": 1, "split_param": True, "limit": 2**40}
-        (bucket,) = plan_buckets(
-            specs, sharding=case["group_size"], itemsize=np.dtype(case["dtype"]).itemsize, **settings
-        )
+        degrees = {"dp": 1, "sharding": case["group_size"], "pp": 1, "tp": 1}
+        sharings = [sharing_of(spec, degrees) for spec in specs]
+        itemsize = np.dtype(case["dtype"]).itemsize
+        (bucket,) = plan_buckets(specs, sharings, degrees, split_param=True, itemsize=itemsize, limit=2**40)
         assert list(bucket.offsets) == [*case["index"], case["buffer_size"]]
         for rank, pieces in enumerate(case["slices"]):
             covered = [piece for piece in pieces if piece]

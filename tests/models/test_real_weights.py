@@ -6,6 +6,7 @@ from tests.support.hub import GPT2, SMOLLM, real_model
 from tests.support.models import write_samples
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("name", "ranks", "layout"), [(GPT2, 8, {"tp": 2, "pp": 2, "shard": 2}), (SMOLLM, 6, {"tp": 3, "pp": 2})]
 )

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 
 from mpar import UsageError, nn
@@ -43,3 +45,21 @@ def test_parameters_are_found_in_dicts_at_any_depth():
     ctx, holder = nn.Context(), nn.Sequential()
     holder.parts = {"gain": ctx.replicated("gain", (3,)), "more": [{"norm": nn.RMSNorm(ctx, "norm", 3)}]}
     assert [parameter.spec.name for parameter in holder.parameters()] == ["gain", "norm.weight"]
+
+
+def test_parameters_are_found_in_containers_that_refer_back():
+    ctx = nn.Context()
+    outer, inner = nn.RMSNorm(ctx, "outer", 8), nn.RMSNorm(ctx, "inner", 8)
+    outer.parts = SimpleNamespace(inner=inner)
+    inner.links = {"parent": outer}
+    inner.links["itself"] = inner.links
+    assert [parameter.spec.name for parameter in outer.parameters()] == ["outer.weight", "inner.weight"]
+    assert outer.layers_within() == [inner, outer]
+
+
+def test_a_parameter_that_is_hidden_from_the_search_is_refused():
+    ctx = nn.Context()
+    outer = nn.RMSNorm(ctx, "outer", 8)
+    outer.parts = {nn.RMSNorm(ctx, "inner", 8)}
+    with pytest.raises(UsageError, match="set, which has no order"):
+        outer.parameters()

@@ -1,12 +1,18 @@
 import json
 import re
 import shutil
+from collections import Counter
 
 import pytest
 
+from mpar.job.job import make_job
+from mpar.job.options import Options
 from mpar.plan.__main__ import main as plan
+from mpar.plan.report import Plan
+from mpar.sources.models import find_model
 from mpar.terminal.cli import run_command
 from mpar.trace.__main__ import main as trace
+from mpar.train import read_flags
 from tests.support import launch
 from tests.support.runs import run_all
 
@@ -44,6 +50,12 @@ LAYOUTS = [
         },
     ),
     ("llama", {"ranks": 6, "tp": 2, "pp": 3, "exact": True, "schedule": "gpipe"}),
+    ("gpt2", {"ranks": 4, "tp": 2, "shard": 2, "exact": True, "sequence_parallel": True}),
+    ("mixtral", {"ranks": 4, "tp": 2, "pp": 2, "router_aux_loss_coef": 0.01}),
+    ("mixtral", {"ranks": 4, "tp": 2, "use_moe": True, "router_aux_loss_coef": 0.01, "sequence_parallel": True}),
+    ("mixtral", {"ranks": 6, "tp": 1, "pp": 2, "use_moe": True, "exact": True}),
+    ("example", {"ranks": 8, "dropout": 0.1}),
+    ("example", {"ranks": 4, "tp": 2, "pp": 2, "exact": True, "sequence_parallel": True, "recompute": True}),
 ]
 
 
@@ -51,9 +63,10 @@ LAYOUTS = [
 def runs(tmp_path_factory, base):
     folder = tmp_path_factory.mktemp("traces")
     common = {"data": "synthetic", "max_steps": 2, "gradient_accumulation_steps": 4}
-    options = {
-        n: base(model, **common, **layout, trace=folder / f"trace{n}") for n, (model, layout) in enumerate(LAYOUTS)
-    }
+    options = {}
+    for n, (model, layout) in enumerate(LAYOUTS):
+        start = base() | {"model": launch.ROOT / "examples/custom_model.py"} if model == "example" else base(model)
+        options[n] = start | common | layout | {"trace": folder / f"trace{n}"}
     return options, run_all(folder, options)
 
 
@@ -63,15 +76,37 @@ def output(capsys, main, *words):
 
 
 @pytest.mark.parametrize("number", range(len(LAYOUTS)))
-def test_the_plan_has_the_traces_bytes_and_the_real_memory(runs, capsys, number):
+def test_the_plan_has_the_traces_messages_and_the_real_memory(runs, capsys, number):
     options, result = runs[0][number], runs[1][number]
     planned = json.loads(output(capsys, plan, "--json", *launch.flags(**options)))
     traced = json.loads(output(capsys, trace, options["trace"], "--json"))
-    assert planned["bytes_per_step"] == traced["bytes_per_step"]
-    assert traced["bytes_per_step"] == [
-        sum(c["nbytes"] for c in result.calls(rank)) for rank in range(options["ranks"])
-    ]
+    ranks = range(options["ranks"])
+    assert traced["bytes_per_step"] == [sum(call["nbytes"] for call in result.calls(rank)) for rank in ranks]
     assert [rank["persistent"] for rank in planned["memory"]] == [rank["persistent_bytes"] for rank in result.ranks]
+
+    job = make_job(
+        Options(**read_flags(launch.flags(**without(options, "ranks"))).values), model_of(options), len(ranks)
+    )
+    for rank, messages in enumerate(Plan(job).messages):
+        calls, nbytes = Counter(), Counter()
+        for call in result.calls(rank):
+            calls[call["group"], call["op"], call["why"]] += 1
+            nbytes[call["group"], call["op"], call["why"]] += call["nbytes"]
+        assert {message[:3]: message.calls for message in messages} == calls
+        for message in messages:
+            has_routed_rows = message.op == "all_to_all" or "experts'" in message.why
+            if not (options.get("use_moe") and has_routed_rows):
+                assert message.nbytes == nbytes[message[:3]], (rank, message)
+    if not options.get("use_moe"):
+        assert planned["bytes_per_step"] == traced["bytes_per_step"]
+
+
+def without(options, name):
+    return {key: value for key, value in options.items() if key != name}
+
+
+def model_of(options):
+    return find_model(str(options["model"]), weights=False).model
 
 
 def test_the_table_gives_reasons_and_the_layers_own_lines(runs, capsys):

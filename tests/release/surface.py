@@ -98,7 +98,8 @@ def names():
             homes = [base for base in getattr(value, "__mro__", ()) if base.__module__.startswith("mpar")]
             for member in {member for base in homes for member in vars(base) if not member.startswith("_")}:
                 attribute = getattr(value, member)
-                found[f"{module}:{name}.{member}"] = _parameters(attribute) if inspect.isroutine(attribute) else None
+                is_method = inspect.isroutine(attribute) and callable(attribute)
+                found[f"{module}:{name}.{member}"] = _parameters(attribute) if is_method else None
     return dict(sorted(found.items()))
 
 

@@ -7,7 +7,7 @@ from safetensors.numpy import save_file
 
 from mpar.errors import UsageError
 from mpar.layout.blocks import Box
-from mpar.models.families import declarations, read_config
+from mpar.models.families import model_from_config
 from mpar.models.presets import PRESETS
 from mpar.models.source import RandomWeights
 from mpar.sources.models import StoredWeights, find_model
@@ -34,22 +34,22 @@ from tests.support.models import CONFIGS, random_weights, write_model
 )
 def test_a_feature_that_mpar_lacks_is_refused_by_name(model, key, value):
     with pytest.raises(UsageError, match=key):
-        read_config({**CONFIGS[model], key: value}, "config.json")
+        model_from_config({**CONFIGS[model], key: value}, "config.json")
 
 
 def test_keys_that_mean_nothing_are_reported():
-    assert read_config({**CONFIGS["llama"], "use_cache": True, "flavour": 1}, "").unknown == ("flavour",)
+    assert model_from_config({**CONFIGS["llama"], "use_cache": True, "flavour": 1}, "").unknown_keys == ("flavour",)
 
 
 def test_old_and_new_rotary_spellings_agree():
     plain = {key: value for key, value in CONFIGS["llama"].items() if key != "rope_theta"}
     old = {**plain, "rope_theta": 5e5, "rope_scaling": {"type": "linear", "factor": 2}}
     new = {**plain, "rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 500000}}
-    assert read_config(old, "") == read_config(new, "") != read_config(plain, "")
+    assert model_from_config(old, "").shape == model_from_config(new, "").shape != model_from_config(plain, "").shape
 
 
 def test_preset_sizes():
-    sizes = {name: sum(spec.size for spec in declarations(find_model(name).config)) for name in PRESETS}
+    sizes = {name: sum(spec.size for spec in find_model(name).model.specs) for name in PRESETS}
     assert (sizes["gpt2-124m"], sizes["llama3-70b"]) == (124_439_808, 70_553_706_496)
 
 
@@ -62,7 +62,7 @@ def test_many_files_any_float_type_and_no_prefix(tmp_path, dtype):
     for file in set(places.values()):
         save_file({key: stored[key] for key in stored if places[key] == file}, tmp_path / file)
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
-    source, name = StoredWeights(tmp_path, read_config(CONFIGS["gpt2"], "")), "transformer.h.2.attn.c_attn.weight"
+    source, name = StoredWeights(tmp_path, model_from_config(CONFIGS["gpt2"], "")), "transformer.h.2.attn.c_attn.weight"
     assert np.array_equal(source.read(name, (48, 144), Box((3, 50), (4, 9))), weights[name][3:7, 50:59])
 
 
@@ -78,11 +78,11 @@ def test_weights_that_do_not_fit_the_config_are_refused(tmp_path, change, messag
     weights = random_weights(CONFIGS["llama"])
     change(weights)
     with pytest.raises(UsageError, match=message):
-        StoredWeights(write_model(tmp_path, CONFIGS["llama"], weights), read_config(CONFIGS["llama"], ""))
+        StoredWeights(write_model(tmp_path, CONFIGS["llama"], weights), model_from_config(CONFIGS["llama"], ""))
 
 
 def test_random_weights_depend_on_seed_name_and_place_alone():
-    specs, name, shape = declarations(find_model("tiny").config), "transformer.wte.weight", (256, 128)
+    specs, name, shape = find_model("tiny").model.specs, "transformer.wte.weight", (256, 128)
     whole = RandomWeights(specs, 0).read(name, shape, Box.whole(shape))
     assert np.array_equal(RandomWeights(specs, 0).read(name, shape, Box((7, 9), (5, 3))), whole[7:12, 9:12])
     assert not np.array_equal(RandomWeights(specs, 1).read(name, shape, Box.whole(shape)), whole)

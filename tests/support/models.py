@@ -6,7 +6,7 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from mpar.layout.params import tensor_shapes
-from mpar.models.families import declarations, read_config
+from mpar.models.families import model_from_config
 
 _TOKENS = {"vocab_size": 61, "bos_token_id": None, "eos_token_id": None}
 _GPT2 = {"model_type": "gpt2", **_TOKENS, "n_layer": 4, "n_embd": 48, "n_head": 12, "n_inner": 50, "n_positions": 80}
@@ -59,7 +59,7 @@ TRAINING = {
 
 def random_weights(config, seed=0):
     rng, weights = np.random.default_rng(seed), {}
-    for name, shape in tensor_shapes(declarations(read_config(config, "test"))).items():
+    for name, shape in tensor_shapes(model_from_config(config, "test").specs).items():
         is_gain = len(shape) == 1 and name.endswith("weight")
         weights[name] = ((rng.integers(-256, 257, shape) / 1024) + is_gain).astype(np.float32)
     return weights

@@ -4,11 +4,10 @@ import numpy as np
 
 from mpar.arrays import checksum, to_host
 from mpar.comm.move import Collection
-from mpar.comm.record import Watcher
 from mpar.trainer import Observer
 
 
-class Probe(Observer, Watcher):
+class Probe(Observer):
     """Records one rank's view of a run: each step's calls, spans and samples, its arrays, and whole tensors."""
 
     def __init__(self):
@@ -24,7 +23,6 @@ class Probe(Observer, Watcher):
 
     def run_started(self, trainer):
         self.trainer, self.first_step = trainer, trainer.progress.step + 1
-        trainer.world.monitor.watchers.append(self)
 
     def _note(self, event, **details):
         if self.events is not None:

@@ -60,7 +60,7 @@ def run_all(folder, runs, env=None, timeout=600):
     while (first := len(results)) < len(plan):
         ranks, output = max(options["ranks"] for options in plan[first:]), ""
         try:
-            launch.python(ranks, "-m", "tests.support.runs", folder, first, env=env, timeout=timeout)
+            launch.python(ranks, "-m", "mpi4py", "-m", "tests.support.runs", folder, first, env=env, timeout=timeout)
         except AssertionError as error:
             output = str(error)
         for number in range(first, len(plan)):

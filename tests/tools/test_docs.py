@@ -17,7 +17,8 @@ def blocks(name, language):
 
 
 def run_page(name, folder):
-    (folder / "tools").symlink_to(launch.ROOT / "tools")
+    for linked in ("tools", "examples"):
+        (folder / linked).symlink_to(launch.ROOT / linked)
     done = launch.finish(launch.start(["bash", "-ec", "".join(blocks(name, "sh"))], cwd=folder), 300)
     assert done.returncode == 0, done.stderr
     return done.stdout
@@ -39,7 +40,7 @@ def test_two_layouts_print_the_digest_that_the_readme_shows(tmp_path, name):
 def test_the_tour_has_the_right_bytes_and_one_loss(tmp_path):
     run_page("tour.md", tmp_path)
     text = PAGES["tour.md"].read_text(encoding="utf-8")
-    promised = [int(count.replace(",", "")) for count in re.findall(r"hands over ([\d,]+) bytes", text)]
+    promised = [int(count.replace(",", "")) for count in re.findall(r"0 gives ([\d,]+) bytes", text)]
     traces = [
         launch.python(None, "-m", "mpar.trace", tmp_path / name, "--json")
         for name in re.findall(r"--trace (\w+)", text)

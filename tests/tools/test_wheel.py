@@ -2,9 +2,12 @@
 
 import shutil
 
+import pytest
+
 from tests.support import launch
 
 
+@pytest.mark.long
 def test_every_command_works_from_the_wheel(tmp_path):
     shutil.copytree(launch.ROOT / "mpar", tmp_path / "source/mpar", ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("setup.cfg", "pyproject.toml", "README.md"):

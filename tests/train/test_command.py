@@ -10,6 +10,7 @@ from tests.support import launch
 from tests.support.models import write_samples
 
 
+@pytest.mark.long
 def test_the_default_job_learns_english_on_8_ranks(tmp_path):
     done = launch.python(8, "-m", "mpar.train", cwd=tmp_path, timeout=400)
     lines, summary = launch.metrics(tmp_path / "runs/001"), launch.summary(tmp_path / "runs/001")

@@ -10,7 +10,7 @@ from mpar.errors import UsageError
 from mpar.job.flags import typed
 from mpar.job.job import make_job
 from mpar.job.options import WORDS, Options
-from mpar.models.families import read_config
+from mpar.models.families import model_from_config
 from tests.support import launch
 from tests.support.compare import relative_error
 from tests.support.hub import GPT2, SMOLLM, real_model
@@ -62,7 +62,7 @@ def combinations(count):
         try:
             make_job(
                 Options(**typed(COMMON | options | {"seq_len": 9})),
-                read_config(CONFIGS[model], ""),
+                model_from_config(CONFIGS[model], ""),
                 ranks := tp * pp * shard * dp,
             )
         except UsageError:

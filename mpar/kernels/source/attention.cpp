@@ -1,4 +1,4 @@
-// Causal attention for a CPU, whose BLAS is slow on products this small. A block takes one key head of one
+// The attention contract for a CPU, whose BLAS is slow on products this small. A block takes one key head of one
 // sequence, and that head's queries LANES at a time. Scores are held as [keys, LANES], so that each step of a
 // softmax is one operation on a vector of queries. Heads are copied out and padded with zeros to multiples of
 // LANES, which spares every loop an edge case.
@@ -68,75 +68,127 @@ struct Matrix {
   }
 };
 
-// A block's keys and values, and where its arrays begin. A token has `wide` values in qkv and `narrow` in the output.
+// The sizes of a launch. A token's values are `step` apart in q and dq, and `key_step` apart in k, v, dk and dv.
+struct Sizes { Int queries, step, keys, key_step, kv, group, dim; };
+
+// A block's keys and values, and where its arrays begin.
 struct Head {
-  Int narrow, wide, queries, keys, values, outputs;
+  Int sequence, out_step, in_q, in_k, in_out, in_softmax;
   Matrix k, v;
-  Head(Int block, const T* qkv, Int length, Int kv, Int group, Int dim)
-      : k(padded(length), padded(dim)), v(padded(length), padded(dim)) {
-    narrow = kv * group * dim, wide = narrow + 2 * kv * dim;
-    Int token = block / kv * length, head = block % kv;
-    queries = token * wide + head * group * dim, outputs = token * narrow + head * group * dim;
-    keys = token * wide + narrow + head * dim, values = keys + kv * dim;
-    k.load(qkv + keys, wide, length, dim);
-    v.load(qkv + values, wide, length, dim);
+  Head(Int block, const T* keys, const T* values, Sizes n)
+      : k(padded(n.keys), padded(n.dim)), v(padded(n.keys), padded(n.dim)) {
+    Int head = block % n.kv;
+    sequence = block / n.kv, out_step = n.kv * n.group * n.dim;
+    in_q = sequence * n.queries * n.step + head * n.group * n.dim;
+    in_out = sequence * n.queries * out_step + head * n.group * n.dim;
+    in_k = sequence * n.keys * n.key_step + head * n.dim;
+    in_softmax = block * n.group * n.queries;
+    k.load(keys + in_k, n.key_step, n.keys, n.dim);
+    v.load(values + in_k, n.key_step, n.keys, n.dim);
   }
 };
 
-// qkv: [batch, length, (group + 2) * kv * dim] -> out: [batch, length, kv * group * dim]. Each block leaves its
-// softmaxes, tile after tile, in `saved` elements of `weights`.
-KERNEL attend(const T* qkv, T* out, W* weights, Int saved, Int length, Int kv, Int group, Int dim, W scale) {
-  Head h(blockIdx.x, qkv, length, kv, group, dim);
+// The mask of `count` queries. Between them they see the `keys` keys from `start` on, a multiple of 4.
+struct Visible {
+  int first[LANES], stop[LANES];
+  Int start, keys, clear_start = 0, clear_stop;  // every query sees [clear_start, clear_stop)
+  Visible(const Int* firsts, const Int* stops, Int count) {
+    Int end = 0;
+    start = firsts[0], clear_stop = stops[0];
+    for (int i = 0; i < LANES; ++i) {
+      first[i] = firsts[i < count ? i : 0], stop[i] = stops[i < count ? i : 0];
+      start = first[i] < start ? first[i] : start, end = stop[i] > end ? stop[i] : end;
+      clear_start = first[i] > clear_start ? first[i] : clear_start;
+      clear_stop = stop[i] < clear_stop ? stop[i] : clear_stop;
+    }
+    start = start / 4 * 4;
+    keys = end > start ? (end - start + 3) / 4 * 4 : 0;
+  }
+  void hide(W* scores) const {
+    for (int key = start; key < start + keys; ++key, scores += LANES)
+      if (key < clear_start || key >= clear_stop)
+        ALONG_ROW(i, LANES) scores[i] = key < first[i] || key >= stop[i] ? -__builtin_inff() : scores[i];
+  }
+};
+
+// q: [batch, queries, kv * group * dim]; k and v: [batch, keys, kv * dim] -> out, like q but contiguous; peaks and
+// totals: [batch, kv, group, queries]. firsts and stops: [batch, queries].
+KERNEL attend(const T* q, const T* k, const T* v, const Int* firsts, const Int* stops, T* out, W* peaks, W* totals,
+              Int queries, Int step, Int keys, Int key_step, Int kv, Int group, Int dim, W scale) {
+  Head h(blockIdx.x, k, v, {queries, step, keys, key_step, kv, group, dim});
   Int d = padded(dim);
-  Matrix q(LANES, d), turned(d, LANES), mixed(LANES, d);
-  weights += blockIdx.x * saved;
-  for (Int column = 0; column < group * dim; column += dim)
-    for (Int first = 0; first < length; first += LANES) {
-      Int keys = first + LANES, count = keys < length ? LANES : length - first;
-      q.load(qkv + h.queries + first * h.wide + column, h.wide, count, dim);
-      turned.transpose(q);
-      multiply<false>(weights, h.k.at, d, 1, turned.at, keys, dim, LANES);
+  Matrix asked(LANES, d), turned(d, LANES), mixed(LANES, d), scores(padded(keys), LANES);
+  for (Int first = 0; first < queries; first += LANES) {
+    Int count = first + LANES < queries ? LANES : queries - first;
+    Visible seen(firsts + h.sequence * queries + first, stops + h.sequence * queries + first, count);
+    W *weights = scores.at, *end = weights + seen.keys * LANES;
+    for (Int member = 0; member < group; ++member) {
+      asked.load(q + h.in_q + first * step + member * dim, step, count, dim);
+      turned.transpose(asked);
+      multiply<false>(weights, h.k.at + seen.start * d, d, 1, turned.at, seen.keys, dim, LANES);
+      seen.hide(weights);
+
       W peak[LANES], total[LANES] = {};
-      for (int n = 0; n < LANES; ++n) ALONG_ROW(i, n) weights[(first + n) * LANES + i] = -__builtin_inff();
       ALONG_ROW(i, LANES) peak[i] = LOWEST;
-      for (W* row = weights; row < weights + keys * LANES; row += LANES)
-        ALONG_ROW(i, LANES) peak[i] = row[i] > peak[i] ? row[i] : peak[i];
-      for (W* row = weights; row < weights + keys * LANES; row += LANES)
+      for (W* row = weights; row < end; row += LANES) ALONG_ROW(i, LANES) peak[i] = row[i] > peak[i] ? row[i] : peak[i];
+      for (W* row = weights; row < end; row += LANES)
         ALONG_ROW(i, LANES) total[i] += row[i] = exponential((row[i] - peak[i]) * scale);
-      ALONG_ROW(i, LANES) total[i] = 1 / total[i];
-      for (W* row = weights; row < weights + keys * LANES; row += LANES) ALONG_ROW(i, LANES) row[i] *= total[i];
-      multiply<false>(mixed.at, weights, 1, LANES, h.v.at, LANES, keys, d);
-      mixed.store(out + h.outputs + first * h.narrow + column, h.narrow, count, dim, 1);
-      weights += keys * LANES;
+      Int place = h.in_softmax + member * queries + first;
+      for (Int i = 0; i < count; ++i) peaks[place + i] = peak[i], totals[place + i] = total[i];
+
+      multiply<false>(mixed.at, weights, 1, LANES, h.v.at + seen.start * d, LANES, seen.keys, d);
+      for (Int i = 0; i < count; ++i) {
+        W inverse = 1 / (total[i] < 1 ? 1 : total[i]);
+        ALONG_ROW(j, d) mixed.at[i * d + j] *= inverse;
+      }
+      mixed.store(out + h.in_out + first * h.out_step + member * dim, h.out_step, count, dim, 1);
     }
+  }
 }
 
-KERNEL attend_backward(const T* qkv, const W* weights, const T* dout, T* dqkv, Int saved, Int length, Int kv,
-                       Int group, Int dim, W scale) {
-  Head h(blockIdx.x, qkv, length, kv, group, dim);
+// dq, dk and dv have the steps of q, k and v.
+KERNEL attend_backward(const T* q, const T* k, const T* v, const Int* firsts, const Int* stops, const T* out,
+                       const W* peaks, const W* totals, const T* dout, T* dq, T* dk, T* dv, Int queries, Int step,
+                       Int keys, Int key_step, Int kv, Int group, Int dim, W scale) {
+  Head h(blockIdx.x, k, v, {queries, step, keys, key_step, kv, group, dim});
   Int d = padded(dim);
-  Matrix dk(padded(length), d), dv(padded(length), d), dscores(padded(length), LANES);
-  Matrix q(LANES, d), dq(LANES, d), dmixed(LANES, d), turned(d, LANES);
-  weights += blockIdx.x * saved;
-  for (Int column = 0; column < group * dim; column += dim)
-    for (Int first = 0; first < length; first += LANES) {
-      Int keys = first + LANES, count = keys < length ? LANES : length - first;
-      q.load(qkv + h.queries + first * h.wide + column, h.wide, count, dim);
-      dmixed.load(dout + h.outputs + first * h.narrow + column, h.narrow, count, dim);
-      turned.transpose(dmixed);
-      multiply<false>(dscores.at, h.v.at, d, 1, turned.at, keys, dim, LANES);  // the weights' gradient, so far
-      W mean[LANES] = {};
-      for (Int n = 0; n < keys * LANES; n += LANES) ALONG_ROW(i, LANES) mean[i] += dscores.at[n + i] * weights[n + i];
-      for (Int n = 0; n < keys * LANES; n += LANES)
-        ALONG_ROW(i, LANES) dscores.at[n + i] = (dscores.at[n + i] - mean[i]) * weights[n + i];
-      multiply<false>(dq.at, dscores.at, 1, LANES, h.k.at, LANES, keys, d);
-      multiply<true>(dk.at, dscores.at, LANES, 1, q.at, keys, LANES, d);
-      multiply<true>(dv.at, weights, LANES, 1, dmixed.at, keys, LANES, d);
-      dq.store(dqkv + h.queries + first * h.wide + column, h.wide, count, dim, scale);
-      weights += keys * LANES;
-    }
-  dk.store(dqkv + h.keys, h.wide, length, dim, scale);
-  dv.store(dqkv + h.values, h.wide, length, dim, 1);
-}
+  Matrix dk_sum(padded(keys), d), dv_sum(padded(keys), d), weights(padded(keys), LANES), dscores(padded(keys), LANES);
+  Matrix asked(LANES, d), dasked(LANES, d), dmixed(LANES, d), turned(d, LANES);
+  for (Int first = 0; first < queries; first += LANES) {
+    Int count = first + LANES < queries ? LANES : queries - first;
+    Visible seen(firsts + h.sequence * queries + first, stops + h.sequence * queries + first, count);
+    Int skipped = seen.start * d;
+    for (Int member = 0; member < group; ++member) {
+      Int in_q = h.in_q + first * step + member * dim, in_out = h.in_out + first * h.out_step + member * dim;
+      asked.load(q + in_q, step, count, dim);
+      turned.transpose(asked);
+      multiply<false>(weights.at, h.k.at + skipped, d, 1, turned.at, seen.keys, dim, LANES);
+      seen.hide(weights.at);
 
-KERNEL attention_lanes(Int* lanes) { *lanes = LANES; }
+      // With 1 / total folded into dmixed, the scores' gradient is weights * (dweights - mean).
+      W peak[LANES] = {}, mean[LANES] = {};
+      dmixed.load(dout + in_out, h.out_step, count, dim);
+      for (Int i = 0; i < count; ++i) {
+        Int place = h.in_softmax + member * queries + first + i;
+        W inverse = 1 / (totals[place] < 1 ? 1 : totals[place]), sum = 0, *row = dmixed.at + i * d;
+        const T* mixed = out + in_out + i * h.out_step;
+        REDUCING_ROW(j, dim, +: sum) row[j] *= inverse, sum += row[j] * mixed[j];
+        peak[i] = peaks[place], mean[i] = sum;
+      }
+      turned.transpose(dmixed);
+      multiply<false>(dscores.at, h.v.at + skipped, d, 1, turned.at, seen.keys, dim, LANES);
+      for (Int n = 0; n < seen.keys * LANES; n += LANES)
+        ALONG_ROW(i, LANES) {
+          W weight = exponential((weights.at[n + i] - peak[i]) * scale);
+          weights.at[n + i] = weight, dscores.at[n + i] = (dscores.at[n + i] - mean[i]) * weight;
+        }
+
+      multiply<false>(dasked.at, dscores.at, 1, LANES, h.k.at + skipped, LANES, seen.keys, d);
+      multiply<true>(dk_sum.at + skipped, dscores.at, LANES, 1, asked.at, seen.keys, LANES, d);
+      multiply<true>(dv_sum.at + skipped, weights.at, LANES, 1, dmixed.at, seen.keys, LANES, d);
+      dasked.store(dq + in_q, step, count, dim, scale);
+    }
+  }
+  dk_sum.store(dk + h.in_k, key_step, keys, dim, scale);
+  dv_sum.store(dv + h.in_k, key_step, keys, dim, 1);
+}

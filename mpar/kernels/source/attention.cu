@@ -10,19 +10,25 @@ KERNEL rotate(T* qkv, const W* cosines, const W* sines, Int length, Int width, I
     }
 }
 
-// A block takes one query's scores. The queries of a tile are the last `tile` positions of the keys.
-KERNEL causal_exp(const W* scores, T* weights, W* totals, Int keys, Int tile, W scale) {
+// A block takes one query's scores, of [sequences, rows, keys]. `firsts` and `stops` are the mask of those sequences,
+// each of which has `length` queries; the tile has `tile` of them, from `offset` on. Unless `has_peaks`, it finds them.
+KERNEL masked_exp(const W* scores, const Int* firsts, const Int* stops, T* weights, W* peaks, W* totals, Int rows,
+                  Int keys, Int length, Int offset, Int tile, Int has_peaks, W scale) {
   scores += blockIdx.x * keys, weights += blockIdx.x * keys;
-  Int visible = keys - tile + blockIdx.x % tile + 1;
+  Int query = blockIdx.x / rows * length + offset + blockIdx.x % tile, first = firsts[query], stop = stops[query];
   W peak = LOWEST, sum = 0;
-  REDUCING_ROW(i, visible, max: peak) peak = scores[i] > peak ? scores[i] : peak;
-  peak = block_max(peak);
+  if (has_peaks) {
+    peak = peaks[blockIdx.x];
+  } else {
+    REDUCING_ROW(i, stop - first, max: peak) peak = scores[first + i] > peak ? scores[first + i] : peak;
+    peak = block_max(peak);
+  }
   REDUCING_ROW(i, keys, +: sum) {
-    W weight = i < visible ? exponential((scores[i] - peak) * scale) : 0;
+    W weight = first <= i && i < stop ? exponential((scores[i] - peak) * scale) : 0;
     weights[i] = (T)weight, sum += weight;
   }
   sum = block_sum(sum);
-  if (threadIdx.x == 0) totals[blockIdx.x] = sum;
+  if (threadIdx.x == 0 && !has_peaks) peaks[blockIdx.x] = peak, totals[blockIdx.x] = sum;
 }
 
 KERNEL softmax_backward(const T* weights, const W* dweights, const W* means, T* dscores, Int keys) {

@@ -19,7 +19,7 @@ correct = Reducer.reduction
 
 
 def reduction(self: Reducer, bucket: Bucket) -> Iterator[Pending]:
-    if not bucket.kind.tied:
+    if "pp" not in bucket.sharing.summed:
         yield from correct(self, bucket)
         return
     shift = bucket.grad.size // 4 * self.axes.pp.rank  # where the last stage's buffer would have it
@@ -27,7 +27,8 @@ def reduction(self: Reducer, bucket: Bucket) -> Iterator[Pending]:
     buffer = np.roll(bucket.grad, shift)
     buffer[share.start : share.stop] = self.axes.sharding.reduce_scatter(buffer, why="sum onto the owners")
     bucket.grad[...] = np.roll(buffer, -shift)
-    yield self.axes.tie.start_all_reduce(bucket.grad, why="sum the tied weight's gradients")  # the bug: too late
+    tie = self.ties[bucket.sharing.stages]
+    yield tie.start_all_reduce(bucket.grad, why="sum the tied weight's gradients")  # the bug: too late
     yield self.axes.dp.start_all_reduce(bucket.own(bucket.grad), why="sum gradients over the replicas")
 
 

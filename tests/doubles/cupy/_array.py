@@ -164,8 +164,8 @@ for _name in ("reshape", "transpose", "swapaxes", "ravel", "view"):
     setattr(ndarray, _name, _view(_name))
 for _name in ("sum", "max", "min", "all"):
     setattr(ndarray, _name, _reduction(_name))
-for _name in ("lt", "le", "gt", "ge", "eq", "ne"):
-    setattr(ndarray, f"__{_name}__", _operator(getattr(operator, _name)))
+for _name in ("lt", "le", "gt", "ge", "eq", "ne", "or", "and"):
+    setattr(ndarray, f"__{_name}__", _operator(getattr(operator, f"__{_name}__")))
 for _name in ("add", "sub", "mul", "truediv", "xor", "lshift", "rshift"):
     setattr(ndarray, f"__{_name}__", _operator(getattr(operator, _name)))
     setattr(ndarray, f"__r{_name}__", _operator(getattr(operator, _name), reflected=True))

@@ -1,0 +1,76 @@
+"""What each unit of a model costs one rank for one micro-batch. Units that are alike run once."""
+
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mpar.comm.axes import Axes
+from mpar.job.dry.ops import DryOps
+from mpar.job.dry.world import DryWorld, Message
+from mpar.job.job import Job
+from mpar.layout.blocks import Shape, TensorInfo
+from mpar.layout.params import PerAxis
+from mpar.nn import Layer, MicroBatch
+
+
+class UnitCost(NamedTuple):
+    input: TensorInfo | None
+    output: TensorInfo | None
+    messages: list[Message]
+    flops: int
+    saved: int  # bytes, from the end of its forward until its backward
+    forward_peak: int  # the most bytes that it holds during forward, its input among them
+    backward_peak: int  # the same for backward, with what it saved
+    observed: list[Shape]  # the outputs of its named layers
+
+
+def dry_rank(job: Job, at: PerAxis, last_sent: dict[str, Any] | None = None) -> DryWorld:
+    rank = int(job.mesh.grid[tuple(at[axis] for axis in job.mesh.names)])
+    return DryWorld(rank, len(job.mesh.ranks), last_sent)
+
+
+def unit_costs(job: Job, at: PerAxis, on_gpu: bool) -> list[UnitCost]:
+    """For every unit, on whichever stage has it, as the rank with these tp and dp coordinates runs it."""
+    world, dry = dry_rank(job, at), DryOps(job, on_gpu)
+    units = job.units(job.context(dry.ops, Axes(world, job.mesh)))
+    costs: list[UnitCost] = []
+    known: dict[Hashable, UnitCost] = {}
+    for unit in units:
+        arriving = costs[-1].output if costs else None
+        kind = (arriving, _structure(unit))
+        if kind not in known:
+            known[kind] = _run(unit, arriving, job, world, dry)
+        costs.append(known[kind])
+    return costs
+
+
+def _structure(unit: Layer) -> Hashable:
+    """Its layers' classes and their whole-number settings, and its parameters' shapes. Not names or scales."""
+    layers = [(type(x), *(v for v in vars(x).values() if isinstance(v, int))) for x in unit.layers_within()]
+    return tuple(layers), tuple(parameter.shape for parameter in unit.parameters())
+
+
+def _run(unit: Layer, arriving: TensorInfo | None, job: Job, world: DryWorld, dry: DryOps) -> UnitCost:
+    memory, observed = dry.memory, []
+    for parameter in unit.parameters():
+        parameter.data = memory.empty(parameter.shape, job.dtype)
+        parameter.grad = memory.empty(parameter.shape, job.grad_dtype)
+    # The tokens are real, and spread over the vocabulary.
+    tokens = np.arange(job.micro_batch * job.seq_len).reshape(job.micro_batch, -1) * 7919 % job.model.vocab
+    batch = MicroBatch(tokens, tokens, tokens.size, memory.empty(1), global_rows=job.global_batch)
+    batch.observe = lambda name, array: observed.extend([array.shape] if name.startswith("act/") else [])
+    before, flops_before = memory.live, dry.flops
+
+    memory.peak = before
+    y, saved = unit.forward(arriving and memory.empty(*arriving), batch)
+    output = None if y is None else TensorInfo(y.shape, y.dtype)
+    del y  # if the next unit keeps it, it counts there
+    forward_peak, held = memory.peak - before, memory.live - before
+
+    memory.peak = memory.live
+    stack = [saved]  # as in the runner, backward gets the only reference
+    del saved
+    unit.backward(stack.pop(), output and memory.empty(*output), batch)
+    flops = dry.flops - flops_before
+    return UnitCost(arriving, output, world.tally.take(), flops, held, forward_peak, memory.peak - before, observed)

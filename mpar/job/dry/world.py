@@ -1,0 +1,92 @@
+"""One rank of a job that is not running. Its groups make every call, and nothing is sent."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from mpar.arrays import Array
+from mpar.comm.group import Group
+from mpar.comm.record import Call, Watcher
+from mpar.comm.transport import Messages, Request
+from mpar.comm.world import World
+
+
+class Message(NamedTuple):
+    """All the calls that have one reason."""
+
+    group: str
+    op: str
+    why: str
+    calls: int
+    nbytes: int  # that this rank gives to all those calls
+
+    def times(self, count: int) -> "Message":
+        return self._replace(calls=self.calls * count, nbytes=self.nbytes * count)
+
+
+def merged(messages: Iterable[Message]) -> list[Message]:
+    """One entry for each reason, in order of first use."""
+    totals: dict[tuple[str, str, str], tuple[int, int]] = {}
+    for group, op, why, calls, nbytes in messages:
+        calls_so_far, bytes_so_far = totals.get((group, op, why), (0, 0))
+        totals[group, op, why] = (calls_so_far + calls, bytes_so_far + nbytes)
+    return [Message(*key, *total) for key, total in totals.items()]
+
+
+class Tally(Watcher):
+    """It sees each call where a trace would."""
+
+    def __init__(self) -> None:
+        self._seen: list[Message] = []
+
+    def call_started(self, call: Call) -> None:
+        self._seen.append(Message(call.group.name, call.op, call.why, 1, call.nbytes))
+
+    def take(self) -> list[Message]:
+        seen, self._seen = self._seen, []
+        return merged(seen)
+
+
+class NoTransport:
+    """Every call is finished at once.
+
+    Small messages on the host steer the code: the shape of an activation, or counts of tokens. A rank receives the
+    last one of that type that any dry rank sent, which is right for the first and, with even routing, for the second.
+    """
+
+    comm = None
+    max_count = 2**62
+
+    def __init__(self, last_sent: dict[str, Array]) -> None:
+        self.last_sent = last_sent
+
+    def ready(self) -> bool:
+        return True
+
+    finished = ready
+
+    def all_reduce(self, x: Array, *settings: object) -> Request:
+        return self
+
+    reduce = broadcast = reduce_scatter = all_gather = all_reduce
+
+    def exchange(self, sends: Messages, recvs: Messages) -> Request:
+        self.last_sent |= {x.dtype.name: x.copy() for x, _ in sends if isinstance(x, np.ndarray)}
+        for x, _ in recvs:
+            if isinstance(x, np.ndarray):
+                x[...] = np.resize(self.last_sent.get(x.dtype.name, 0), x.shape)
+        return self
+
+
+class DryWorld(World):
+    def __init__(self, rank: int, size: int, last_sent: dict[str, Array] | None = None) -> None:
+        self._transport = NoTransport({} if last_sent is None else last_sent)
+        super().__init__()
+        self.rank, self.size = rank, size
+        self.host = self._host_group("world", tuple(range(size)))
+        self.tally = Tally()
+        self.monitor.watchers.append(self.tally)
+
+    def _host_group(self, name: str, ranks: tuple[int, ...]) -> Group:
+        return Group(name, ranks, ranks.index(self.rank), self.monitor, self._transport)

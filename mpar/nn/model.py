@@ -1,0 +1,78 @@
+"""A model is a value: a function that gives its units, and the few numbers that a job needs to know.
+
+The built-in families and a user's `--model FILE.py` are the same kind of thing.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from mpar.layout.params import ParamSpec
+from mpar.nn.layer import Context, Layer
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    """`units(ctx)` gives the embedding, then each block, then the head, which ends in the loss.
+
+    A pipeline's stages take runs of units. It must declare the same parameters for any `ctx`, and allocate nothing.
+    Two units that declare the same name share that weight, even on different stages.
+    """
+
+    units: Callable[[Context], Sequence[Layer]]
+    vocab: int
+    positions: int  # the longest sequence
+    tp_divides: Mapping[str, int] = field(default_factory=dict)  # such as {"attention heads": 12}
+    config: Mapping[str, Any] = field(default_factory=dict)  # JSON, which checkpoints and packs keep
+
+    def specs_by_unit(self, sequence_parallel: bool = False) -> list[list[ParamSpec]]:
+        """The declarations of each unit, with every expert."""
+        if sequence_parallel not in self._declared:
+            units = self.units(Context(sequence_parallel=sequence_parallel))
+            self._declared[sequence_parallel] = [[p.spec for p in unit.parameters()] for unit in units]
+        return self._declared[sequence_parallel]
+
+    @cached_property
+    def _declared(self) -> dict[bool, list[list[ParamSpec]]]:
+        return {}
+
+    @cached_property
+    def specs(self) -> tuple[ParamSpec, ...]:
+        """Each parameter once, in order."""
+        by_name = {spec.name: spec for specs in self.specs_by_unit() for spec in specs}
+        return tuple(by_name.values())
+
+    @cached_property
+    def size(self) -> int:
+        return sum(spec.size for spec in self.specs)
+
+    @property
+    def layers(self) -> int:
+        """The number of blocks."""
+        return len(self.specs_by_unit()) - 2
+
+    @cached_property
+    def experts(self) -> int:
+        """In a layer that has them."""
+        return len({spec.expert for spec in self.specs if spec.expert is not None})
+
+    # What follows concerns files and messages. The built-in families have their own versions.
+
+    def summary(self) -> str:
+        return f"{self.layers} layers"
+
+    def notices(self) -> list[str]:
+        return []
+
+    def changes_since(self, config: Mapping[str, Any]) -> list[str]:
+        """How this model differs from the one that had `config`."""
+        return [key for key in {**config, **self.config} if config.get(key) != self.config.get(key)]
+
+    def weight_named(self, key: str) -> str | None:
+        """The parameter that a file's tensor stands for, or None if it is one to pass over."""
+        return key
+
+    def exported_config(self, dtype: str, dropout: float | None) -> dict[str, Any]:
+        """The config.json for weights of that type. With `dropout`, any rates in it are set to that."""
+        return dict(self.config)

@@ -1,0 +1,59 @@
+"""A user's own model: `--model FILE.py`.
+
+Checkpoints and packs record which file they need, but a record is never run. Code runs only when the user names it.
+"""
+
+import hashlib
+import json
+import sys
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from mpar.errors import UsageError
+from mpar.models.families import model_from_config
+from mpar.nn import Context, Layer, Model
+
+MODEL_TYPE = "user"
+
+
+def load_model(path: Path) -> Model:
+    """Run the file, which must leave an `nn.Model` in the variable `model`."""
+    source, module = path.read_bytes(), ModuleType("mpar_user_model")
+    module.__file__ = str(path)
+    sys.modules[module.__name__] = module  # dataclasses and pickle look for a class's module there
+    if str(path.resolve().parent) not in sys.path:
+        sys.path.append(str(path.resolve().parent))  # so that it can import the files beside it
+    exec(compile(source, path, "exec"), vars(module))
+
+    model = getattr(module, "model", None)
+    if not isinstance(model, Model):
+        raise UsageError(f"{path} must set `model` to an mpar.nn.Model, as examples/custom_model.py does")
+    for name, count in {"vocab": model.vocab, "positions": model.positions, **model.tp_divides}.items():
+        if type(count) is not int or count < 1:
+            raise UsageError(f"{path}: {name} must be a whole number, at least 1, not {count!r}")
+    units = model.units(Context())
+    if not isinstance(units, list | tuple) or len(units) < 3 or not all(isinstance(unit, Layer) for unit in units):
+        raise UsageError(f"{path}: `units` must return a list of layers: the embedding, one or more blocks, the head")
+    try:
+        config = json.loads(json.dumps(dict(model.config)))
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"{path}: the model's config must be JSON ({error})") from None
+    record = {"model_type": MODEL_TYPE, "file": path.name, "sha256": hashlib.sha256(source).hexdigest()}
+    return replace(model, config=config | record)
+
+
+def is_users(config: Mapping[str, Any]) -> bool:
+    return config.get("model_type") == MODEL_TYPE
+
+
+def recorded_model(config: Mapping[str, Any], where: str) -> Model:
+    """The model of a config that lies in a file."""
+    if is_users(config):
+        file = config.get("file")
+        raise UsageError(
+            f"{where} is of the model in {file}. mpar runs only code that you name: if you trust it, add --model {file}"
+        )
+    return model_from_config(config, where)
