@@ -83,9 +83,12 @@ class Trainer:
         self.ops = ops or choose_ops(job, world)
 
         # Its stage's layers, which declare their parameters; and the optimizer, which allocates them.
+        # A unit is the embedding, a block or the head. A chunk is a run of units; a stage has one, unless interleaved.
         self.ctx = job.context(self.ops, axes)
         units = job.units(self.ctx)
-        chunks = {chunk: [units[index] for index in indices] for chunk, indices in job.units_on(axes.pp.rank).items()}
+        chunks = {}
+        for chunk, indices in job.units_on(axes.pp.rank).items():
+            chunks[chunk] = units[indices.start : indices.stop]
         self.layers = [layer for layers in chunks.values() for layer in layers]
         buckets = job.buckets(axes.at)
         self.optimizer = ZeroAdamW(self.layers, buckets, job.model.size, axes, self.ops, job.features.optimizer)
@@ -109,7 +112,7 @@ class Trainer:
         # 1. Every rank works out the global batch's samples, and reads its replica's rows as micro-batches.
         seed = job.options.seed if job.options.shuffle else None
         samples = sample_order(progress.samples, job.global_batch, len(self.data), seed)
-        loss = self.ops.xp.zeros(1, np.float64)  # the head adds to this
+        loss = self.ops.xp.zeros(1, np.float64)  # the head adds its tokens' share of the mean, on tp rank 0 alone
         batches = self.sampler.micro_batches(self.data, samples, progress.step + 1, loss)
         grad_scale = self._grad_scale()
         for batch in batches:

@@ -58,6 +58,7 @@ class Summary(NamedTuple):
     seconds: float  # of the median step
     loss: float
     launch_seconds: float
+    fastest: float  # step's seconds, which a busy machine moves least
 
 
 def table(*head):
@@ -81,6 +82,7 @@ def alternate(rounds, sides):
             statistics.median(s for r in runs for s in r.seconds[1:]),
             runs[0].loss,
             statistics.median(r.launch_seconds for r in runs),
+            min(s for r in runs for s in r.seconds[1:]),
         )
         for name, runs in zip(sides, results, strict=True)
     }
@@ -193,18 +195,62 @@ def checkpoints(works, rounds):
         row(name, value)
 
 
-SECTIONS = {section.__name__: section for section in (speed, memory, overheads, growth, checkpoints)}
+def plan(works: dict[str, Workload], rounds: int) -> None:
+    """The interpreter's own memory is the peak of the same layout on a model of next to no size."""
+    medium = works["medium"]
+    least = Workload("least", 6, 12, 6, 4, 8, 8, medium.scratch)
+    table("medium", "Planned, MB", "Measured above the interpreter's, MB", "Ratio")
+    for name, ranks, options in (
+        ("1 rank", 1, {}),
+        ("1 rank, recomputing", 1, {"recompute": True}),
+        ("tp 2 x pp 2", 4, {"tp": 2, "pp": 2, "micro_batch_size": 2}),
+        ("exact, tp 2", 2, {"tp": 2, "exact": True, "micro_batch_size": 2}),
+    ):
+        flags = {"model": medium.folder, "seq_len": medium.seq_len, "global_batch_size": medium.batch, **options}
+        words = [word for key, value in flags.items() for word in (f"--{key}", str(value))]
+        found = json.loads(run([[sys.executable, "-m", "mpar.plan", "--json", "--ranks", str(ranks), *words]]))
+        planned = max(rank["persistent"] + rank["activations"] for rank in found["memory"])
+        micro_batch, steps = options.pop("micro_batch_size", None), 1 if "exact" in options else 2
+        own, peak = (
+            run_mpar(work, ranks, steps=steps, micro_batch=micro_batch, **options).peak_bytes
+            for work in (least, medium)
+        )
+        row(name, f"{planned / 1e6:,.0f}", f"{(peak - own) / 1e6:,.0f}", f"{planned / (peak - own):.2f}x")
+
+    table("Sequence 512 to 5,120; 2 layers of small", "Memory above the interpreter's")
+    short, long = (Workload(f"seq{length}", 2, 128, 4, length, 1, 256, medium.scratch) for length in (512, 5120))
+    for name, options in (("fused", {}), ("plain", {"fused_kernels": False})):
+        own, before, after = (run_mpar(work, steps=1, **options).peak_bytes for work in (least, short, long))
+        row(f"{name} ops", f"{(after - own) / (before - own):.1f}x")
+
+
+def against(works: dict[str, Workload], rounds: int, other: Path) -> None:
+    table("Model", "Layout", "Here, tokens/s", "There, tokens/s", "Ratio", "Ratio of the fastest steps")
+    for work in (works["small"], works["medium"]):
+        for name, layout in layouts(work).items():
+            sides = {}
+            for checkout in (TOOLS.parent, other.resolve()):  # Python imports from its working directory first
+                program = ["mpirun", "-n", str(layout["ranks"]), "-wdir", checkout, sys.executable, "-m", "mpar.train"]
+                sides[len(sides)] = partial(run_mpar, work, steps=STEPS[work.name], program=program, **layout)
+            here, there = alternate(rounds, sides).values()
+            rates = [f"{work.tokens / side.seconds:,.0f}" for side in (here, there)]
+            row(work.name, name, *rates, f"{there.seconds / here.seconds:.2f}x", f"{there.fastest / here.fastest:.2f}x")
+
+
+SECTIONS = {section.__name__: section for section in (speed, memory, plan, overheads, growth, checkpoints)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", metavar="|".join(SECTIONS))
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--against", type=Path, metavar="DIR", help="time each layout beside another checkout of mpar")
     arguments = parser.parse_args()
     if unknown := set(arguments.sections) - SECTIONS.keys():
         parser.error(f"no section is called {unknown.pop()}")
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["XDG_CACHE_HOME"] = scratch
-        for name in arguments.sections or SECTIONS:
-            SECTIONS[name](
-                {model: Workload(model, *sizes, Path(scratch)) for model, sizes in MODELS.items()}, arguments.rounds
-            )
+        works = {model: Workload(model, *sizes, Path(scratch)) for model, sizes in MODELS.items()}
+        if arguments.against:
+            against(works, arguments.rounds, arguments.against)
+        for name in arguments.sections or (() if arguments.against else SECTIONS):
+            SECTIONS[name](works, arguments.rounds)

@@ -17,7 +17,7 @@ class Axes:
         self.degrees = {axis: mesh.degree(axis) for axis in mesh.names}
         self.world = world.group()
         self.dp, self.sharding, self.pp, self.tp = (self.along(axis) for axis in AXES)
-        self.tie = self.on_stages([self.pp.rank])  # see `connect_axes`
+        self.tie = self.on_stages([self.pp.rank])  # for a loop of one's own; the reducer makes its groups itself
 
     def along(self, *axes: str) -> Group:
         """The ranks that differ from this one only along these axes. The first time, they all call this together."""

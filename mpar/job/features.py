@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from mpar.arrays import DType, is_half
 from mpar.job.fit import Degrees, chunks_of
 from mpar.job.options import WORDS, Options
-from mpar.nn import Model
+from mpar.nn import Context, MixtureOfExperts, Model, Sequential
 from mpar.optim.zero import OptimizerOptions
 from mpar.pipeline.link import LinkOptions
 
@@ -60,7 +60,7 @@ def choose_features(options: Options, degrees: Degrees, notices: list[str]) -> F
         LinkOptions(
             handshake=handshake,
             # Under sequence parallelism the tp ranks hold different arrays, so each must send all of its own.
-            partial=not options.sequence_parallel and "disable_partial_send_recv" not in on,
+            in_shares=not options.sequence_parallel and "disable_partial_send_recv" not in on,
             overlap="enable_overlap_p2p_comm" in on,
         ),
         OptimizerOptions(
@@ -92,6 +92,7 @@ def idle_flags(o: Options, model: Model, degrees: Degrees, dtype: DType) -> list
         (o.use_moe and not model.experts, "--use_moe", "on a model without experts, unlike the preset tiny-moe"),
         (o.use_moe and model.experts and degrees.dp == 1, "spreading the experts", "with dp 1"),
         (o.router_aux_loss_coef and not model.experts, "--router_aux_loss_coef", "on a model without experts"),
+        (o.router_aux_loss_coef and _ignores_balance(model), "--router_aux_loss_coef", "without balance=ctx.balance"),
         (o.eval_steps and not o.eval_data, "--eval_steps", "without --eval_data"),
         (o.max_eval_samples and not o.eval_data, "--max_eval_samples", "without --eval_data"),
         (saving and o.save_steps == 0, "an option for saving", "with --save_steps 0"),
@@ -99,3 +100,9 @@ def idle_flags(o: Options, model: Model, degrees: Degrees, dtype: DType) -> list
         (o.load_sharded_model, "--load_sharded_model", "here: the loader finds sharded weights itself"),
     ]
     return [f"{flag} has no effect {reason}" for idle, flag, reason in cases if idle]
+
+
+def _ignores_balance(model: Model) -> bool:
+    layers = Sequential(*model.units(Context(balance=1.0))).layers_within()
+    weights = [layer.router.balance for layer in layers if isinstance(layer, MixtureOfExperts)]
+    return bool(weights) and not any(weights)

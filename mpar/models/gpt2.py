@@ -37,6 +37,7 @@ def units(c: ModelConfig, ctx: nn.Context) -> list[nn.Layer]:
 
 
 def embedding(c: ModelConfig, ctx: nn.Context) -> nn.Layer:
+    """Names are those of transformers' modules. They label weights and observed outputs, and seed dropout's masks."""
     tokens = nn.VocabParallelEmbedding(ctx, "transformer.wte", c.vocab, c.hidden, std=c.std)
     return nn.Sequential(
         nn.Sequential(tokens, name="transformer.wte"),
@@ -52,10 +53,11 @@ def block(c: ModelConfig, ctx: nn.Context, index: int) -> nn.Layer:
     scale = 1 / math.sqrt(c.head_dim) if c.scale_by_head_dim else 1.0
     if c.scale_by_layer:
         scale /= index + 1
+    qkv = [(f"{at}.attn.c_attn", c.hidden)] * 3  # thirds of one tensor
     attention = nn.Attention(
         ctx,
         f"{at}.attn.attn_dropout",
-        nn.ColumnParallelLinear(ctx, c.hidden, [(f"{at}.attn.c_attn", c.hidden)] * 3, in_out=True, std=c.std),
+        nn.ColumnParallelLinear(ctx, c.hidden, qkv, in_out=True, std=c.std),
         nn.RowParallelLinear(ctx, f"{at}.attn.c_proj", c.hidden, c.hidden, in_out=True, std=out_std),
         heads=c.heads,
         scale=scale,

@@ -12,5 +12,5 @@ def head(c: ModelConfig, ctx: nn.Context, norm: type[nn.RMSNorm], norm_name: str
     return nn.Sequential(
         nn.Sequential(norm(ctx, norm_name, c.hidden, c.eps), name=norm_name),
         nn.Sequential(logits, name="lm_head", columns=c.vocab),
-        nn.VocabParallelCrossEntropy(ctx, c.vocab),
+        nn.VocabParallelCrossEntropy(ctx, c.vocab, in_place=True),
     )

@@ -9,20 +9,23 @@ from mpar.nn.layer import Context, Layer
 
 
 class VocabParallelCrossEntropy(Layer):
-    """Takes logits [batch, seq, vocab/tp] and adds to batch.loss. Backward overwrites the logits.
+    """Takes logits [batch, seq, vocab/tp] and adds to batch.loss.
 
     Each token's loss is divided by the global batch's count of targets. So the loss and the gradients
     are plain sums over micro-batches and replicas, however unevenly the targets fall.
+
+    With `in_place`, backward writes over the logits, which the layer before must then not have saved.
     """
 
-    def __init__(self, ctx: Context, vocab: int) -> None:
+    def __init__(self, ctx: Context, vocab: int, *, in_place: bool = False) -> None:
         self.ops, self.tp, self.vocab = ctx.ops, ctx.tp, vocab
+        self.in_place = in_place
 
     def forward(self, logits: Array, batch: MicroBatch) -> tuple[None, Any]:
         ops, tp = self.ops, self.tp
         columns = local_ids(batch.targets, tp.share(self.vocab))  # -1 where the target is on another rank
 
-        # Each of these is [tokens, 1]. `collapse` does nothing outside exact mode, whose sums travel in two planes.
+        # Each of these is [tokens, 1]. `collapse` does nothing, except in ops/exact.py.
         peak = tp.all_reduce(ops.largest_logit(logits), op="max", why="find each token's largest logit")
         partial = ops.partial_exp_sum(logits, peak, self.vocab)
         total = ops.collapse(tp.all_reduce(partial, why="sum the softmax's denominator"))
@@ -38,4 +41,6 @@ class VocabParallelCrossEntropy(Layer):
     def backward(self, saved: Any, dy: None, batch: MicroBatch) -> Array:
         # No message: with the denominator known, a logit's gradient depends on that logit alone.
         logits, columns, peak, total, weight = saved
+        if not self.in_place:
+            logits = logits.copy()
         return self.ops.logits_grad(logits, columns, peak, total, weight * batch.grad_scale)

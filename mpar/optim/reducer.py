@@ -1,4 +1,7 @@
-"""From each rank's own gradients to those of the global batch, on the ranks that will use them."""
+"""From each rank's own gradients to those of the global batch, on the ranks that will use them.
+
+`Reducer.reduction` has the calls. The rest only lets the buckets take turns, so that their messages overlap.
+"""
 
 from collections.abc import Iterator, Sequence
 
@@ -33,9 +36,9 @@ class Reducer:
         for axis in bucket.sharing.summed:
             group = self.ties[bucket.sharing.stages] if axis == "pp" else getattr(self.axes, axis)
             if axis == "sharding":
-                if owner is None:
+                if owner is None:  # V2: each rank owns an equal stretch
                     yield group.start_reduce_scatter(grad, why=REASONS[axis])
-                else:
+                else:  # V1: one rank owns the whole bucket
                     yield group.start_reduce(grad, owner, why=REASONS[axis])
                 grad = bucket.own(grad)  # from here on, a rank needs only the stretch that it will update
             elif grad.size:

@@ -98,7 +98,7 @@ class ZeroAdamW:
         with_decay = step._replace(keep=1 - learning_rate * options.weight_decay)
         with span("optimizer/adamw"):
             for bucket in self.buckets:
-                if bucket.owned:
+                if len(bucket.owned) > 0:  # unless the weights have 16 bits, `master` is a view of them
                     exp_avg, exp_avg_sq = bucket.state.values()
                     its_step = with_decay if bucket.layout.decays else step
                     bucket.update_ops.adamw(bucket.master, bucket.grad_for_update(), exp_avg, exp_avg_sq, its_step)
@@ -115,7 +115,7 @@ class ZeroAdamW:
 
     def _start_sharing(self, bucket: Bucket) -> Pending:
         bucket.round_master()
-        if bucket.layout.owner is None:
+        if bucket.layout.owner is None:  # V2: each rank has updated an equal stretch
             return self.axes.sharding.start_all_gather(bucket.data, why="share the updated weights")
         return self.axes.sharding.start_broadcast(bucket.data, bucket.layout.owner, why="share the updated weights")
 

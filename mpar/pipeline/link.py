@@ -23,7 +23,7 @@ class LinkOptions:
     # The receiver must allocate before it receives, so it is told the shape first: once a "run", once a
     # "step", or before each "message".
     handshake: str = "run"
-    partial: bool = True  # tp ranks hold the same array, so each sends 1/tp and the receivers all-gather
+    in_shares: bool = True  # tp ranks hold the same array, so each sends 1/tp and the receivers all-gather
     overlap: bool = False  # wait for a message when it is needed, not when it is posted
 
 
@@ -42,7 +42,8 @@ class Link:
             raise MparError(f"a unit gave {x.dtype.name}, in a job of {self.ops.dtype.name}; see `ops.narrow`")
         self._outbox[consumer] = self.ops.xp.ascontiguousarray(x)
         if not consumer.backward:
-            self._grad_shapes[consumer.source._replace(backward=True)] = tuple(x.shape)
+            own_backward = consumer.source._replace(backward=True)  # where this activation's gradient will return
+            self._grad_shapes[own_backward] = tuple(x.shape)
 
     def take(self, work: Compute) -> Array:
         x, pending = self._inbox.pop(work)
@@ -50,7 +51,7 @@ class Link:
         # Everything posted before it has been matched or soon will be; let go of those arrays too.
         while pending in self._in_flight:
             self._in_flight.pop(0).wait()
-        if self._in_shares(x):
+        if self._in_shares(x):  # only this tp rank's share of x has come, so the others' are filled in
             self.tp.start_all_gather(x, why="join the shares from the other stage").wait()
         return x
 
@@ -78,7 +79,7 @@ class Link:
         return work.chunk % self.pp.size
 
     def _in_shares(self, x: Array) -> bool:
-        return self.options.partial and self.tp.size > 1 and x.size % self.tp.size == 0
+        return self.options.in_shares and self.tp.size > 1 and x.size % self.tp.size == 0
 
     def _own_share(self, x: Array) -> Array:
         return x.reshape(self.tp.size, -1)[self.tp.rank] if self._in_shares(x) else x

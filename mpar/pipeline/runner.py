@@ -24,34 +24,34 @@ class Pipeline:
     def __init__(self, chunks: Mapping[int, Sequence[Layer]], total: int, link: Link) -> None:
         self.chunks, self.total, self.link = chunks, total, link
 
-    def run(self, steps: Sequence[Step], batches: Sequence[MicroBatch], gradients: Gradients | None = None) -> None:
-        """Without `gradients`, the steps are all forward and nothing is saved."""
+    def run(self, schedule: Sequence[Step], batches: Sequence[MicroBatch], reducer: Gradients | None = None) -> None:
+        """Evaluation has no `reducer`: its schedule is all forwards, and nothing is saved."""
         saved: dict[tuple[int, int], list[Any]] = {}  # by micro-batch and chunk: what each layer's backward needs
-        for step in steps:
-            if isinstance(step, Exchange):
-                self.link.exchange(step)
+        for work in schedule:
+            if isinstance(work, Exchange):
+                self.link.exchange(work)
                 continue
             # The embedding's forward starts from the tokens, and the head's backward from the loss.
-            x = self.link.take(step) if self._exists(step.source) else None
-            batch, layers = batches[step.micro], self.chunks[step.chunk]
-            name = "backward" if step.backward else "forward"
-            with self.link.pp.monitor.span(name, micro=step.micro, chunk=step.chunk):
-                if not step.backward:
-                    stack = saved[step.micro, step.chunk] = []
+            x = self.link.take(work) if self._exists(work.source) else None
+            batch, layers = batches[work.micro], self.chunks[work.chunk]
+            name = "backward" if work.backward else "forward"
+            with self.link.pp.monitor.span(name, micro=work.micro, chunk=work.chunk):
+                if not work.backward:
+                    stack = saved[work.micro, work.chunk] = []
                     for layer in layers:
                         x, needed = layer.forward(x, batch)
-                        if gradients:
+                        if reducer:
                             stack.append(needed)
                         del needed
-                elif gradients:
-                    stack = saved.pop((step.micro, step.chunk))
+                elif reducer:
+                    stack = saved.pop((work.micro, work.chunk))
                     for layer in reversed(layers):
-                        gradients.prepare(layer)
+                        reducer.prepare(layer)
                         x = layer.backward(stack.pop(), x, batch)  # here x is a gradient
-                        if step.micro == len(batches) - 1:
-                            gradients.finished(layer)
-            if self._exists(step.consumer):
-                self.link.put(step.consumer, x)
+                        if work.micro == len(batches) - 1:
+                            reducer.finished(layer)
+            if self._exists(work.consumer):
+                self.link.put(work.consumer, x)
         self.link.end_step()
 
     def _exists(self, work: Compute) -> bool:

@@ -4,8 +4,10 @@ A schedule is defined by its order of computation alone. The exchanges follow fr
 a common clock, and move each message at the first tick at which both its ends are between two pieces of
 work. Then every exchange has its mirror image and all stages meet them in one order, so none can deadlock.
 
-    1F1B, 2 stages      stage 0   f0 | f1 .  .  | b0 -- f2 | b1 -- f3 | ..
-                        stage 1   .  | f0 b0 -- | f1 b1 -- | f2 b2 -- | ..
+    1F1B, 2 stages      stage 0   f0 | f1 | .  .  | b0 -  f2 | b1 -  f3 | ..
+                        stage 1   .  | f0 | b0 -  | f1 b1 -  | f2 b2 -  | ..
+
+`f0` is micro-batch 0's forward, and `b0 -` its backward, which takes two ticks. `|` is an exchange, and `.` is idle.
 
 With `chunks` above 1, stage s holds chunks s, s + stages, .. of the model.
 """

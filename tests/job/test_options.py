@@ -5,6 +5,7 @@ import os
 
 import pytest
 
+from mpar import nn
 from mpar.errors import UsageError
 from mpar.job.job import make_job
 from mpar.job.options import Options
@@ -184,3 +185,14 @@ def test_flags_win_where_they_switch_off_and_where_other_keys_depend_on_them(tmp
         ["--config", str(tmp_path / "a.json"), "--bf16", "false", "--resume", "false", "--max_steps", "50"]
     )
     assert given.values == {"max_steps": 50, "warmup_steps": 5}
+
+
+def test_experts_that_ignore_the_balance_flag_are_noted():
+    def notices(takes_it):
+        def units(ctx):
+            experts = nn.MixtureOfExperts(ctx, "moe", 8, 8, 2, 1, balance=ctx.balance * takes_it)
+            return [nn.VocabParallelEmbedding(ctx, "table", 8, 8), experts, nn.VocabParallelCrossEntropy(ctx, 8)]
+
+        return job(1, "--router_aux_loss_coef 0.1", nn.Model(units, vocab=8, positions=128)).notices
+
+    assert not notices(True) and "without balance=ctx.balance" in notices(False)[0]

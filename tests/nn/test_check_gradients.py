@@ -55,3 +55,17 @@ def test_a_whole_model_from_tokens_to_loss():
         nn.VocabParallelCrossEntropy(ctx, 5),
     )
     assert {"table.weight", "moe.gate.weight", "moe.experts.2.w2.weight"} <= nn.check_gradients(model).keys()
+
+
+class Squash(nn.Layer):
+    def forward(self, x, batch):
+        y = np.tanh(x)
+        return y, y
+
+    def backward(self, y, dy, batch):
+        return dy * (1 - y * y)
+
+
+def test_a_layer_just_before_the_loss_may_save_its_output():
+    ctx = nn.Context(Ops("float64"))
+    assert nn.check_gradients(nn.Sequential(Squash(), nn.VocabParallelCrossEntropy(ctx, 4)), (2, 3, 4), ctx=ctx)
