@@ -60,7 +60,8 @@ def cast(x: Array, dtype: DType, name: str) -> Array:
 
 
 def is_finite(x: Array) -> bool:
-    return bool(module_of(x).isfinite(x).all())
+    xp = module_of(x)
+    return not xp.logical_not(xp.isfinite(x)).any()
 
 
 def is_half(dtype: DType) -> bool:

@@ -7,7 +7,20 @@ from numpy.lib.array_utils import byte_bounds
 
 from cupy._device import allocate, state
 
-UFUNCS = ("add", "divide", "exp", "frexp", "isfinite", "log", "maximum", "multiply", "rint", "sqrt", "subtract")
+UFUNCS = (
+    "add",
+    "divide",
+    "exp",
+    "frexp",
+    "isfinite",
+    "log",
+    "logical_not",
+    "maximum",
+    "multiply",
+    "rint",
+    "sqrt",
+    "subtract",
+)
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 
 
@@ -144,7 +157,11 @@ def _reduction(name):
     def reduce(self, **given):
         wide = self.astype(np.float32) if self.dtype == BFLOAT16 else self  # CuPy accumulates in float
         result = call(getattr(np, name), (wide,), given, ("axis", "keepdims", "dtype"))
-        return result.astype(BFLOAT16) if self.dtype == BFLOAT16 and name != "all" and "dtype" not in given else result
+        return (
+            result.astype(BFLOAT16)
+            if self.dtype == BFLOAT16 and name not in ("all", "any") and "dtype" not in given
+            else result
+        )
 
     return reduce
 
@@ -162,7 +179,7 @@ def _operator(function, reflected=False, in_place=False):
 
 for _name in ("reshape", "transpose", "swapaxes", "ravel", "view"):
     setattr(ndarray, _name, _view(_name))
-for _name in ("sum", "max", "min", "all"):
+for _name in ("sum", "max", "min", "all", "any"):
     setattr(ndarray, _name, _reduction(_name))
 for _name in ("lt", "le", "gt", "ge", "eq", "ne", "or", "and"):
     setattr(ndarray, f"__{_name}__", _operator(getattr(operator, f"__{_name}__")))
