@@ -117,7 +117,8 @@ class Trainer:
         grad_scale = self._grad_scale()
         for batch in batches:
             batch.grad_scale = grad_scale
-            batch.observe = partial(self._show, batch)
+            if any(type(observer).see is not Observer.see for observer in self.observers):
+                batch.observe = partial(self._show, batch)
 
         # 2. Forward and backward, in the schedule's order. The layers add to their parameters' gradients.
         self.pipeline.run(self.schedule, batches, optimizer.reducer)

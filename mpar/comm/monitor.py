@@ -149,6 +149,7 @@ class Pending:
         if self.requests is None:
             if self.envelopes:  # first, as MPI may crash on a collective that does not match
                 self.monitor.wait(self.call, self.envelopes.agree)
+                self.envelopes = None
             self.requests = self.monitor.post(self.call, self.launch)
         self.monitor.finish(self.call, self.envelopes, self.requests)
         for target, source in self.copies:

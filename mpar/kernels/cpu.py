@@ -36,7 +36,8 @@ class CpuLauncher(Launcher):
 
     def start(self, name: str, blocks: int, width: int, arguments: tuple[Any, ...]) -> None:
         threads = max(1, min(self.threads, blocks, blocks * width // ELEMENTS_PER_THREAD))
-        self._functions[name](blocks, threads, *(a.ctypes.data if isinstance(a, np.ndarray) else a for a in arguments))
+        plain = [value.ctypes.data if isinstance(value, np.ndarray) else value for value in arguments]
+        self._functions[name](blocks, threads, *plain)
 
 
 def find_sgemm() -> Any:

@@ -58,15 +58,16 @@ class Launcher(ABC):
 
     def __call__(self, name: str, blocks: int, width: int, *arguments: Any) -> None:
         """Run a kernel's `blocks`, each of which has about `width` elements to work on."""
-        values = tuple(value.array if isinstance(value, Strided) else value for value in arguments)
-        for number, (kind, is_pointer) in enumerate(kernels()[name].parameters):
-            value, may_be_strided = values[number], isinstance(arguments[number], Strided)
-            if is_pointer and (value.dtype != self.types[kind] or not (may_be_strided or value.flags.c_contiguous)):
+        values = list(arguments)
+        for number, ((kind, is_pointer), value) in enumerate(zip(kernels()[name].parameters, arguments, strict=True)):
+            if not is_pointer:
+                continue
+            may_be_strided = type(value) is Strided
+            array = values[number] = value.array if may_be_strided else value
+            if array.dtype != self.types[kind] or not (may_be_strided or array.flags.c_contiguous):
                 raise TypeError(f"argument {number} of {name} must be contiguous {self.types[kind].name}")
-        if len(values) != len(kernels()[name].parameters):
-            raise TypeError(f"{name} takes {len(kernels()[name].parameters)} arguments, not {len(values)}")
         if blocks:
-            self.start(name, blocks, width, values)
+            self.start(name, blocks, width, tuple(values))
 
     @abstractmethod
     def start(self, name: str, blocks: int, width: int, arguments: tuple[Any, ...]) -> None: ...
