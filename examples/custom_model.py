@@ -21,7 +21,7 @@ class HeadGain(nn.Layer):
         self.gain = ctx.parameter(f"{name}.weight", (HEADS,), split={"tp": 0}, mean=1.0)
 
     def forward(self, x: Any, batch: nn.MicroBatch) -> tuple[Any, Any]:
-        heads = x.reshape(*x.shape[:2], -1, HEAD_DIM)  # [batch, seq, heads/tp, head_dim]
+        heads = x.reshape(*x.shape[:2], len(self.gain.data), HEAD_DIM)  # [batch, seq, heads/tp, head_dim]
         y = heads * self.gain.data[:, None]
         return y.reshape(x.shape), heads
 

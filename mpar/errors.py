@@ -28,8 +28,6 @@ SYNONYMS = {
     "batch_size": "global_batch_size",
     "bs": "global_batch_size",
     "clip": "max_grad_norm",
-    "ep": "use_moe",
-    "expert_parallel_degree": "use_moe",
     "fsdp": "shard",
     "gbs": "global_batch_size",
     "mbs": "micro_batch_size",
@@ -38,8 +36,7 @@ SYNONYMS = {
     "steps": "max_steps",
     "vpp": "virtual_pp_degree",
     "wd": "weight_decay",
-    "zero": "shard",
-    "zero_stage": "shard",
+    "zero_stage": "zero",
 }
 
 

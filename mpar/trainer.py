@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from mpar.arrays import Array
-from mpar.comm.axes import connect_axes
+from mpar.comm.axes import Axes, connect_axes
 from mpar.comm.record import Watcher
 from mpar.comm.world import World
 from mpar.data.datasets import Dataset
@@ -20,6 +20,7 @@ from mpar.job.job import Job
 from mpar.kernels.choice import fastest_ops
 from mpar.layout.blocks import Shard
 from mpar.layout.mesh import replica_index
+from mpar.layout.sequence import places_of
 from mpar.nn import MicroBatch
 from mpar.nn.block import observed_layers
 from mpar.ops import Ops
@@ -58,9 +59,9 @@ class Observer(Watcher):
     def run_finished(self, trainer: "Trainer") -> None: ...
 
 
-def choose_ops(job: Job, world: World) -> Ops:
+def choose_ops(job: Job, world: World, axes: Axes) -> Ops:
     if job.options.exact:
-        return ExactOps(job.global_batch, job.seq_len, world.device.xp)
+        return ExactOps(job.global_batch, job.seq_len, world.device.xp, axes.cp)
     if job.options.fused_kernels:
         return fastest_ops(world, job.dtype, job.grad_dtype)
     return Ops(job.dtype, world.device.xp)
@@ -80,7 +81,7 @@ class Trainer:
         began = time.perf_counter()
         self.axes = axes = connect_axes(world, job.mesh)
         self.connect_seconds = time.perf_counter() - began
-        self.ops = ops or choose_ops(job, world)
+        self.ops = ops or choose_ops(job, world, axes)
 
         # Its stage's layers, which declare their parameters; and the optimizer, which allocates them.
         # A unit is the embedding, a block or the head. A chunk is a run of units; a stage has one, unless interleaved.
@@ -95,10 +96,10 @@ class Trainer:
 
         # Its stage's list of forwards, backwards and exchanges, and its replica's rows of each batch.
         link = Link(axes.pp, axes.tp, self.ops, job.features.link)
-        self.pipeline = Pipeline(chunks, len(job.chunks), link)
+        self.pipeline = Pipeline(chunks, len(job.chunks), link, self.optimizer.stage)
         self.schedule = job.schedule()[axes.pp.rank]
         replica = replica_index(job.mesh, world.rank)
-        self.sampler = Sampler(job.seq_len, job.micro_batch, replica, job.degrees.replicas, job.pad_to)
+        self.sampler = Sampler(job.seq_len, job.micro_batch, replica, job.degrees.replicas, job.pad_to, job.shortest)
 
         self.progress = Progress(loss_scale=LossScale() if job.dtype == np.float16 else None)
         self.observers: list[Observer] = []
@@ -113,7 +114,7 @@ class Trainer:
         seed = job.options.seed if job.options.shuffle else None
         samples = sample_order(progress.samples, job.global_batch, len(self.data), seed)
         loss = self.ops.xp.zeros(1, np.float64)  # the head adds its tokens' share of the mean, on tp rank 0 alone
-        batches = self.sampler.micro_batches(self.data, samples, progress.step + 1, loss)
+        batches = self._micro_batches(self.data, samples, progress.step + 1, loss)
         grad_scale = self._grad_scale()
         for batch in batches:
             batch.grad_scale = grad_scale
@@ -121,7 +122,7 @@ class Trainer:
                 batch.observe = partial(self._show, batch)
 
         # 2. Forward and backward, in the schedule's order. The layers add to their parameters' gradients.
-        self.pipeline.run(self.schedule, batches, optimizer.reducer)
+        self.pipeline.run(self.schedule, batches)
 
         # 3. Sum the gradients over the ranks that hold copies, and the loss over all.
         with self.span("reduce"):
@@ -171,7 +172,7 @@ class Trainer:
             samples = np.arange(first, first + size)
             samples[samples >= count] = NO_SAMPLE
             loss = self.ops.xp.zeros(1, np.float64)
-            batches = self.sampler.micro_batches(data, samples, 0, loss)
+            batches = self._micro_batches(data, samples, 0, loss)
             for batch in batches:
                 batch.training = False
             self.pipeline.run(schedule, batches)
@@ -203,6 +204,9 @@ class Trainer:
         """Make the step that has just finished the last. An observer must ask on every rank or on none."""
         self._stop_step = self.progress.step
 
+    def _micro_batches(self, data: Dataset, samples: Array, step: int, loss: Array) -> list[MicroBatch]:
+        return [self.ctx.cut(batch) for batch in self.sampler.micro_batches(data, samples, step, loss)]
+
     def _is_time_to_evaluate(self) -> bool:
         step, options = self.progress.step, self.job.options
         return step == options.max_steps or (options.eval_steps is not None and step % options.eval_steps == 0)
@@ -226,14 +230,16 @@ class Trainer:
         return float(self.axes.world.read(total)[0])
 
     def _show(self, batch: MicroBatch, name: str, array: Array) -> None:
-        """Tell the observers which box of the global batch's activation this rank's array is."""
+        """Tell the observers which boxes of the global batch's activation this rank's array holds."""
         layer = self._observed.get(name.partition("/")[2])
-        features = tuple(array.shape[2:])
-        offset = [batch.first_row, 0, *(0 for _ in features)]
+        features, first_feature = tuple(array.shape[2:]), [0] * (array.ndim - 2)
+        runs = self.ctx.runs(batch)
         if layer and layer.columns:
-            features, offset[2] = (layer.columns,), self.ctx.tp.share(layer.columns).start
-        else:
-            offset[1] = self.ctx.positions(batch).start
-        activation = Shard(name, (batch.global_rows, batch.length, *features), tuple(offset), array)
-        for observer in self.observers:
-            observer.see(batch, activation)
+            features, first_feature = (layer.columns,), [self.ctx.tp.share(layer.columns).start]
+            runs = batch.runs
+        shape = (batch.global_rows, batch.whole_length, *features)
+        for run, place in zip(runs, places_of(runs), strict=True):  # there is one, except in a ring's zigzag order
+            values = array if len(runs) == 1 else array[:, place]
+            activation = Shard(name, shape, (batch.first_row, run.start, *first_feature), values)
+            for observer in self.observers:
+                observer.see(batch, activation)

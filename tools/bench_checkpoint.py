@@ -76,8 +76,8 @@ def trainer_of(world, **layout):
 
 
 def mpar_side(world, folder):
-    trainer = trainer_of(world, shard=2, sharding_parallel_config="split_param")
-    files, saves = files_to_save(trainer.optimizer, trainer.job.degrees._asdict(), moe=False, sharded_model=True), []
+    trainer = trainer_of(world, shard=2, sharding_parallel_config="split_param", save_sharded_model=True)
+    files, saves = files_to_save(trainer.optimizer, trainer.job), []
 
     def begin(background=False):
         return store.Save(world.host, folder, files, Index(run=run_record(trainer, "", {})), background=background)

@@ -1,14 +1,15 @@
 """Work on a checkpoint by one process, without MPI and a tensor at a time."""
 
+import math
 import shutil
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from mpar.arrays import cast, is_half
+from mpar.arrays import cast
 from mpar.checkpoint.files import BlockWriter, Reader
 from mpar.checkpoint.index import METADATA, Index, complete_steps, find_checkpoint
 from mpar.checkpoint.lock import LOCK_FILE, FolderLocks
@@ -18,10 +19,11 @@ from mpar.errors import UsageError
 from mpar.files.durable import sync_folder, write_files
 from mpar.files.tensors import Tensors, write_tensors
 from mpar.interop import open_tensors
+from mpar.job.describe import zero_name
 from mpar.job.fit import given_split
 from mpar.job.flags import FIELDS
 from mpar.job.job import Job, make_job
-from mpar.job.options import Options
+from mpar.job.options import NEWER_AXES, Options
 from mpar.layout.blocks import Box, TensorInfo
 from mpar.layout.params import tensor_shapes
 from mpar.optim.bucket import MOMENTS
@@ -53,11 +55,15 @@ def inspect(reader: Reader) -> str:
     lines = [f"{reader.path}: {len(index.tensors)} tensors, {size_text(sum(files.values()))} in {len(files)} files"]
     if run:
         layout, options = run["layout"], run["options"]
-        degrees = " x ".join(f"{axis} {layout[axis]}" for axis in ("tp", "pp", "sharding", "dp"))
+        degrees = " x ".join(
+            f"{axis} {layout[axis]}" for axis in ("tp", "cp", "pp", "sharding", "dp") if axis in layout
+        )
+        if "ep" in layout:
+            degrees += f", ep {layout['ep']}"
         lines.append(
             f"step {run['step']} of {options['max_steps']}, after {run['samples']} samples of {options['data']}"
         )
-        lines.append(f"model {options['model']} in {options['dtype']}; {degrees}, ZeRO-1 {layout['zero']}")
+        lines.append(f"model {options['model']} in {options['dtype']}; {degrees}, {zero_name(layout)}")
     lines += ["", *(f"{size_text(nbytes):>9}  {name}" for name, nbytes in sorted(files.items())), ""]
     width = max(map(len, index.tensors), default=0)
     for name, (shape, dtype) in index.tensors.items():
@@ -113,22 +119,19 @@ def target_job(reader: Reader, given: Mapping[str, Any], ranks: int | None) -> J
     model, saved = saved_model(reader.index, reader.path, named), saved_options(reader.index, reader.path)
     options = Options(**{**saved, "global_batch_size": None, "tensor_parallel_degree": 1, **given})
     tp, pp = given_split(options)
-    ranks = ranks or tp * pp * (options.sharding_parallel_degree or 1)
+    replicas = math.lcm(options.sharding_parallel_degree or 1, options.expert_parallel_degree or 1)
+    ranks = ranks or tp * (options.context_parallel_degree or 1) * pp * replicas
     return make_job(replace(options, gradient_accumulation_steps=pp), model, ranks)
 
 
 def planned_files(job: Job) -> dict[str, list[tuple[str, Box]]]:
     """The blocks of each file that the job's ranks would write."""
     files: dict[str, list[tuple[str, Box]]] = defaultdict(list)
-    degrees, options = job.degrees._asdict(), job.options
     for rank in job.mesh.ranks:
         at = job.mesh.coords(rank)
-        if at["dp"] and not options.use_moe:
-            continue
         for layout in job.buckets(at):
-            settings = {"half": is_half(job.dtype), "moe": options.use_moe, "sharded_model": options.save_sharded_model}
-            for file, what, prefix in holdings(layout, at, degrees, **settings):
-                stretch = range(layout.size) if what == "data" else layout.owned(at["sharding"])
+            for file, what, prefix in holdings(layout, at, job):
+                stretch = range(layout.size) if what == "data" else layout.owned(at)
                 if stretch:
                     files[file] += [(prefix + piece.name, piece.box) for piece in layout.pieces(at, stretch)]
     return {file: blocks for file, blocks in files.items() if blocks}
@@ -137,8 +140,9 @@ def planned_files(job: Job) -> dict[str, list[tuple[str, Box]]]:
 def reshard(reader: Reader, out: Path, job: Job) -> str:
     files, wide = planned_files(job), reader.tensors[best_weights(reader.index, job.model.specs[0].name)].dtype
     shapes = tensor_shapes(job.model.specs)
-    layout_options = {k: v for k, v in asdict(job.options).items() if FIELDS[k].metadata["topic"] == "layout"}
-    run = reader.index.run | {"layout": job.layout(), "options": reader.index.run["options"] | layout_options}
+    kept = {name: value for name, value in reader.index.run["options"].items() if name not in NEWER_AXES}
+    layout_options = {k: v for k, v in job.options.recorded().items() if FIELDS[k].metadata["topic"] == "layout"}
+    run = reader.index.run | {"layout": job.layout(), "options": kept | layout_options}
     index = Index(values=reader.index.values, run=run)
     places = defaultdict(list)
     for file, blocks in files.items():

@@ -1,19 +1,20 @@
 """A training run's state in a checkpoint: which rank writes what under which name, and the way back."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mpar.arrays import raw_bytes
+from mpar.arrays import is_half, raw_bytes
 from mpar.checkpoint.index import METADATA, Index
 from mpar.checkpoint.store import load_shards
 from mpar.comm.move import Collection
 from mpar.errors import UsageError, some
 from mpar.job.flags import resumed
+from mpar.job.job import Job
 from mpar.layout.blocks import Shape, Shard
 from mpar.layout.buckets import BucketLayout
-from mpar.layout.params import tensor_shapes
+from mpar.layout.params import PerAxis, tensor_shapes
 from mpar.nn import Model
 from mpar.optim.bucket import MOMENTS
 from mpar.optim.zero import ZeroAdamW
@@ -30,43 +31,32 @@ class Holding(NamedTuple):
     prefix: str
 
 
-def holdings(
-    layout: BucketLayout,
-    at: Mapping[str, int],
-    degrees: Mapping[str, int],
-    *,
-    half: bool,
-    moe: bool,
-    sharded_model: bool,
-) -> list[Holding]:
+def holdings(layout: BucketLayout, at: PerAxis, job: Job) -> list[Holding]:
     """Over all ranks and buckets, these cover each element once."""
     if not layout.sharing.is_first_copy(at):
         return []
 
     def file(stem: str, *axes: str) -> str:
-        labels = {"tp": "tp", "pp": "pp", "sharding": "shard", "dp": "moe"}
-        named = (*axes, "dp") if moe else axes
-        suffix = "_".join(f"{labels[axis]}{at[axis]:02}" for axis in named if degrees[axis] > 1)
-        return ".".join(filter(None, (stem, suffix, "safetensors")))
+        labels = {"tp": "tp", "pp": "pp", "sharding": "shard"}
+        parts = [f"{labels[axis]}{at[axis]:02}" for axis in axes if job.mesh.degree(axis) > 1]
+        if job.spread.degree > 1:
+            parts.append(f"moe{job.spread.rank(at):02}")
+        return ".".join(filter(None, (stem, "_".join(parts), "safetensors")))
 
+    half, sharded_model = is_half(job.dtype), job.options.save_sharded_model
     state = (*MOMENTS, "master") if half else MOMENTS
     found = [Holding(file("optimizer", "tp", "pp", "sharding"), what, f"{what}/") for what in state]
-    if not sharded_model and at["sharding"] == 0:
+    if not sharded_model and layout.sharing.shard_of(at) == 0:
         found.append(Holding(file("model_state", "tp", "pp"), "data", ""))
     elif sharded_model and not half:  # 16-bit weights are just the master weights, rounded
         found.append(Holding(file("model_state", "tp", "pp", "sharding"), "weights", ""))
     return found
 
 
-def files_to_save(
-    optimizer: ZeroAdamW, degrees: Mapping[str, int], *, moe: bool, sharded_model: bool
-) -> dict[str, list[Shard]]:
+def files_to_save(optimizer: ZeroAdamW, job: Job) -> dict[str, list[Shard]]:
     files: dict[str, list[Shard]] = {}
-    half = optimizer.ops.dtype != optimizer.ops.wide_dtype
     for bucket in optimizer.buckets:
-        for file, what, prefix in holdings(
-            bucket.layout, bucket.at, degrees, half=half, moe=moe, sharded_model=sharded_model
-        ):
+        for file, what, prefix in holdings(bucket.layout, bucket.at, job):
             files.setdefault(file, []).extend(bucket.shards(what, prefix))
     return files
 

@@ -1,6 +1,6 @@
 """A rank's groups on a training mesh."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from mpar.comm.group import Group
 from mpar.comm.world import World
@@ -9,7 +9,7 @@ from mpar.layout.mesh import AXES, Mesh
 
 
 class Axes:
-    """`world` is every rank. `dp`, `sharding`, `pp` and `tp` are those that differ from this one along that axis."""
+    """`world` is every rank. `dp`, `sharding`, `pp`, `tp` and `cp` are those in line with this one on that axis."""
 
     def __init__(self, world: World, mesh: Mesh) -> None:
         self._world, self.mesh = world, mesh
@@ -17,15 +17,24 @@ class Axes:
         self.degrees = {axis: mesh.degree(axis) for axis in mesh.names}
         self.world = world.group()
         self.dp, self.sharding, self.pp, self.tp = (self.along(axis) for axis in AXES)
-        self.tie = self.on_stages([self.pp.rank])  # for a loop of one's own; the reducer makes its groups itself
+        self.cp = self.along("cp")
+        self.tie = self.among("pp", [self.pp.rank])  # for a loop of one's own; the buckets make their groups themselves
 
     def along(self, *axes: str) -> Group:
         """The ranks that differ from this one only along these axes. The first time, they all call this together."""
         return self._world.group(self.mesh.group(self._world.rank, *axes), " ".join(axes))
 
-    def on_stages(self, stages: Sequence[int]) -> Group:
-        """The ranks of this one's pipeline that are on those stages, as for summing a tied weight's gradients."""
-        return self._world.group([self.pp.ranks[stage] for stage in stages], "tie")
+    def among(self, axis: str, holders: Sequence[int]) -> Group:
+        """The ranks with these coordinates along an axis: the stages of a tie, or the holders of an expert."""
+        line: Group = getattr(self, axis)
+        if axis != "pp" and len(holders) == line.size:
+            return line
+        ranks = [line.ranks[holder] for holder in holders]
+        return self._world.group(ranks, "tie" if axis == "pp" else f"expert {axis}")
+
+    def of(self, members: Sequence[Mapping[str, int]], name: str) -> Group:
+        """The ranks at these coordinates."""
+        return self._world.group([self.mesh.rank_at(at) for at in members], name)
 
 
 def connect_axes(world: World, mesh: Mesh, tied: bool = False) -> Axes:
@@ -37,5 +46,5 @@ def connect_axes(world: World, mesh: Mesh, tied: bool = False) -> Axes:
     axes = Axes(world, mesh)
     ends = sorted({0, axes.pp.size - 1})
     if tied and axes.pp.rank in ends:
-        axes.tie = axes.on_stages(ends)
+        axes.tie = axes.among("pp", ends)
     return axes

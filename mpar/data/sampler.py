@@ -34,6 +34,7 @@ class Sampler:
     replica: int
     replicas: int
     pad_to: str  # "run": seq_len; "step": the step's longest sample; "message": the micro-batch's
+    shortest: int = 1  # a micro-batch is padded to at least this
 
     def micro_batches(self, data: Dataset, ids: Array, step: int, loss: Array) -> list[MicroBatch]:
         """This replica's part of the global batch `ids`. NO_SAMPLE stands for a row of padding."""
@@ -56,4 +57,4 @@ class Sampler:
         if self.pad_to == "run":
             return self.seq_len
         longest = lengths.max() if self.pad_to == "step" else lengths[rows].max()
-        return max(int(longest), 1)
+        return max(int(longest), self.shortest)

@@ -20,7 +20,9 @@ from mpar.terminal.progress import progress
 
 def _counts(pack: Pack) -> dict[str, int]:
     layout, options = pack.manifest["layout"], pack.options
-    counts = {f"the {axis} degree": layout[axis] for axis in ("tp", "pp", "sharding", "dp")}
+    counts = {
+        f"the {axis} degree": layout[axis] for axis in ("tp", "pp", "sharding", "dp", "cp", "ep") if axis in layout
+    }
     if layout["dp"] > 1 and layout["sharding"] > 1:
         counts["the number of replicas"] = layout["dp"] * layout["sharding"]
     return counts | {"the number of micro-batches": options["gradient_accumulation_steps"]}

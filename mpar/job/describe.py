@@ -1,6 +1,7 @@
 """A job in a few lines, as a run, a plan and a trace introduce it."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from mpar.job.job import Job
 from mpar.layout.mesh import replica_index
@@ -13,7 +14,9 @@ def job_lines(job: Job) -> dict[str, str]:
     options, degrees = job.options, job.degrees
     layout = [str(degrees)]
     if degrees.sharding > 1:
-        layout.append(f"ZeRO-1 {job.layout()['zero']}")
+        layout.append(zero_name(job.layout()))
+    if degrees.cp > 1:
+        layout.append(f"{options.cp_mode} attention")
     if degrees.pp > 1:
         layout.append(str(options.schedule))
     precision = f"exact {job.dtype.name}" if options.exact else job.dtype.name
@@ -25,8 +28,13 @@ def job_lines(job: Job) -> dict[str, str]:
     }
 
 
+def zero_name(layout: Mapping[str, Any]) -> str:
+    """`layout` is from `Job.layout`, or from a checkpoint."""
+    return f"ZeRO-{layout['zero_stage']}" if "zero_stage" in layout else f"ZeRO-1 {layout['zero']}"
+
+
 def mesh_lines(job: Job) -> list[str]:
-    """A row for each data replica and a column for each stage. A cell is a tp group."""
+    """A row for each data replica and a column for each stage. A cell is the ranks along tp and cp."""
     mesh, stages = job.mesh, range(job.degrees.pp)
     heading = ["", *(f"layers {','.join(map(_span, job.blocks_on(stage).values()))}" for stage in stages)]
     rows: dict[int, list[str]] = {}
@@ -34,7 +42,8 @@ def mesh_lines(job: Job) -> list[str]:
         at, replica = mesh.coords(rank), replica_index(mesh, rank)
         if at["tp"] == 0 and replica < MESH_ROWS:
             row = rows.setdefault(replica, [f"dp {at['dp']} shard {at['sharding']}", *("" for _ in stages)])
-            row[1 + at["pp"]] = f"{'ranks' if job.degrees.tp > 1 else 'rank'} {_span(mesh.group(rank, 'tp'))}"
+            cell = mesh.group(rank, "tp", "cp")
+            row[1 + at["pp"]] = f"{'ranks' if len(cell) > 1 else 'rank'} {_span(cell)}"
     table = [heading, *(rows[replica] for replica in sorted(rows))]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     lines = ["   ".join(map(str.ljust, row, widths)).rstrip() for row in table]

@@ -9,6 +9,8 @@ from mpar.nn import Context, MixtureOfExperts, Model, Sequential
 from mpar.optim.zero import OptimizerOptions
 from mpar.pipeline.link import LinkOptions
 
+OVERLAP_WORDS = {"enable_dp_comm_overlap", "sharding_comm_overlap", "shardingv1_comm_overlap", "enable_stage2_overlap"}
+
 
 @dataclass(frozen=True)
 class Features:
@@ -28,8 +30,9 @@ def _obstacle(config: str, word: str, options: Options, d: Degrees) -> str | Non
         reasons.append((d.tp == 1, "with tp 1"))
     elif config == "sharding_parallel_config":
         reasons.append((d.sharding == 1, "with shard 1"))
+        reasons.append((word == "enable_stage2_overlap" and not options.zero, "under ZeRO-1"))
     elif word == "enable_dp_comm_overlap":
-        reasons.append((d.replicas == 1, "with one data replica"))
+        reasons.append((d.replicas * d.cp == 1, "with one data replica"))
     elif word not in ("enable_release_grads", "enable_timer"):
         reasons.append((d.pp == 1, "with pp 1"))
     if word == "enable_delay_scale_loss":
@@ -71,11 +74,11 @@ def choose_features(options: Options, degrees: Degrees, notices: list[str]) -> F
             max_grad_norm=options.max_grad_norm,
             master_grad=options.amp_master_grad,
             offload=options.offload_optimizer,
-            overlap=bool(on & {"enable_dp_comm_overlap", "sharding_comm_overlap", "shardingv1_comm_overlap"}),
+            overlap=bool(on & OVERLAP_WORDS),
             release_grads="enable_release_grads" in on,
             sync=frozenset(word.removeprefix("sync_") for word in on if word.startswith("sync_")),
         ),
-        split_param="split_param" in on,
+        split_param="split_param" in on or options.zero is not None,
         delay_scale="enable_delay_scale_loss" in on,
         timers="enable_timer" in on or not options.skip_profile_timer,
     )
@@ -90,7 +93,10 @@ def idle_flags(o: Options, model: Model, degrees: Degrees, dtype: DType) -> list
         (chunks_of(o) > 1 and degrees.pp == 1, "interleaving", "with pp 1"),
         (o.amp_master_grad and not is_half(dtype), "--amp_master_grad", f"in {dtype.name}"),
         (o.use_moe and not model.experts, "--use_moe", "on a model without experts, unlike the preset tiny-moe"),
-        (o.use_moe and model.experts and degrees.dp == 1, "spreading the experts", "with dp 1"),
+        (o.use_moe and model.experts and degrees.dp * degrees.ep == 1, "spreading the experts", "with dp 1"),
+        ((o.expert_parallel_degree or 1) > 1 and not model.experts, "--ep", "on a model without experts"),
+        (o.cp_mode and degrees.cp == 1, "--cp_mode", "with cp 1"),
+        ((o.zero or 1) > 1 and degrees.sharding == 1, f"--zero {o.zero}", "with shard 1"),
         (o.router_aux_loss_coef and not model.experts, "--router_aux_loss_coef", "on a model without experts"),
         (o.router_aux_loss_coef and _ignores_balance(model), "--router_aux_loss_coef", "without balance=ctx.balance"),
         (o.eval_steps and not o.eval_data, "--eval_steps", "without --eval_data"),

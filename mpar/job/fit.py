@@ -19,13 +19,26 @@ class Degrees(NamedTuple):
     sharding: int
     pp: int
     tp: int
+    cp: int = 1
+    ep: int = 1  # of the replicas, so it is no factor of the number of ranks
 
     @property
     def replicas(self) -> int:
         return self.dp * self.sharding
 
+    @property
+    def axes(self) -> dict[str, int]:
+        """Those of the mesh."""
+        return {axis: getattr(self, axis) for axis in AXES} | ({"cp": self.cp} if self.cp > 1 else {})
+
     def __str__(self) -> str:
-        return f"tp {self.tp} x pp {self.pp} x shard {self.sharding} x dp {self.dp}"
+        experts = f", ep {self.ep}" if self.ep > 1 else ""
+        return f"{_product(self.tp, self.cp, self.pp, self.sharding)} x dp {self.dp}{experts}"
+
+
+def _product(tp: int, cp: int, pp: int, sharding: int) -> str:
+    context = f" x cp {cp}" if cp > 1 else ""
+    return f"tp {tp}{context} x pp {pp} x shard {sharding}"
 
 
 def divisors(n: int) -> list[int]:
@@ -35,7 +48,13 @@ def divisors(n: int) -> list[int]:
 
 def layout_is_given(options: Options) -> bool:
     degrees = (options.tensor_parallel_degree, options.pipeline_parallel_degree, options.sharding_parallel_degree)
-    return any(degrees) or bool(options.pp_split) or options.shard_all_replicas
+    newer = max(options.context_parallel_degree or 1, options.expert_parallel_degree or 1) > 1
+    return any(degrees) or newer or bool(options.pp_split) or _shards_all(options)
+
+
+def _shards_all(options: Options) -> bool:
+    """Naming a stage of ZeRO asks for sharding too."""
+    return options.shard_all_replicas or options.zero is not None
 
 
 def chunks_of(options: Options) -> int:
@@ -52,23 +71,44 @@ def fit_degrees(options: Options, model: Model, ranks: int) -> Degrees:
     if not layout_is_given(options):
         return _pick_degrees(options, model, ranks)
     tp, pp = given_split(options)
-    sharding = options.sharding_parallel_degree or (max(ranks // (tp * pp), 1) if options.shard_all_replicas else 1)
-    if (needed := tp * pp * sharding) and ranks % needed:
+    cp = options.context_parallel_degree or 1
+    sharding = options.sharding_parallel_degree or (max(ranks // (tp * cp * pp), 1) if _shards_all(options) else 1)
+    if (needed := tp * cp * pp * sharding) and ranks % needed:
         raise UsageError(
-            f"tp {tp} x pp {pp} x shard {sharding} needs a multiple of {needed} ranks, and there "
+            f"{_product(tp, cp, pp, sharding)} needs a multiple of {needed} ranks, and there "
             f"{'is' if ranks == 1 else 'are'} {ranks}; launch {-(-ranks // needed) * needed}, or use degrees "
             f"whose product is {either(divisors(ranks))}"
         )
+    if misfit := _tp_misfit(model, tp):
+        raise UsageError(f"{misfit} do not split over tp={tp}; use {either(tp_degrees(model, ranks))}")
+    degrees = Degrees(ranks // needed, sharding, pp, tp, cp)
+    ep = (options.expert_parallel_degree or 1) if model.experts else 1
+    if degrees.replicas % ep:
+        raise UsageError(
+            f"ep {ep} is taken out of the data replicas, and {degrees} has {degrees.replicas}; use --ep "
+            f"{either(divisors(degrees.replicas))}, or launch {math.lcm(ep, sharding) * tp * cp * pp} ranks"
+        )
+    return degrees._replace(ep=ep)
+
+
+def _tp_misfit(model: Model, tp: int) -> str | None:
     for what, count in model.tp_divides.items():
         if count % tp:
-            fitting = divisors(math.gcd(*model.tp_divides.values()))
-            raise UsageError(f"{count} {what} do not split over tp={tp}; use {either(fitting)}")
-    return Degrees(ranks // needed, sharding, pp, tp)
+            return f"{count} {what}"
+    if model.kv_heads and model.kv_heads % tp and tp % model.kv_heads:
+        return f"{model.kv_heads} key/value heads"
+    return None
+
+
+def tp_degrees(model: Model, ranks: int) -> list[int]:
+    """Those that the model allows. If it sets no limit, those up to the number of ranks."""
+    limit = math.gcd(*model.tp_divides.values())
+    return [tp for tp in (divisors(limit) if limit else range(1, ranks + 1)) if not _tp_misfit(model, tp)]
 
 
 def model_splits(model: Model, ranks: int, chunks: int = 1) -> Iterator[tuple[int, int]]:
-    """The (tp, pp) that fit the model and divide the ranks."""
-    for tp in divisors(math.gcd(ranks, *model.tp_divides.values())):
+    """The (tp, pp) that fit the model and divide the ranks, with whole key/value heads on each."""
+    for tp in divisors(math.gcd(ranks, model.kv_heads or 0, *model.tp_divides.values())):
         yield from ((tp, pp) for pp in divisors(ranks // tp) if pp == 1 or pp * chunks <= model.layers)
 
 
@@ -89,11 +129,20 @@ def _pick_degrees(options: Options, model: Model, ranks: int) -> Degrees:
 
 
 def fit_order(options: Options, degrees: Degrees) -> tuple[str, ...]:
+    """Unless it is named, cp goes just outside tp."""
+    order = list(_named_order(options, degrees))
+    if "cp" not in order:
+        order.insert(order.index("tp"), "cp")
+    return tuple(axis for axis in order if axis in degrees.axes)
+
+
+def _named_order(options: Options, degrees: Degrees) -> tuple[str, ...]:
     if not options.order:
-        return default_order(degrees.tp, degrees.sharding, options.use_moe)
+        experts_within_dp = degrees.dp % degrees.ep == 0 if degrees.ep > 1 else options.use_moe
+        return default_order(degrees.tp, degrees.sharding, experts_within_dp)
     for word in options.order:
         if word not in AXIS_SPELLINGS:
-            raise UsageError(f"--order: {word} is not one of {either(AXES)}{nearest(word, AXIS_SPELLINGS)}")
+            raise UsageError(f"--order: {word} is not one of {either((*AXES, 'cp'))}{nearest(word, AXIS_SPELLINGS)}")
     order = tuple(AXIS_SPELLINGS[word] for word in options.order)
     left_out = tuple(axis for axis in AXES if axis not in order)
     if len(set(order)) < len(order) or any(getattr(degrees, axis) > 1 for axis in left_out):
@@ -156,5 +205,5 @@ def _batch_refusal(total: int, micro: int | None, count: int | None, degrees: De
         ways.append(f"a micro-batch of {either(divisors(total // degrees.replicas))}")
     if total % unit == 0:
         fitting = [total // unit] if micro and count else divisors(total // unit)
-        ways.append(f"{either(n * degrees.tp * degrees.pp for n in fitting)} ranks at this tp and pp")
+        ways.append(f"{either(n * degrees.tp * degrees.cp * degrees.pp for n in fitting)} ranks at this tp and pp")
     return f"a global batch of {total} does not split into {' x '.join(factors)}; use {'; or '.join(ways)}"

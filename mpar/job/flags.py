@@ -24,6 +24,11 @@ else:
 FIELDS = {field.name: field for field in fields(Options)}
 TYPES = get_type_hints(Options)
 DTYPE_FLAGS = {"bf16": "bfloat16", "fp16": "float16"}
+# Paddle's names for what mpar says with other options.
+SHORTHANDS = {
+    "sep_parallel_degree": "the same as --cp X --cp_mode ulysses",
+    "sharding": "stage1, stage2 or stage3: the same as --zero",
+}
 NAMES = {spelling: name for name, field in FIELDS.items() for spelling in (name, *field.metadata["aliases"])}
 TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 
@@ -55,6 +60,8 @@ def add_options(parser: Parser, only: Collection[str] = ()) -> None:
         groups[topic].add_argument(*flags, **settings)
         if TYPES[name] is bool or listed:
             parser.could_be_value |= dict.fromkeys(flags, partial(_could_be_value, name))
+    for flag, text in SHORTHANDS.items():
+        groups["layout"].add_argument(f"--{flag}", default=argparse.SUPPRESS, help=text, metavar="X")
     if not only:
         parser.add_argument("--config", metavar="FILE", help="JSON or TOML with the same names; flags win over it")
         for flag in DTYPE_FLAGS:
@@ -79,7 +86,7 @@ def resumed(saved: Mapping[str, Any], where: str) -> dict[str, Any]:
 
 def given_options(arguments: argparse.Namespace) -> Given:
     found = vars(arguments)
-    raw = {key: value for key, value in found.items() if key in FIELDS or key in DTYPE_FLAGS}
+    raw = {key: value for key, value in found.items() if key in FIELDS or key in DTYPE_FLAGS or key in SHORTHANDS}
     return _over_config(raw, "--", found.get("config"))
 
 
@@ -96,10 +103,12 @@ def _over_config(raw: Mapping[str, Any], where: str, config: str | None) -> Give
         return Given(flags, [])
     path = user_path(config)
     table = _read_table(path) | {key: flags[key] for key in flags.keys() & {"max_steps"}}  # other keys depend on it
-    ours, notices = translate(table, NAMES.keys() | DTYPE_FLAGS.keys(), str(path))
+    ours, notices = translate(table, NAMES.keys() | DTYPE_FLAGS.keys() | SHORTHANDS.keys(), str(path))
     values = typed(ours, f"{path}: ")
     # A flag also wins where it only switches something off, such as `--bf16 false`.
     overruled = raw.keys() | {"dtype" for flag in raw.keys() & DTYPE_FLAGS if DTYPE_FLAGS[flag] == values.get("dtype")}
+    if "sep_parallel_degree" in raw and values.get("cp_mode") == "ulysses":
+        overruled |= {"context_parallel_degree", "cp_mode"}
     return Given({name: value for name, value in values.items() if name not in overruled} | flags, notices)
 
 
@@ -121,17 +130,25 @@ def typed(raw: Mapping[str, Any], where: str = "") -> dict[str, Any]:
     for key, value in raw.items():
         if value is None:
             continue
-        if key in DTYPE_FLAGS:
-            if not _scalar(value, bool, {}, where + key):
-                continue
-            name, value = "dtype", DTYPE_FLAGS[key]
-        elif key not in NAMES:
-            raise UsageError(f"{where}unknown option {key}{nearest(key, NAMES)}")
-        else:
-            name, value = NAMES[key], _value(NAMES[key], value, where + key)
-        if value is not None and values.setdefault(name, value) != value:
-            raise UsageError(f"{where}{key} contradicts {name} = {values[name]}")
+        for name, meant in _meaning(key, value, where).items():
+            if meant is not None and values.setdefault(name, meant) != meant:
+                raise UsageError(f"{where}{key} contradicts {name} = {values[name]}")
     return values
+
+
+def _meaning(key: str, value: Any, where: str) -> dict[str, Any]:
+    """The options that one key sets."""
+    if key in DTYPE_FLAGS:
+        return {"dtype": DTYPE_FLAGS[key]} if _scalar(value, bool, {}, where + key) else {}
+    if key == "sep_parallel_degree":
+        degree = _value("context_parallel_degree", value, where + key) or 1
+        return {"context_parallel_degree": degree, "cp_mode": "ulysses"} if degree > 1 else {}
+    if key == "sharding":
+        stage = _scalar(value, str, {"choices": ("stage1", "stage2", "stage3")}, where + key)
+        return {"zero": int(stage[-1])}
+    if key not in NAMES:
+        raise UsageError(f"{where}unknown option {key}{nearest(key, NAMES)}")
+    return {NAMES[key]: _value(NAMES[key], value, where + key)}
 
 
 def checked(declaration: Field[Any], kind: type, value: Any) -> Any:

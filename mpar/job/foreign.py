@@ -26,8 +26,14 @@ RENAMED = {
     "use_expert_parallel": "use_moe",
     "ddp_timeout": "hang_timeout",
     "sharding_degree": "sharding_parallel_degree",
+    "context_parallel_size": "context_parallel_degree",
+    "sep_parallel_size": "sep_parallel_degree",
+    "expert_model_parallel_size": "expert_parallel_degree",
     "dataloader_shuffle": "shuffle",
 }
+
+# Trainers write these even when the axis is off, as -1 or 1.
+OPTIONAL_DEGREES = ("context_parallel_degree", "context_parallel_size", "expert_parallel_degree")
 
 HARMLESS = """do_train do_eval do_predict do_export report_to run_name project disable_tqdm log_level log_level_replica
     log_on_each_node logging_strategy logging_first_step logging_nan_inf_filter evaluation_strategy eval_strategy
@@ -52,8 +58,6 @@ OFF: dict[str, tuple[Any, ...]] = {
     "optim": ("adamw", "adamw_torch", "adamw_torch_fused", "adamw_hf"),
     "average_tokens_across_devices": (True,),
     "continue_training": (True,),
-    "sep_parallel_degree": (-1, 1),
-    "context_parallel_degree": (-1, 1),
     "train_sampling_strategy": ("random",),
     "num_cycles": (0.5,),
     **dict.fromkeys(
@@ -136,14 +140,10 @@ def _derive(table: dict[str, Any], where: str) -> list[str]:
     if "model_name_or_path" in table and table.get("lr_scheduler_type") == "constant" and table.pop("warmup_steps", 0):
         dropped.append("the warm-up")  # their "constant" has none
     if "sharding" in table:
-        stage = table.pop("sharding")
-        stage = " ".join(map(str, stage)) if isinstance(stage, list) else str(stage).strip()
-        degree = next((k for k in ("sharding_parallel_degree", "sharding_degree", "shard") if k in table), "shard")
-        if stage not in ("", "stage1"):
-            raise UsageError(f"{where}: sharding = {stage!r}: mpar implements only stage1 (ZeRO-1)")
-        if stage and str(table.get(degree, -1)) == "-1":
-            table.pop(degree, None)
-            table["shard_all_replicas"] = True
+        _derive_sharding(table, where)
+    for key in OPTIONAL_DEGREES:
+        if str(table.get(key)) in ("-1", "1"):
+            del table[key]
     if (strategy := table.pop("save_strategy", "steps")) == "no":
         table["save_steps"] = 0
     elif strategy != "steps":
@@ -158,3 +158,22 @@ def _derive(table: dict[str, Any], where: str) -> list[str]:
         if table.get(key) == theirs:
             table[key] = mine
     return dropped
+
+
+def _derive_sharding(table: dict[str, Any], where: str) -> None:
+    """PaddleNLP's `sharding` is a stage, and perhaps "offload", as words or as a list."""
+    value = table.pop("sharding")
+    words = (" ".join(map(str, value)) if isinstance(value, list) else str(value)).lower().replace(",", " ").split()
+    stages = [word for word in words if word != "offload"]
+    if not words:
+        return
+    if stages not in (["stage1"], ["stage2"], ["stage3"]):
+        raise UsageError(f"{where}: sharding = {value!r}: expected stage1, stage2 or stage3, and perhaps offload")
+    if "offload" in words:
+        table["offload_optimizer"] = True
+    if stages != ["stage1"] or "zero" in table:
+        table["sharding"] = stages[0]
+    degree = next((k for k in ("sharding_parallel_degree", "sharding_degree", "shard") if k in table), "shard")
+    if str(table.get(degree, -1)) == "-1":
+        table.pop(degree, None)
+        table["shard_all_replicas"] = True

@@ -14,16 +14,17 @@ import numpy as np
 from mpar.arrays import DType, dtype_named, is_half, widened
 from mpar.comm.axes import Axes
 from mpar.comm.group import Group
-from mpar.errors import UsageError
+from mpar.errors import UsageError, some
 from mpar.job import fit
 from mpar.job.features import Features, choose_features, idle_flags
 from mpar.job.options import MAX_BATCH, MAX_MICRO_BATCHES, MAX_RANKS, Options
 from mpar.layout.blocks import shard_range
 from mpar.layout.buckets import BucketLayout, plan_buckets
+from mpar.layout.experts import ExpertSpread
 from mpar.layout.mesh import Mesh, training_mesh
 from mpar.layout.params import ParamSpec, PerAxis
 from mpar.layout.sharing import sharing_of
-from mpar.nn import Context, Layer, Model, Recomputed
+from mpar.nn import Context, Layer, Model, Recomputed, Sequential
 from mpar.ops import Ops
 from mpar.pipeline.schedule import Step, build_schedule
 
@@ -42,7 +43,7 @@ class Job:
     micro_batches: int  # in a step, on each replica
     learning_rate: float
     notices: tuple[str, ...]
-    _buckets: dict[tuple[int, range], list[BucketLayout]] = field(default_factory=dict, init=False, repr=False)
+    _buckets: dict[tuple[int, int], list[BucketLayout]] = field(default_factory=dict, init=False, repr=False)
 
     @property
     def global_batch(self) -> int:
@@ -63,20 +64,44 @@ class Job:
             return "run"
         return self.features.link.handshake if self.degrees.pp > 1 else "message"
 
+    @property
+    def shortest(self) -> int:
+        """Short samples are padded until every cp rank has a token in each of its chunks, if --seq_len allows."""
+        return min(2 * self.degrees.cp, self.seq_len) if self.degrees.cp > 1 else 1
+
     def schedule(self, name: str | None = None) -> list[list[Step]]:
         """Each stage's steps."""
         pp = self.degrees.pp
         return build_schedule(name or str(self.options.schedule), pp, len(self.chunks) // pp, self.micro_batches)
 
+    @property
+    def zero(self) -> int:
+        return self.options.zero or 1
+
+    @property
+    def spread(self) -> ExpertSpread:
+        if self.degrees.ep == 1 and self.options.use_moe:
+            return ExpertSpread(dp=self.degrees.dp)
+        return ExpertSpread.of(self.degrees.ep, self.degrees.dp)
+
     def layout(self) -> dict[str, Any]:
-        zero = "V2" if self.features.split_param else "V1"
-        return {"ranks": len(self.mesh.ranks), **self.degrees._asdict(), "order": self.mesh.names, "zero": zero}
+        """What is not in use is left out, except for the four axes that every mesh has."""
+        form = "V2" if self.features.split_param else "V1"
+        layout = {"ranks": len(self.mesh.ranks), **self.degrees.axes, "order": self.mesh.names, "zero": form}
+        in_use = {
+            "cp_mode": self.options.cp_mode,
+            "ep": self.options.expert_parallel_degree,
+            "zero_stage": self.options.zero,
+        }
+        return layout | {name: value for name, value in in_use.items() if value}
 
     # The model's layers.
 
     def context(self, ops: Ops, axes: Axes) -> Context:
         options = self.options
         ep = axes.dp if options.use_moe else Group()
+        if self.degrees.ep > 1:
+            ep = axes.of(self.spread.block(axes.at), "ep")
         return Context(
             ops,
             axes.tp,
@@ -85,6 +110,8 @@ class Job:
             options.dropout,
             options.seed,
             balance=options.router_aux_loss_coef,
+            cp=axes.cp,
+            cp_mode=options.cp_mode or "ring",
         )
 
     def units(self, ctx: Context) -> list[Layer]:
@@ -129,22 +156,30 @@ class Job:
                 found[stage].append(spec)
         return found
 
+    @cached_property
+    def _users(self) -> dict[str, tuple[int, ...]]:
+        """The units that declare each parameter."""
+        found: dict[str, tuple[int, ...]] = defaultdict(tuple)
+        for index, specs in enumerate(self.model.specs_by_unit(self.options.sequence_parallel)):
+            for spec in specs:
+                found[spec.name] += (index,)
+        return found
+
     def experts_at(self, at: PerAxis) -> range:
-        if not self.options.use_moe:
-            return range(self.model.experts)
-        return shard_range(self.model.experts, self.degrees.dp, at["dp"])
+        return shard_range(self.model.experts, self.spread.degree, self.spread.rank(at))
 
     def buckets(self, at: PerAxis) -> list[BucketLayout]:
         """The buffers of the rank at these coordinates. They depend on its stage and on its experts."""
-        key = (at["pp"], self.experts_at(at))
+        key = (at["pp"], self.spread.rank(at))
         if key not in self._buckets:
-            self._buckets[key] = self._plan_buckets(*key)
+            self._buckets[key] = self._plan_buckets(at)
         return self._buckets[key]
 
-    def _plan_buckets(self, stage: int, experts: range) -> list[BucketLayout]:
-        degrees, expert_axes = self.degrees._asdict(), ("dp",) if self.options.use_moe else ()
-        specs = [spec for spec in self._specs_on[stage] if spec.expert is None or spec.expert in experts]
-        sharings = [sharing_of(spec, degrees, self.stages_of[spec.name], expert_axes) for spec in specs]
+    def _plan_buckets(self, at: PerAxis) -> list[BucketLayout]:
+        degrees, experts = self.degrees.axes, self.experts_at(at)
+        same_experts = self.spread.holders(degrees, at)
+        specs = [spec for spec in self._specs_on[at["pp"]] if spec.expert is None or spec.expert in experts]
+        sharings = [sharing_of(spec, degrees, self.stages_of[spec.name], same_experts) for spec in specs]
         return plan_buckets(
             specs,
             sharings,
@@ -152,6 +187,8 @@ class Job:
             split_param=self.features.split_param,
             itemsize=self.dtype.itemsize,
             limit=self.options.bucket_bytes,
+            zero=self.zero,
+            users=[self._users[spec.name] for spec in specs] if self.zero > 1 else (),
         )
 
 
@@ -185,8 +222,14 @@ def make_job(options: Options, model: Model, ranks: int, *, pretrained: bool = F
     default_rate = 5e-5 if pretrained else 1e-3
     learning_rate = default_rate if options.learning_rate is None else options.learning_rate
     notices += idle_flags(options, model, degrees, dtype)
+    zero = (options.zero or 1) if degrees.sharding > 1 else 1
     resolved = replace(
         options,
+        context_parallel_degree=degrees.cp if degrees.cp > 1 else None,
+        cp_mode=_cp_mode(options, model, notices) if degrees.cp > 1 else None,
+        expert_parallel_degree=degrees.ep if degrees.ep > 1 else None,
+        zero=zero if zero > 1 else None,
+        save_sharded_model=options.save_sharded_model or zero == 3,  # no rank has the whole of a weight to write
         tensor_parallel_degree=degrees.tp,
         pipeline_parallel_degree=degrees.pp,
         sharding_parallel_degree=degrees.sharding,
@@ -204,7 +247,7 @@ def make_job(options: Options, model: Model, ranks: int, *, pretrained: bool = F
         use_moe=options.use_moe and model.experts > 0,
     )
     features = choose_features(resolved, degrees, notices)
-    mesh = training_mesh(degrees._asdict(), order)
+    mesh = training_mesh(degrees.axes, order)
     job = Job(
         resolved,
         model,
@@ -222,3 +265,17 @@ def make_job(options: Options, model: Model, ranks: int, *, pretrained: bool = F
     if chunks > 1:
         job.schedule()  # only interleaving can deadlock, and then it is refused now
     return job
+
+
+def _cp_mode(options: Options, model: Model, notices: list[str]) -> str:
+    layers = Sequential(*model.units(Context())).layers_within()
+    if own := {type(layer).__name__ for layer in layers if not type(layer).__module__.startswith("mpar.nn.")}:
+        notices.append(
+            f"under --cp a layer is handed only some of a sequence's tokens, so {some(sorted(own))} must treat "
+            "each token by itself, or fetch the others over ctx.cp"
+        )
+    mode = options.cp_mode or "ring"
+    if options.exact and mode == "ring":
+        notices.append("--exact sends attention by heads, as --cp_mode ulysses does, since a ring rounds at every hop")
+        return "ulysses"
+    return mode

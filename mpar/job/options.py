@@ -1,13 +1,15 @@
 """The options of a training run. Each is a flag, and a key of a `--config` file, under the same name."""
 
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from mpar.comm.watchdog import HANG_TIMEOUT
 from mpar.layout import BUCKET_BYTES
 
 DTYPES = ("float32", "float64", "bfloat16", "float16")
-AXIS_SPELLINGS = {"dp": "dp", "sharding": "sharding", "shard": "sharding", "pp": "pp", "tp": "tp", "mp": "tp"}
+AXIS_SPELLINGS = {axis: axis for axis in ("dp", "sharding", "pp", "tp", "cp")}
+AXIS_SPELLINGS |= {"shard": "sharding", "mp": "tp", "sep": "cp"}
+NEWER_AXES = ("context_parallel_degree", "cp_mode", "expert_parallel_degree", "zero")  # recorded only where in use
 
 # Past these, even working out what a job needs would take minutes or gigabytes.
 MAX_RANKS = 2**16
@@ -28,7 +30,12 @@ WORDS = {
         "enable_release_grads",
         "enable_timer",
     ),
-    "sharding_parallel_config": ("split_param", "sharding_comm_overlap", "shardingv1_comm_overlap"),
+    "sharding_parallel_config": (
+        "split_param",
+        "sharding_comm_overlap",
+        "shardingv1_comm_overlap",
+        "enable_stage2_overlap",
+    ),
 }
 
 # A resume takes the omitted options of these topics from the checkpoint.
@@ -113,7 +120,7 @@ class Options:
     sequence_parallel: bool = option("memory, schedule", False, "split norms, dropout and residuals over tp too")
     schedule: str | None = option("memory, schedule", None, "default: 1f1b", choices=("1f1b", "gpipe", "interleaved"))
     virtual_pp_degree: int | None = option("memory, schedule", None, "chunks of the model on each stage", least=1)
-    use_moe: bool = option("memory, schedule", False, "spread the experts over the dp axis")
+    use_moe: bool = option("memory, schedule", False, "spread the experts over the dp axis, like --ep with its degree")
     bucket_bytes: int = option("memory, schedule", BUCKET_BYTES, "a buffer of parameters closes at this size", least=1)
 
     tensor_parallel_config: tuple[str, ...] = _words("tensor_parallel_config")
@@ -144,3 +151,23 @@ class Options:
         "looking inside", None, "print every N steps (default: ten times a run)", least=1
     )
     skip_memory_check: bool = option("memory, schedule", False, "start even if the estimated memory is too large")
+
+    # Programs may give the fields above by position, so new ones go here.
+    context_parallel_degree: int | None = option("layout", None, "ranks that split each sequence", "cp", least=1)
+    cp_mode: str | None = option(
+        "layout", None, "how attention crosses the cp ranks (default: ring)", choices=("ring", "ulysses")
+    )
+    expert_parallel_degree: int | None = option(
+        "layout", None, "data replicas that share out the experts", "ep", least=1
+    )
+    zero: int | None = option(
+        "layout",
+        None,
+        "the --shard ranks split: 1, the optimizer's state; 2, the gradients too; 3, the weights too (default: 1)",
+        least=1,
+        most=3,
+    )
+
+    def recorded(self) -> dict[str, Any]:
+        """For a checkpoint, a pack or a summary."""
+        return {name: value for name, value in asdict(self).items() if value is not None or name not in NEWER_AXES}

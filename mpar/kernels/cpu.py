@@ -84,7 +84,7 @@ class CpuOps(FusedOps):
         steps = _token_steps([q], [k, v])
         if noise or not steps:  # the kernel has no dropout
             return super().attend(q, k, v, heads, mask, scale, noise)
-        out, softmax = self.xp.empty(q.shape, FLOAT32), self._new_softmax(q, heads)
+        out, softmax = self.xp.empty(q.shape, FLOAT32), self.empty_softmax(q, heads)
         self._launch_attention("attend", (q, k, v), heads, mask, steps, scale, out, *softmax)
         return out, softmax
 

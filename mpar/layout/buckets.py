@@ -1,6 +1,6 @@
-"""ZeRO-1 as a layout: parameters packed into flat buffers, and the stretch of each that a rank updates.
+"""ZeRO as a layout: parameters packed into flat buffers, and the stretch of each that a rank updates.
 
-It has two forms, named as in Paddle. Both are ZeRO stage 1.
+It has two forms, named as in Paddle. They are not stages: ZeRO-1 has either, and ZeRO-2 and ZeRO-3 have the second.
 
     V1   a buffer has one owner      [ a a a . | b b . . ]   [ c c c c | d . . . ]
                                        rank 0                  rank 1
@@ -56,8 +56,10 @@ class BucketLayout:
     sharing: Sharing
     specs: tuple[ParamSpec, ...]
     offsets: tuple[int, ...]  # one more than `specs`
-    owner: int | None  # the sharding rank that updates it all, or None under V2
+    owner: int | None  # the shard that updates it all, or None under V2
     degrees: PerAxis
+    zero: int = 1  # the ZeRO stage
+    units: tuple[int, ...] = ()  # beyond ZeRO-1, those that use it
 
     @property
     def size(self) -> int:
@@ -67,11 +69,12 @@ class BucketLayout:
     def decays(self) -> bool:
         return self.specs[0].decays
 
-    def owned(self, rank: int) -> range:
-        """The elements that this sharding rank updates and keeps optimizer state for."""
+    def owned(self, at: PerAxis) -> range:
+        """The elements that the rank `at` updates and keeps optimizer state for."""
+        shard = self.sharing.shard_of(at)
         if self.owner is None:
-            return shard_range(self.size, self.degrees["sharding"], rank)
-        return range(self.size if rank == self.owner else 0)
+            return shard_range(self.size, self.sharing.shards, shard)
+        return range(self.size if shard == self.owner else 0)
 
     def pieces(self, at: PerAxis, stretch: range) -> list[Piece]:
         """Those in a stretch of the buffer of the rank `at`, counted from its start. Padding belongs to none."""
@@ -92,23 +95,32 @@ def plan_buckets(
     split_param: bool,
     itemsize: int,
     limit: int,
+    zero: int = 1,
+    users: Sequence[tuple[int, ...]] = (),
 ) -> list[BucketLayout]:
-    """The buckets of one rank's parameters."""
+    """The buckets of one rank's parameters. Beyond ZeRO-1, `users` says for each which units use it."""
     # Room is made for the largest share, so that all tp ranks get the same owners and offsets.
     sizes = [spec.largest_share(degrees) for spec in specs]
     owners = [None] * len(specs) if split_param else _owners(sizes, sharings, degrees["sharding"])
 
     keys: list[Hashable] = []
-    for spec, sharing, owner in zip(specs, sharings, owners, strict=True):
-        # A tied weight goes by itself, so that its buffer is the same on each of its stages.
-        keys.append(spec.name if sharing.stages else (sharing, spec.decays, owner))
+    for index, (spec, sharing) in enumerate(zip(specs, sharings, strict=True)):
+        if "pp" in sharing.copies:  # a tied weight goes by itself, so that its buffer is the same on each of its stages
+            keys.append(spec.name)
+        elif zero > 1:  # a buffer comes and goes with its unit
+            keys.append((sharing, spec.decays, users[index]))
+        else:
+            keys.append((sharing, spec.decays, owners[index]))
 
     buckets = []
     for members in group_by_size([size * itemsize for size in sizes], keys, limit):
-        stretches = degrees["sharding"] if split_param else 1
+        sharing, owner = sharings[members[0]], owners[members[0]]
+        stretches = sharing.shards if split_param else 1
         offsets = padded_offsets([sizes[index] for index in members], itemsize, stretches)
-        held, first = tuple(specs[index] for index in members), members[0]
-        buckets.append(BucketLayout(sharings[first], held, tuple(offsets), owners[first], degrees))
+        held = tuple(specs[index] for index in members)
+        stage = zero if sharing.shards > 1 else 1  # an expert may have no other holder to share with
+        units = users[members[0]] if stage > 1 else ()
+        buckets.append(BucketLayout(sharing, held, tuple(offsets), owner, degrees, stage, units))
     return buckets
 
 
@@ -118,6 +130,8 @@ def _owners(sizes: Sequence[int], sharings: Sequence[Sharing], sharding: int) ->
     experts = [index for index, sharing in enumerate(sharings) if sharing.spread]
     owners, loads = [0] * len(sizes), [0] * sharding
     for indices in (common, experts):
+        if indices and (shards := sharings[indices[0]].shards) < sharding:
+            loads = [0] * shards  # the experts have sharding groups of their own
         chosen = assign_owners([sizes[index] for index in indices], loads)
         for index, owner in zip(indices, chosen, strict=True):
             owners[index] = owner

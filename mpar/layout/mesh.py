@@ -6,6 +6,8 @@ order (dp, sharding, pp, tp), degrees (1, 2, 2, 2):
                  tp 0  tp 1       tp 0  tp 1
         pp 0       0     1          4     5
         pp 1       2     3          6     7
+
+A job with context parallelism has a fifth axis, cp.
 """
 
 from collections.abc import Mapping, Sequence
@@ -49,6 +51,9 @@ class Mesh:
 
     def coords(self, rank: int) -> dict[str, int]:
         return dict(zip(self.names, self._coords[rank], strict=True))
+
+    def rank_at(self, at: Mapping[str, int]) -> int:
+        return int(self.grid[tuple(at[axis] for axis in self.names)])
 
     def group(self, rank: int, *axes: str) -> tuple[int, ...]:
         """The ranks that differ from `rank` only along `axes`, in mesh order."""

@@ -3,47 +3,62 @@
                             copies along            gradient summed over
     a linear weight         sharding, dp            sharding, dp
     a norm's gain           tp, sharding, dp        sharding, dp; and tp under sequence parallelism
-    a tied embedding        pp, sharding, dp        pp, sharding, dp
-    an expert's weight      sharding                sharding, when the experts are spread over dp
+    a tied embedding        pp, sharding, dp        the stages that use it, sharding, dp
+    an expert's weight      sharding, dp            those ranks along each that have this expert
 
-The reduction, the gradient norm and checkpoints all read this, and have no case for any kind of parameter.
+Context parallelism adds cp to every entry. The reduction, the gradient norm and checkpoints all read this, and have no
+case for any kind of parameter.
 """
 
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from mpar.layout.params import ParamSpec, PerAxis
 
 # Stages come before sharding: once it has scattered a gradient, two stages would hold different stretches of it.
-REDUCTION_ORDER = ("pp", "tp", "sharding", "dp")
+REDUCTION_ORDER = ("pp", "tp", "sharding", "cp", "dp")
 # Along these, each copy has met different data or a different use, so the gradients always add up.
-ALWAYS_SUMMED = ("pp", "sharding", "dp")
+ALWAYS_SUMMED = ("pp", "sharding", "cp", "dp")
 
 
 class Sharing(NamedTuple):
-    """Axes of one rank are left out."""
+    """It is that of one rank. Axes along which no other rank has a copy are left out."""
 
     copies: tuple[str, ...]  # the axes along which ranks hold the same values
-    summed: tuple[str, ...]  # those of them over which the gradient is summed, in order
-    spread: tuple[str, ...]  # the axes along which ranks hold different experts, and perhaps unequally many
-    stages: tuple[int, ...]  # those that hold it, if there are several
+    holders: tuple[Sequence[int], ...]  # for each of those, the coordinates of the ranks that do
+    summed: tuple[str, ...]  # the axes over which the gradient is summed, in order
+    spread: bool  # other replicas hold other experts in its place, and perhaps unequally many
+
+    def along(self, axis: str, at: PerAxis) -> Sequence[int]:
+        """The coordinates of the holders along one axis. Those of `at` are among them."""
+        return self.holders[self.copies.index(axis)] if axis in self.copies else (at[axis],)
+
+    @property
+    def shards(self) -> int:
+        """How many ranks share out its optimizer state."""
+        return len(self.holders[self.copies.index("sharding")]) if "sharding" in self.copies else 1
+
+    def shard_of(self, at: PerAxis) -> int:
+        """Which of those the rank `at` is."""
+        return self.along("sharding", at).index(at["sharding"])
 
     def is_first_copy(self, at: PerAxis) -> bool:
         """Is the rank `at` the one whose copy counts in the norm and is saved? Sharding ranks each count a stretch."""
-        first = {"pp": self.stages[0]} if self.stages else {}
-        return all(at[axis] == first.get(axis, 0) for axis in self.copies if axis != "sharding")
+        return all(at[axis] == self.along(axis, at)[0] for axis in self.copies if axis != "sharding")
 
 
 def sharing_of(
-    spec: ParamSpec, degrees: PerAxis, stages: tuple[int, ...] = (), expert_axes: tuple[str, ...] = ()
+    spec: ParamSpec, degrees: PerAxis, stages: tuple[int, ...] = (), same_experts: Mapping[str, range] | None = None
 ) -> Sharing:
-    """`stages` are those whose units declare the parameter, and `expert_axes` those that experts are spread over."""
-    axes = [axis for axis in REDUCTION_ORDER if degrees[axis] > 1]
-    spread = tuple(axis for axis in axes if spec.expert is not None and axis in expert_axes)
-    differs_along = set(spread)
+    """`stages` are those whose units declare the parameter, and `same_experts` is from `ExpertSpread.holders`."""
+    holders: dict[str, Sequence[int]] = {axis: range(degrees.get(axis, 1)) for axis in REDUCTION_ORDER}
+    holders["pp"] = stages
     if spec.axis is not None:
-        differs_along.add(spec.over)
-    if len(stages) < 2:
-        differs_along.add("pp")
-    copies = tuple(axis for axis in axes if axis not in differs_along)
+        holders[spec.over] = ()
+    spread = False
+    if spec.expert is not None and same_experts:
+        spread = any(len(same) < degrees[axis] for axis, same in same_experts.items())
+        holders |= same_experts
+    copies = tuple(axis for axis in REDUCTION_ORDER if len(holders[axis]) > 1)
     summed = tuple(axis for axis in copies if axis in ALWAYS_SUMMED or axis in spec.partial)
-    return Sharing(copies, summed, spread, stages if "pp" in copies else ())
+    return Sharing(copies, tuple(holders[axis] for axis in copies), summed, spread)

@@ -7,7 +7,7 @@ A layer keeps no activations, so any number of micro-batches can be in flight, a
 second forward. It leaves x and dy as they are, and `saved` serves one backward.
 
 Shapes show what is split: [batch, seq, hidden/tp]. "seq/sp" is seq/tp under sequence parallelism and
-the whole sequence otherwise.
+the whole sequence otherwise. Under context parallelism, read "seq" as this rank's part of the sequence.
 """
 
 from mpar.nn.attention import Attention

@@ -1,15 +1,24 @@
-"""Causal self-attention. Each tp rank has whole heads, so the attention itself needs no message."""
+"""Causal self-attention. Each tp rank has whole heads, so the attention itself needs no message.
+
+The exceptions have files of their own: nn/ring.py and nn/ulysses.py for cp, and nn/shared_heads.py for a large tp.
+"""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from mpar.arrays import Array
 from mpar.errors import UsageError
 from mpar.nn.batch import MicroBatch
+from mpar.nn.core import Core, HeadShare
 from mpar.nn.layer import Context, Layer
 from mpar.nn.linear import ColumnParallelLinear
+from mpar.nn.ring import RingCore
 from mpar.nn.rotary import Rotary
-from mpar.ops.attention import Heads
+from mpar.nn.shared_heads import SharedHeads
+from mpar.nn.ulysses import UlyssesCore
+
+CP_CORES: dict[str, Callable[..., Layer]] = {"ring": RingCore, "ulysses": UlyssesCore}
 
 
 class Attention(Layer):
@@ -32,29 +41,45 @@ class Attention(Layer):
     ) -> None:
         kv_heads = kv_heads or heads
         head_dim = qkv.out_features // (heads + 2 * kv_heads)
-        if kv_heads % ctx.tp.size:
-            raise UsageError(f"{name}: {kv_heads} key heads do not split over tp={ctx.tp.size}")
         self.ctx, self.ops, self.name = ctx, ctx.ops, name
         self.qkv, self.out, self.rotary = qkv, out, rotary
-        self.heads = Heads(kv_heads // ctx.tp.size, heads // kv_heads, head_dim)
-        self.own_kv = ctx.tp.share(kv_heads)
+        self.shared = None
+        if kv_heads % ctx.tp.size == 0:
+            share = HeadShare(ctx.tp.share(kv_heads), range(heads // kv_heads), head_dim)
+        elif ctx.tp.size % kv_heads == 0 and heads % ctx.tp.size == 0:
+            self.shared = SharedHeads(ctx, heads, kv_heads, head_dim)
+            share = self.shared.share
+        else:
+            raise UsageError(f"{name}: {kv_heads} key heads do not split over tp={ctx.tp.size}")
+        self.heads = share.heads
         self.scale = 1 / math.sqrt(head_dim) if scale is None else scale
+        core = Core if ctx.cp.size == 1 else CP_CORES[ctx.cp_mode]
+        self.core = core(ctx, name, share, self.scale)
 
     def forward(self, x: Array, batch: MicroBatch) -> tuple[Array, Any]:
+        if self.ctx.cp.size > 1 and batch.whole is None:
+            raise UsageError(f"{self.name} splits sequences over cp, so it needs the batch from `ctx.cut(batch)`")
         qkv, for_qkv = self.qkv.forward(x, batch)  # [batch, seq, fused heads/tp]
-        if self.rotary:
-            cos, sin, _ = self.rotary.tables(batch.length)
+        if self.shared:
+            qkv = self.shared.inputs.fetch(qkv, why="put the shared heads together")
+        if self.rotary and qkv.size:
+            cos, sin, _ = self.rotary.tables_for(batch)
             self.ops.rotate(qkv, self.heads, cos, sin)
-        noise = self.ctx.noise(self.name, batch, self.own_kv, range(self.heads.group), range(batch.length))
-        mixed, for_core = self.ops.attention(qkv, self.heads, self.scale, noise)  # [batch, seq, heads/tp * dim]
+        mixed, for_core = self.core.forward(qkv, batch)  # [batch, seq, heads/tp * dim]
+        if self.shared:
+            mixed = self.shared.outputs.fetch(mixed, why="return the shared heads' outputs")
         y, for_out = self.out.forward(mixed, batch)
-        return y, (for_qkv, for_core, noise, for_out)
+        return y, (for_qkv, for_core, for_out)
 
     def backward(self, saved: Any, dy: Array, batch: MicroBatch) -> Array:
-        for_qkv, for_core, noise, for_out = saved
+        for_qkv, for_core, for_out = saved
         dmixed = self.out.backward(for_out, dy, batch)
-        dqkv = self.ops.attention_backward(for_core, dmixed, self.heads, self.scale, noise)
-        if self.rotary:
-            cos, _, minus_sin = self.rotary.tables(batch.length)
+        if self.shared:
+            dmixed = self.shared.outputs.sum_back(dmixed, why="collect the gradient of the shared heads' outputs")
+        dqkv = self.core.backward(for_core, dmixed, batch)
+        if self.rotary and dqkv.size:
+            cos, _, minus_sin = self.rotary.tables_for(batch)
             self.ops.rotate(dqkv, self.heads, cos, minus_sin)
+        if self.shared:
+            dqkv = self.shared.inputs.sum_back(dqkv, why="sum the shared heads' gradients")
         return self.qkv.backward(for_qkv, dqkv, batch)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from mpar.arrays import Array
+from mpar.layout.sequence import Runs, positions_in
 
 IGNORE = -100  # a position with no target
 
@@ -28,10 +29,27 @@ class MicroBatch:
     grad_scale: float = 1.0  # backward gives the gradient of grad_scale * loss
     training: bool = True
     observe: Callable[[str, Array], None] = unobserved  # sees `act/<module>` and `dact/<module>`
+    # Under context parallelism the token arrays have only this rank's part of each sequence. See `Context.cut`.
+    whole: "MicroBatch | None" = None  # what it was cut from
+    cut_runs: Runs = ()
 
     @property
     def length(self) -> int:
         return int(self.inputs.shape[1])
+
+    @property
+    def whole_length(self) -> int:
+        return (self.whole or self).length
+
+    @property
+    def runs(self) -> Runs:
+        """Where its tokens stand in their sequences."""
+        return self.cut_runs or (range(self.length),)
+
+    @property
+    def positions(self) -> Array:
+        """The same, as [seq] on the host."""
+        return positions_in(self.runs)
 
     @property
     def rows(self) -> range:

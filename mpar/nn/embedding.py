@@ -3,6 +3,7 @@
 import numpy as np
 
 from mpar.arrays import Array
+from mpar.layout.sequence import places_of
 from mpar.nn.batch import MicroBatch
 from mpar.nn.layer import Context, Layer
 from mpar.nn.linear import SEQ
@@ -29,7 +30,7 @@ class VocabParallelEmbedding(Layer):
         rows = xp.zeros((ids.size, self.weight.shape[1]), self.ops.dtype)
         if tokens.size:
             rows[xp.asarray(tokens)] = self.weight.data[xp.asarray(ids[tokens])]
-        partial = rows.reshape(*batch.inputs.shape, -1)
+        partial = rows.reshape(*batch.inputs.shape, rows.shape[1])
         if self.ctx.sequence_parallel:
             return self.tp.reduce_scatter(partial, axis=SEQ, why="collect the embeddings"), None
         return self.tp.all_reduce(partial, why="collect the embeddings"), None
@@ -51,11 +52,12 @@ class PositionEmbedding(Layer):
         self.weight = ctx.replicated(f"{name}.weight", (positions, hidden), std=std)
 
     def forward(self, x: Array, batch: MicroBatch) -> tuple[Array, None]:
-        own = self.ctx.positions(batch)
-        return x + self.weight.data[own.start : own.stop], None
+        rows = [self.weight.data[run.start : run.stop] for run in self.ctx.runs(batch)]
+        return x + (rows[0] if len(rows) == 1 else self.ctx.ops.xp.concatenate(rows)), None
 
     def backward(self, saved: None, dy: Array, batch: MicroBatch) -> Array:
-        own = self.ctx.positions(batch)
-        grad = self.weight.grad[own.start : own.stop].reshape(-1)
-        self.ctx.ops.add_token_sum(grad, dy.reshape(len(dy), grad.size))  # over the batch alone
+        runs = self.ctx.runs(batch)
+        for run, place in zip(runs, places_of(runs), strict=True):
+            grad = self.weight.grad[run.start : run.stop].reshape(-1)
+            self.ctx.ops.add_token_sum(grad, dy[:, place].reshape(len(dy), grad.size))  # over the batch alone
         return dy

@@ -55,10 +55,12 @@ def check_gradients(
         raise UsageError(f"finite differences need float64 or float32, not {ctx.ops.dtype.name}")
     shape = x if isinstance(x, tuple) else getattr(x, "shape", (2, 5))
     batch = batch or _random_batch(ctx, shape)
+    if batch.whole is None:
+        batch = ctx.cut(batch)
     if isinstance(x, tuple):
         x = _random(ctx, "x", x)
-        own = ctx.positions(batch)
-        x = x[:, own.start : own.stop] if ctx.sequence_parallel else x
+        if ctx.sequence_parallel or ctx.cp.size > 1:
+            x = ctx.ops.xp.concatenate([x[:, run.start : run.stop] for run in ctx.runs(batch)], axis=1)
     with _random_parameters(ctx, layer.parameters()):
         errors = _Check(ctx, layer, None if x is None else ctx.ops.xp.asarray(x).astype(ctx.ops.dtype), batch).run()
     tolerance, _ = PRECISIONS[ctx.ops.dtype.name]
@@ -144,13 +146,15 @@ class _Check:
         return self._total(float(terms.sum()), True), self._total(float(terms @ terms), True) ** 0.5
 
     def _total(self, value: float, over_tp: bool) -> float:
-        """Ranks that share out the experts are data replicas, so their objectives and gradients always add up."""
+        """Ranks along cp and ep have different tokens, so their objectives and gradients always add up."""
         if over_tp:
             value = self.ctx.tp.all_reduce(float(value), why="check gradients: add up")
-        return float(self.ctx.ep.all_reduce(float(value), why="check gradients: add up"))
+        for group in (self.ctx.cp, self.ctx.ep):
+            value = group.all_reduce(float(value), why="check gradients: add up")
+        return float(value)
 
     def _worst(self, error: float) -> float:
-        for group in (self.ctx.tp, self.ctx.ep):
+        for group in (self.ctx.tp, self.ctx.cp, self.ctx.ep):
             error = group.all_reduce(float(error), op="max", why="check gradients: agree on the error")
         return error
 

@@ -15,6 +15,7 @@ from mpar.comm.group import Group
 from mpar.errors import UsageError
 from mpar.layout.blocks import Shape, plan_moves
 from mpar.layout.params import ParamSpec, Part
+from mpar.layout.sequence import Runs, part_of, positions_in, sequence_runs
 from mpar.nn.batch import MicroBatch
 from mpar.ops import Ops, random
 
@@ -42,7 +43,13 @@ class Context:
     seed: int = 0
     parameters: dict[str, Parameter] = field(default_factory=dict)
     balance: float = 0.0  # the weight of the experts' balance loss
+    cp: Group = field(default_factory=Group)  # the ranks that share out each sequence
+    cp_mode: str = "ring"  # or "ulysses"
     _parts: dict[str, list[Part]] = field(default_factory=dict, init=False, repr=False)  # by checkpoint tensor
+
+    def __post_init__(self) -> None:
+        if self.cp_mode not in ("ring", "ulysses"):
+            raise UsageError(f"cp_mode is 'ring' or 'ulysses', not {self.cp_mode!r}")
 
     @property
     def degrees(self) -> dict[str, int]:
@@ -103,17 +110,35 @@ class Context:
         self.parameters[spec.name] = Parameter(spec, spec.local_shape(self.degrees, self.at), context=self)
         return self.parameters[spec.name]
 
-    def positions(self, batch: MicroBatch) -> range:
-        """This rank's positions in a [batch, seq/sp, hidden] array."""
+    def cut(self, batch: MicroBatch) -> MicroBatch:
+        """This cp rank's part of a micro-batch. The targets are already shifted, so none is lost at a cut."""
+        if self.cp.size == 1:
+            return batch
+        runs = sequence_runs(batch.length, self.cp.size, self.cp.rank, zigzag=self.cp_mode == "ring")
+        own = positions_in(runs)
+        return replace(batch, inputs=batch.inputs[:, own], targets=batch.targets[:, own], whole=batch, cut_runs=runs)
+
+    def sp_share(self, batch: MicroBatch) -> range:
+        """Which of the micro-batch's tokens this rank has in a [batch, seq/sp, hidden] array."""
         return self.tp.share(batch.length) if self.sequence_parallel else range(batch.length)
 
-    def noise(self, name: str, batch: MicroBatch, *axes: range) -> random.Noise | None:
+    def runs(self, batch: MicroBatch) -> Runs:
+        """Where those tokens stand in their sequences."""
+        return part_of(batch.runs, self.sp_share(batch))
+
+    def positions(self, batch: MicroBatch) -> "range | Array":
+        """The same as one range; or, in a ring's zigzag order, as an array."""
+        runs = self.runs(batch)
+        return runs[0] if len(runs) == 1 else positions_in(runs)
+
+    def noise(self, name: str, batch: MicroBatch, *axes: "range | Array") -> random.Noise | None:
         """Dropout for rows [batch, *axes], where `axes` gives their global indices. None when it is off."""
         if not (self.dropout and batch.training):
             return None
         seeds = np.array(random.key(self.seed, "dropout", name, batch.step))
         for axis in (batch.rows, *axes):
-            seeds = random.bits(seeds[..., None], np.arange(axis.start, axis.stop))
+            indices = np.arange(axis.start, axis.stop) if isinstance(axis, range) else axis
+            seeds = random.bits(seeds[..., None], indices)
         return random.Noise(self.ops.xp.asarray(seeds[..., None]), self.dropout)
 
 

@@ -73,7 +73,7 @@ class MixtureOfExperts(Layer):
         outputs = self._summed(partials, inputs, "sum the experts' partial products")
 
         outputs = route.from_experts(outputs, "return the experts' outputs")
-        outputs = outputs.reshape(*chosen.shape, -1)  # [batch, seq, top_k, hidden]
+        outputs = outputs.reshape(*chosen.shape, x.shape[-1])  # [batch, seq, top_k, hidden]
         y = self._over_choices(ops.wide(outputs) * weights[..., None])
         return self._own_share(y, batch), (for_router, route, for_experts, outputs, weights)
 
@@ -113,5 +113,5 @@ class MixtureOfExperts(Layer):
         return reduce(self.ops.xp.add, (terms[:, :, choice] for choice in range(terms.shape[2])))
 
     def _own_share(self, whole: Array, batch: MicroBatch) -> Array:
-        own = self.ctx.positions(batch)
+        own = self.ctx.sp_share(batch)
         return self.ops.xp.ascontiguousarray(self.ops.narrow(whole[:, own.start : own.stop]))

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from mpar.arrays import Array
+from mpar.nn.batch import MicroBatch
 from mpar.ops import Ops, portable
 
 
@@ -27,6 +28,13 @@ class Rotary:
             sin, cos = portable.sin_cos(angles.astype(np.float64))
             self._tables = tuple(self.ops.xp.asarray(table.astype(wide)) for table in (cos, sin, -sin))
         return tuple(table[:length] for table in self._tables)
+
+    def tables_for(self, batch: MicroBatch) -> tuple[Array, ...]:
+        """The same for the positions of a micro-batch's tokens."""
+        tables = self.tables(batch.whole_length)
+        if batch.whole is None:
+            return tables
+        return tuple(self.ops.xp.concatenate([table[run.start : run.stop] for run in batch.runs]) for table in tables)
 
 
 def _scaled(frequencies: Array, scaling: Mapping[str, float | str]) -> Array:

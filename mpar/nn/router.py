@@ -16,13 +16,13 @@ class Router(Layer):
 
     With `balance`, each sequence adds to the loss `balance * experts * sum(f * p)` over the number of
     sequences, where f is an expert's picks per token and p its mean probability. It is taken per
-    sequence because no layout divides one.
+    sequence so that it does not depend on which sequences share a micro-batch.
     """
 
     def __init__(
         self, ctx: Context, name: str, hidden: int, experts: int, top_k: int, *, std: float, balance: float
     ) -> None:
-        self.ops, self.tp = ctx.ops, ctx.tp
+        self.ops, self.tp, self.cp = ctx.ops, ctx.tp, ctx.cp
         self.experts, self.top_k, self.balance = experts, top_k, balance
         self.weight = ctx.parameter(f"{name}.weight", (experts, hidden), std=std)
 
@@ -39,7 +39,7 @@ class Router(Layer):
         if self.balance and batch.training:
             pressure = xp.asarray(self._pressure(chosen, batch).astype(ops.wide_dtype))
             if self.tp.rank == 0:
-                ops.add_loss(batch.loss, ops.dot(probs, pressure), batch.global_rows * batch.length)
+                ops.add_loss(batch.loss, ops.dot(probs, pressure), batch.global_rows * batch.whole_length)
         return (chosen, weights), (x, probs, chosen, weights, pressure)
 
     def backward(self, saved: Any, dweights: Array, batch: MicroBatch) -> Array:
@@ -57,9 +57,10 @@ class Router(Layer):
 
     def _pressure(self, chosen: Array, batch: MicroBatch) -> Array:
         """[batch, seq, experts]: the balance loss is the sum of this times the probabilities."""
-        lengths = np.full(len(chosen), batch.length) if batch.lengths is None else batch.lengths
-        is_real = (np.arange(batch.length) < lengths[:, None])[..., None]  # [batch, seq, 1]: not padding
+        lengths = np.full(len(chosen), batch.whole_length) if batch.lengths is None else batch.lengths
+        is_real = (batch.positions < lengths[:, None])[..., None]  # [batch, seq, 1]: not padding
         is_picked = (chosen[..., None] == np.arange(self.experts)).any(axis=2)  # [batch, seq, experts]
         picks = (is_picked & is_real).sum(axis=1, keepdims=True)  # [batch, 1, experts]
+        picks = self.cp.host.all_reduce(picks, why="count each sequence's picks")
         squares = np.maximum(lengths * lengths, 1)[:, None, None]  # both f and p are means over the sequence
         return is_real * picks / squares * (self.balance * self.experts / batch.global_rows)

@@ -113,7 +113,7 @@ class AttentionOps(Primitives):
         self, q: Array, k: Array, v: Array, heads: Heads, mask: Mask, scale: float, noise: Noise | None
     ) -> tuple[Array, Softmax]:
         """softmax(scale * q k^T) v. q: [batch, queries, query heads * dim]; k and v: [batch, keys, kv * dim]."""
-        out, softmax = self.xp.zeros(q.shape, self.dtype), self._new_softmax(q, heads)
+        out, softmax = self.xp.zeros(q.shape, self.dtype), self.empty_softmax(q, heads)
         q, k, v = heads.by_query_head(q), heads.by_key_head(k), heads.by_key_head(v)
         for tile in self._tiles(q, mask):
             scores = self.product(tile.rows(q), tile.reached(k).swapaxes(-1, -2))  # [.., group * queries, keys]
@@ -171,6 +171,19 @@ class AttentionOps(Primitives):
         heads.by_key_head(grads[1])[...] = dk
         heads.by_key_head(grads[2])[...] = dv
 
+    def merge_attention(
+        self, one: tuple[Array, Softmax], other: tuple[Array, Softmax], heads: Heads, scale: float
+    ) -> tuple[Array, Softmax]:
+        """What `attend` gives over two sets of keys, from what it gave over each. The output is wide."""
+        peak = self.xp.maximum(one[1].peak, other[1].peak)
+        totals = [softmax.total * self.exp((softmax.peak - peak) * scale) for _, softmax in (one, other)]
+        total = totals[0] + totals[1]
+        merged = self.xp.zeros(one[0].shape, self.wide_dtype)
+        by_head = heads.by_query_head(merged)
+        for (out, _), its_total in zip((one, other), totals, strict=True):
+            by_head += heads.by_query_head(self.wide(out)) * (its_total / self._divisor(total))
+        return merged, Softmax(peak, total)
+
     # Its parts.
 
     def masked_exp(
@@ -210,7 +223,8 @@ class AttentionOps(Primitives):
 
     _lowest_peak = -3e38
 
-    def _new_softmax(self, q: Array, heads: Heads) -> Softmax:
+    def empty_softmax(self, q: Array, heads: Heads) -> Softmax:
+        """That of queries which have seen no key."""
         shape = (len(q), heads.kv, heads.group, q.shape[1], 1)
         return Softmax(self.xp.full(shape, self._lowest_peak, self.wide_dtype), self.xp.zeros(shape, self.wide_dtype))
 

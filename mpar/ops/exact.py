@@ -38,14 +38,16 @@ def over_budget(what: str, total: float) -> MparError:
 
 
 class ExactOps(Ops):
-    """`sequences` and `seq_len` are those of the global batch."""
+    """`sequences` and `seq_len` are those of the global batch. `cp` is the ranks that share out a sequence."""
 
     description = "exact ops"
+    is_exact = True
     query_tile = 64  # part of the arithmetic: another value gives other bits
 
-    def __init__(self, sequences: int, seq_len: int, xp: Any = np) -> None:
+    def __init__(self, sequences: int, seq_len: int, xp: Any = np, cp: Group | None = None) -> None:
         super().__init__("float64", xp)
         self.sequences, self.seq_len = sequences, seq_len
+        self.cp = cp or Group()
         # A large term is one above its equal share of the budget. run/budget.py says how such terms are made safe.
         self.allows_large_terms = False
         self.met_large_term = False
@@ -89,9 +91,14 @@ class ExactOps(Ops):
         return planes
 
     def add_weight_grad(self, grad: Array, a: Array, b: Array, lengths: Sequence[int] | None = None) -> None:
-        """One sequence at a time, since that is the largest unit that no layout divides."""
+        """One sequence at a time, since that is the largest unit that batching never divides."""
         ends = list(accumulate([a.shape[1]] * len(a) if lengths is None else lengths, initial=0))
         a, b = rows_of(a), rows_of(b)
+        if self.cp.size > 1:  # each cp rank takes whole sequences, for its own rows of the gradient
+            own = self.cp.share(len(grad))
+            a, b = self._whole_sequences(a, ends), self._whole_sequences(b, ends)
+            ends = [sequence * a.shape[1] for sequence in range(len(a) + 1)]
+            grad, a, b = grad[own.start : own.stop], rows_of(a)[:, own.start : own.stop], rows_of(b)
         for start, stop in pairwise(ends):
             if start == stop:
                 continue
@@ -103,6 +110,13 @@ class ExactOps(Ops):
                 high, low = self._multiply([piece[part] for piece in lefts], rights)
                 for rows in self.chunks(*high.shape):
                     grad[part][rows] += self._on_grid(high[rows] + low[rows], self.sequences)
+
+    def _whole_sequences(self, rows: Array, ends: Sequence[int]) -> Array:
+        """[sequences, tokens, n] from every cp rank's rows. Their order, and the zeros between, change no exact sum."""
+        padded = self.xp.zeros((len(ends) - 1, -(-self.seq_len // self.cp.size), rows.shape[1]))
+        for sequence, (start, stop) in enumerate(pairwise(ends)):
+            padded[sequence, : stop - start] = rows[start:stop]
+        return self.cp.all_gather(padded, axis=1, why="gather the sequence for an exact weight gradient")
 
     def add_token_sum(self, grad: Array, x: Array, times: Array = None) -> None:
         x = rows_of(x)

@@ -24,6 +24,7 @@ def rows_of(x: Array) -> Array:
 
 class Primitives:
     description = "plain ops"
+    is_exact = False
 
     def __init__(self, dtype: DType | str = "float32", xp: Any = np) -> None:
         self.xp = xp

@@ -1,1 +1,1 @@
-"""Everything after backward: reducing gradients, the norm, AdamW under ZeRO-1, and the loss scale."""
+"""Everything after backward: reducing gradients, the norm, AdamW under ZeRO, and the loss scale."""

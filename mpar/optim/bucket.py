@@ -1,8 +1,10 @@
 """A bucket's arrays. Parameters and their gradients are views of its two flat buffers.
 
-data     [ a a a . | b b . . | c c c c ]     the weights, on every sharding rank
-grad     [ a a a . | b b . . | c c c c ]
-state              [ b b . . ]               Adam's moments, and any master weights, for the owned stretch alone
+    data     [ a a a . | b b . . | c c c c ]     the weights; under ZeRO-3, only while their unit runs
+    grad     [ a a a . | b b . . | c c c c ]     under ZeRO-2 and ZeRO-3, only during their unit's backward
+    owned              [ b b . . ]               own_data, own_grad, Adam's moments, and any master weights
+
+While a whole buffer lasts for good, its owned stretch is a view of it. Otherwise that stretch is an array of its own.
 """
 
 import math
@@ -11,9 +13,9 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from mpar.arrays import Array, DType, assign, to_host
+from mpar.comm.axes import Axes
 from mpar.layout.blocks import Shard
 from mpar.layout.buckets import BucketLayout, group_by_size
-from mpar.layout.params import PerAxis
 from mpar.nn import Parameter
 from mpar.ops import Ops
 
@@ -28,63 +30,88 @@ class Bucket:
         self,
         layout: BucketLayout,
         parameters: Mapping[str, Parameter],
-        at: PerAxis,
+        axes: Axes,
         ops: Ops,
         update_ops: Ops,
         grad_dtype: DType,
     ) -> None:
-        self.layout, self.sharing, self.at = layout, layout.sharing, at
+        self.layout, self.sharing, self.at = layout, layout.sharing, axes.at
         self.ops, self.update_ops, self.grad_dtype = ops, update_ops, grad_dtype
         self.parameters = [parameters[spec.name] for spec in layout.specs]
-        self.is_first_copy = self.sharing.is_first_copy(at)
-        self.owned = layout.owned(at["sharding"])
+        self.is_first_copy = self.sharing.is_first_copy(self.at)
+        self.owned = layout.owned(self.at)
+        self.sharding = axes.among("sharding", self.sharing.along("sharding", self.at))  # those that share it out
 
-        self.data = ops.xp.zeros(layout.size, ops.dtype)
+        self.data: Array = None
         self.grad: Array = None
-        for parameter, view in self._views(self.data):
-            parameter.data = view
+        self.own_grad: Array = None
+        if layout.zero < 3:
+            self.set_data(ops.xp.zeros(layout.size, ops.dtype))
+            self.own_data = self.own(self.data)
+        else:
+            self.own_data = ops.xp.zeros(len(self.owned), ops.dtype)
 
         # Optimizer state exists only for the owned stretch. That is all ZeRO-1 is.
         self.state = {name: update_ops.xp.zeros(len(self.owned), ops.wide_dtype) for name in MOMENTS}
         # The update needs its own copy of the weights if they are 16-bit, or lie on another device.
         self.has_master = ops.dtype != ops.wide_dtype or update_ops is not ops
-        self.master = update_ops.xp.zeros(len(self.owned), ops.wide_dtype) if self.has_master else self.own(self.data)
+        self.master = update_ops.xp.zeros(len(self.owned), ops.wide_dtype) if self.has_master else self.own_data
 
     def own(self, flat: Array) -> Array:
         return flat[self.owned.start : self.owned.stop]
 
+    @property
+    def lasting_data(self) -> Array:
+        """The weights that this rank has between steps."""
+        return self.data if self.layout.zero < 3 else self.own_data
+
+    @property
+    def lasting_grad(self) -> Array:
+        """The gradients that this rank has between micro-batches."""
+        return self.grad if self.layout.zero == 1 else self.own_grad
+
+    def set_data(self, flat: Array) -> None:
+        """None lets go of the whole buffer."""
+        self.data = flat
+        for parameter, view in self._views(flat):
+            parameter.data = view
+
+    def set_grad(self, flat: Array) -> None:
+        self.grad = flat
+        for parameter, view in self._views(flat):
+            parameter.grad = view
+
     def allocate_grad(self) -> None:
+        xp = self.ops.xp
         if self.grad is None:
-            self.grad = self.ops.xp.zeros(self.layout.size, self.grad_dtype)
-            for parameter, view in self._views(self.grad):
-                parameter.grad = view
+            self.set_grad(xp.zeros(self.layout.size, self.grad_dtype))
+        if self.own_grad is None:
+            self.own_grad = self.own(self.grad) if self.layout.zero == 1 else xp.zeros(len(self.owned), self.grad_dtype)
 
     def clear_grad(self, release: bool) -> None:
-        if not release:
-            self.grad.fill(0)
-            return
-        self.grad = None
-        for parameter in self.parameters:
-            parameter.grad = None
+        if release:
+            self.set_grad(None)
+            self.own_grad = None
+        else:
+            self.lasting_grad.fill(0)
 
     def grad_for_update(self) -> Array:
-        grad = self.own(self.grad)
-        return to_host(grad) if self.update_ops.xp is np else grad
+        return to_host(self.own_grad) if self.update_ops.xp is np else self.own_grad
 
     def round_master(self) -> None:
         """Make the owned weights the rounded master weights."""
         if self.has_master:
-            assign(self.own(self.data), self.master.astype(self.data.dtype, copy=False))
+            assign(self.own_data, self.master.astype(self.ops.dtype, copy=False))
 
     def shards(self, what: str, prefix: str = "") -> list[Shard]:
-        """Views, by checkpoint name. "data" is all the weights; "weights", "master", "grad" and a moment are owned."""
+        """Views, by checkpoint name. "data" is `lasting_data`; "weights", "master", "grad" and a moment are owned."""
         stretch = self.owned
-        if what == "data":
+        if what == "data" and self.layout.zero < 3:
             flat, stretch = self.data, range(self.layout.size)
-        elif what == "weights":
-            flat = self.own(self.data)
+        elif what in ("data", "weights"):
+            flat = self.own_data
         elif what == "grad":
-            flat = self.own(self.grad)
+            flat = self.own_grad
         elif what == "master":
             flat = self.master
         else:
@@ -93,7 +120,10 @@ class Bucket:
 
     def _views(self, flat: Array) -> Iterator[tuple[Parameter, Array]]:
         for parameter, offset in zip(self.parameters, self.layout.offsets, strict=False):
-            yield parameter, flat[offset : offset + math.prod(parameter.shape)].reshape(parameter.shape)
+            if flat is None:
+                yield parameter, None
+            else:
+                yield parameter, flat[offset : offset + math.prod(parameter.shape)].reshape(parameter.shape)
 
 
 def waves(buckets: Sequence[Bucket]) -> list[list[Bucket]]:
@@ -102,6 +132,6 @@ def waves(buckets: Sequence[Bucket]) -> list[list[Bucket]]:
     A wave is bounded because MPI needs scratch for each call. Spread experts, which differ from one rank to
     the next, go by themselves, so that all ranks make their shared calls in one order.
     """
-    sizes = [bucket.data.nbytes for bucket in buckets]
+    sizes = [bucket.layout.size * bucket.ops.dtype.itemsize for bucket in buckets]
     runs = group_by_size(sizes, [bucket.sharing.spread for bucket in buckets], WAVE_BYTES)
     return [[buckets[index] for index in run] for run in runs]

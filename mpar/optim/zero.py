@@ -1,6 +1,7 @@
-"""AdamW under ZeRO-1: each sharding rank updates what it owns, and then sends the new weights to the others.
+"""AdamW under ZeRO: each sharding rank updates what it owns, and then sends the new weights to the others.
 
-After backward, a step calls `reduce`, `grad_norm`, `update` and `clear_grads`, in that order.
+After backward, a step calls `reduce`, `grad_norm`, `update` and `clear_grads`, in that order. What ZeRO-2 and
+ZeRO-3 add happens during forward and backward, and is in optim/stages.py.
 """
 
 import math
@@ -16,6 +17,7 @@ from mpar.errors import UsageError
 from mpar.layout import BUCKET_BYTES
 from mpar.layout.blocks import Shard
 from mpar.layout.buckets import BucketLayout, plan_buckets
+from mpar.layout.experts import ExpertSpread
 from mpar.layout.sharing import sharing_of
 from mpar.nn import Layer, Parameter, Sequential
 from mpar.ops import Ops, portable
@@ -23,6 +25,7 @@ from mpar.ops.adamw import AdamStep
 from mpar.optim.bucket import MOMENTS, Bucket, waves
 from mpar.optim.overlap import OverlappingReducer
 from mpar.optim.reducer import Reducer
+from mpar.optim.stages import STAGES
 from mpar.optim.weights import Weights, fill
 
 
@@ -59,24 +62,26 @@ class ZeroAdamW:
         update_ops = ops.on_host() if options.offload else ops
         parameters = _by_name(Sequential(*layers).parameters(), layouts)
         grad_dtype = options.grad_dtype(ops.dtype)
-        self.buckets = [Bucket(layout, parameters, axes.at, ops, update_ops, grad_dtype) for layout in layouts]
+        self.buckets = [Bucket(layout, parameters, axes, ops, update_ops, grad_dtype) for layout in layouts]
         self.reducer = (OverlappingReducer if options.overlap else Reducer)(self.buckets, layers, axes)
+        stage = max((layout.zero for layout in layouts), default=1)
+        self.stage = STAGES[stage](self.reducer, options.overlap)
         self.updates = 0  # Adam's t, which a skipped step does not advance
 
     def reduce(self) -> None:
         self.reducer.finish()
         for bucket in self._to_sync("grad"):
             if bucket.owned:
-                self.axes.tp.broadcast(bucket.own(bucket.grad), 0, why="sync_grad")
+                self.axes.tp.broadcast(bucket.own_grad, 0, why="sync_grad")
 
     def grad_norm(self) -> float:
         """The norm of the whole gradient. It is the same on every rank, and not finite if any value is not."""
         ops, world = self.ops, self.axes.world
-        counted = [bucket.own(bucket.grad) for bucket in self.buckets if bucket.is_first_copy]
+        counted = [bucket.own_grad for bucket in self.buckets if bucket.is_first_copy]
         partial = ops.partial_squares(counted, world, self.total_size)
         if ops.dtype == np.float16:
             # A copy must not count, but its overflow must stop every rank: 0 x infinity is NaN.
-            copies = [bucket.own(bucket.grad) for bucket in self.buckets if not bucket.is_first_copy]
+            copies = [bucket.own_grad for bucket in self.buckets if not bucket.is_first_copy]
             partial += 0 * ops.partial_squares(copies, world, self.total_size)
         total = ops.collapse(world.all_reduce(partial, why="sum the squared gradient norm"))
         return math.sqrt(world.read(total)[0])
@@ -109,15 +114,16 @@ class ZeroAdamW:
     def publish(self) -> None:
         """Bring every rank's weights up to date from their owners' master weights."""
         for wave in waves(self.buckets):
-            started = [self._start_sharing(bucket) for bucket in wave]
+            for bucket in wave:
+                bucket.round_master()
+            started = [self._start_sharing(bucket) for bucket in wave if bucket.layout.zero < 3]  # or there is no copy
             for pending in started:
                 pending.wait()
 
     def _start_sharing(self, bucket: Bucket) -> Pending:
-        bucket.round_master()
         if bucket.layout.owner is None:  # V2: each rank has updated an equal stretch
-            return self.axes.sharding.start_all_gather(bucket.data, why="share the updated weights")
-        return self.axes.sharding.start_broadcast(bucket.data, bucket.layout.owner, why="share the updated weights")
+            return bucket.sharding.start_all_gather(bucket.data, why="share the updated weights")
+        return bucket.sharding.start_broadcast(bucket.data, bucket.layout.owner, why="share the updated weights")
 
     def clear_grads(self) -> None:
         for bucket in self.buckets:
@@ -151,7 +157,7 @@ class ZeroAdamW:
 
     def _sync_after_update(self) -> None:
         for bucket in self._to_sync("param"):
-            self.axes.tp.broadcast(bucket.data, 0, why="sync_param")
+            self.axes.tp.broadcast(bucket.lasting_data, 0, why="sync_param")
             if bucket.has_master:
                 self._sync_state(bucket.master, "sync_param: the master weights")
         for bucket in self._to_sync("moment"):
@@ -171,13 +177,14 @@ class ZeroAdamW:
     ) -> "ZeroAdamW":
         """ZeRO-1 V2 for a model that is not cut into stages."""
         specs = [parameter.spec for parameter in model.parameters()]
-        expert_axes = ("dp",) if _spreads_experts(model.parameters(), axes) else ()
-        sharings = [sharing_of(spec, axes.degrees, expert_axes=expert_axes) for spec in specs]
+        spread = ExpertSpread(dp=axes.dp.size if _spreads_experts(model.parameters(), axes) else 1)
+        same_experts = spread.holders(axes.degrees, axes.at)
+        sharings = [sharing_of(spec, axes.degrees, same_experts=same_experts) for spec in specs]
         layouts = plan_buckets(
             specs, sharings, axes.degrees, split_param=True, itemsize=ops.dtype.itemsize, limit=bucket_bytes
         )
         total_size = sum(spec.size for spec in specs)
-        if expert_axes:
+        if spread.degree > 1:
             own = sum(spec.size for spec in specs if spec.expert is not None)
             total_size += axes.dp.all_reduce(own, why="count the other ranks' experts") - own
         return cls([model], layouts, total_size, axes, ops, options)
@@ -200,6 +207,8 @@ def _spreads_experts(parameters: Sequence[Parameter], axes: Axes) -> bool:
     for spec, ctx in contexts:
         if spec.axis is not None and ctx.tp.size * axes.tp.size > 1 and ctx.tp.ranks != axes.tp.ranks:
             raise UsageError(f"{spec.name} is split over ranks {list(ctx.tp.ranks)}; give its Context tp=axes.tp")
+        if ctx.cp.size * axes.cp.size > 1 and ctx.cp.ranks != axes.cp.ranks:
+            raise UsageError(f"the Context of {spec.name} splits the sequence over other ranks; give it cp=axes.cp")
         if spec.expert is not None and ctx.ep.size > 1 and set(ctx.ep.ranks) != set(axes.dp.ranks):
             raise UsageError(f"experts are spread over ranks {list(ctx.ep.ranks)}; give their Context ep=axes.dp")
     spread = {ctx.ep.size > 1 for spec, ctx in contexts if spec.expert is not None}

@@ -1,6 +1,6 @@
 """Executes one stage's list of steps, whatever the schedule."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 from mpar.nn import Layer, MicroBatch
@@ -8,24 +8,22 @@ from mpar.pipeline.link import Link
 from mpar.pipeline.schedule import Compute, Exchange, Step
 
 
-class Gradients(Protocol):
-    """What the runner needs of the optimizer's `Reducer`."""
+class Lifetime(Protocol):
+    """Hands the runner each unit of a pass, with its weights and its gradients in place. See optim/stages.py."""
 
-    def prepare(self, layer: Layer) -> None:
-        """The layer is about to add to its gradients."""
+    def forward(self, units: Sequence[Layer]) -> Iterator[Layer]: ...
 
-    def finished(self, layer: Layer) -> None:
-        """The layer's gradients are final for this step."""
+    def backward(self, units: Sequence[Layer], is_final: bool) -> Iterator[Layer]: ...
 
 
 class Pipeline:
-    """`chunks` gives the layers of each chunk of the model that this stage holds, of `total` chunks."""
+    """`chunks` gives the units of each chunk of the model that this stage holds, of `total` chunks."""
 
-    def __init__(self, chunks: Mapping[int, Sequence[Layer]], total: int, link: Link) -> None:
-        self.chunks, self.total, self.link = chunks, total, link
+    def __init__(self, chunks: Mapping[int, Sequence[Layer]], total: int, link: Link, lifetime: Lifetime) -> None:
+        self.chunks, self.total, self.link, self.lifetime = chunks, total, link, lifetime
 
-    def run(self, schedule: Sequence[Step], batches: Sequence[MicroBatch], reducer: Gradients | None = None) -> None:
-        """Evaluation has no `reducer`: its schedule is all forwards, and nothing is saved."""
+    def run(self, schedule: Sequence[Step], batches: Sequence[MicroBatch]) -> None:
+        """In evaluation the schedule is all forwards, and nothing is saved."""
         saved: dict[tuple[int, int], list[Any]] = {}  # by micro-batch and chunk: what each layer's backward needs
         for work in schedule:
             if isinstance(work, Exchange):
@@ -38,18 +36,16 @@ class Pipeline:
             with self.link.pp.monitor.span(name, micro=work.micro, chunk=work.chunk):
                 if not work.backward:
                     stack = saved[work.micro, work.chunk] = []
-                    for layer in layers:
+                    for layer in self.lifetime.forward(layers):
                         x, needed = layer.forward(x, batch)
-                        if reducer:
+                        if batch.training:
                             stack.append(needed)
                         del needed
-                elif reducer:
+                else:
                     stack = saved.pop((work.micro, work.chunk))
-                    for layer in reversed(layers):
-                        reducer.prepare(layer)
+                    is_final = work.micro == len(batches) - 1
+                    for layer in self.lifetime.backward(layers[::-1], is_final):
                         x = layer.backward(stack.pop(), x, batch)  # here x is a gradient
-                        if work.micro == len(batches) - 1:
-                            reducer.finished(layer)
             if self._exists(work.consumer):
                 self.link.put(work.consumer, x)
         self.link.end_step()

@@ -17,7 +17,8 @@ from mpar.job.describe import job_lines, labelled, mesh_lines
 from mpar.job.flags import add_options, checked, given_options
 from mpar.job.job import make_job
 from mpar.job.options import Options
-from mpar.plan.estimate import Hardware, rank_layouts
+from mpar.plan.estimate import Hardware
+from mpar.plan.ranking import rank_layouts
 from mpar.plan.report import Plan, ranking_table
 from mpar.sources.models import find_model
 from mpar.terminal.cli import Parser, run_command

@@ -5,12 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from mpar.errors import UsageError
-from mpar.job import fit
 from mpar.job.dry.costs import ORIGIN
 from mpar.job.dry.world import Message
-from mpar.job.job import Job, make_job
-from mpar.job.options import Options, option
+from mpar.job.job import Job
+from mpar.job.options import option
 from mpar.plan.messages import MessagePlan
 
 
@@ -49,12 +47,20 @@ def _ring(op: str, ranks: int) -> tuple[int, float]:
     return 1, 1
 
 
+def _reach(job: Job, group: str) -> Sequence[int]:
+    """The ranks among which rank 0's group of that name lies. One such as "expert dp" is named for its axis."""
+    if group == "world":
+        return job.mesh.ranks
+    if group == "ep":
+        return [job.mesh.rank_at(at) for at in job.spread.block(ORIGIN)]
+    return job.mesh.group(0, "pp" if group == "tie" else group.split()[-1])
+
+
 def _seconds(job: Job, messages: Sequence[Message], hardware: Hardware) -> float:
     total = 0.0
     for message in messages:
-        axis = "pp" if message.group == "tie" else message.group
-        members = job.mesh.ranks if axis == "world" else job.mesh.group(0, axis)
-        hops, load = _ring(message.op, 2 if message.group == "tie" else len(members))
+        hops, load = _ring(message.op, message.ranks)
+        members = _reach(job, message.group)
         is_within_node = hardware.node_bandwidth and max(members) < hardware.ranks_per_node
         bandwidth = hardware.node_bandwidth if is_within_node else None
         total += message.calls * hops * hardware.latency + message.nbytes * load / (bandwidth or hardware.bandwidth)
@@ -87,21 +93,3 @@ def estimate(job: Job, hardware: Hardware, plan: MessagePlan) -> Estimate:
     # The first micro-batch has to cross the other stages too. With chunks, it takes only a part of each.
     bubble = sum(sorted(map(sum, stages))[:-1]) / (len(job.chunks) // job.degrees.pp)
     return Estimate(job, compute * job.micro_batches, sending * job.micro_batches + max(updates), bubble, max(memories))
-
-
-def rank_layouts(job: Job, options: Options, hardware: Hardware, plan: MessagePlan) -> list[Estimate]:
-    """Every valid layout for the job's batch, fastest first; those that do not fit the memory come last."""
-    ranks, found = len(job.mesh.ranks), []
-    options = replace(
-        options, global_batch_size=job.global_batch, gradient_accumulation_steps=None, pp_split=(), order=()
-    )
-    for tp, pp in fit.model_splits(job.model, ranks, fit.chunks_of(options)):
-        for shard in fit.divisors(ranks // (tp * pp)):
-            layout = replace(
-                options, tensor_parallel_degree=tp, pipeline_parallel_degree=pp, sharding_parallel_degree=shard
-            )
-            try:
-                found.append(estimate(make_job(layout, job.model, ranks), hardware, plan))
-            except UsageError:
-                continue
-    return sorted(found, key=lambda e: (e.memory > (hardware.memory or e.memory), e.seconds))

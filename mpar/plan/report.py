@@ -8,6 +8,7 @@ from typing import Any
 
 from mpar.arrays import is_half
 from mpar.errors import some
+from mpar.job.describe import zero_name
 from mpar.job.dry.costs import DryRun, Footprint
 from mpar.job.dry.world import Message
 from mpar.job.job import Job
@@ -31,7 +32,13 @@ class Plan:
         self.messages: list[list[Message]] = []
         known = {}
         for at in self.coords.values():
-            kind = (at["pp"], at["sharding"], at["tp"], job.experts_at(at))  # dp ranks differ only in their experts
+            kind = (
+                at["pp"],
+                at["sharding"],
+                at["tp"],
+                at.get("cp"),
+                job.spread.rank(at),
+            )  # dp ranks differ only in their experts
             if kind not in known:
                 known[kind] = (self.message_plan.dry.footprint(job, at), self.message_plan.step(job, at))
             self.memory.append(known[kind][0])
@@ -81,7 +88,7 @@ class Plan:
             "schedule": [[str(slot.work) for slot in slots] for slots in self.timeline.stages],
             "bubble": self.timeline.bubble,
             "memory": [found._asdict() | {"persistent": found.persistent} for found in self.memory],
-            "messages": [[message._asdict() for message in self.messages[rank]] for rank in self.stage_leaders],
+            "messages": [[_message_json(message) for message in self.messages[rank]] for rank in self.stage_leaders],
             "bytes_per_step": [sum(message.nbytes for message in messages) for messages in self.messages],
             "estimates": [{**e._asdict(), "job": e.job.layout(), "seconds": e.seconds} for e in ranking],
             "notices": job.notices,
@@ -96,7 +103,9 @@ class Plan:
             shape = zip(tensor["shape"], tensor["dims_mapping"], strict=True)
             split = ", ".join(f"{n}/tp" if axis >= 0 and self.job.degrees.tp > 1 else str(n) for n, axis in shape)
             where = "its layer's" if "*" in pattern else ", ".join(map(str, tensor["stages"]))
-            if self.job.options.use_moe and name in experts:
+            if name in experts and self.job.degrees.ep > 1:
+                where += ", experts over ep"
+            elif name in experts and self.job.options.use_moe:
                 where += ", experts over dp"
             rows[pattern] = (f"[{split}]", where)
         return Table("Tensors", ("name", ">count", "shape", "stage"), [(n, counts[n], *row) for n, row in rows.items()])
@@ -104,12 +113,14 @@ class Plan:
     def buffer_table(self) -> Table:
         buckets, rows = self.job.buckets(self.coords[0]), []
         for bucket in buckets[:SHOWN_BUCKETS]:
-            owner = f"{len(bucket.owned(0)):,} on each" if bucket.owner is None else f"shard {bucket.owner}"
+            owner = (
+                f"{len(bucket.owned(self.coords[0])):,} on each" if bucket.owner is None else f"shard {bucket.owner}"
+            )
             first = some((spec.name for spec in bucket.specs), 1)
             kind = ", ".join(bucket.sharing.summed)
             rows.append((f"{bucket.size:,}", f"{bucket.size - sum(self._used(bucket)):,}", owner, kind, first))
         shown = f", the first {SHOWN_BUCKETS} of {len(buckets)}" if len(buckets) > SHOWN_BUCKETS else ""
-        title = f"ZeRO-1 {self.job.layout()['zero']} buffers of rank 0{shown}"
+        title = f"{zero_name(self.job.layout())} buffers of rank 0{shown}"
         return Table(title, (">elements", ">padding", "updated by", "summed over", "holds"), rows)
 
     def memory_table(self) -> Table:
@@ -172,10 +183,23 @@ class Plan:
         return {"label": label, "unit": "ticks", "lanes": lanes, "arrows": arrows}
 
 
+def _message_json(message: Message) -> dict[str, Any]:
+    return {key: getattr(message, key) for key in ("group", "op", "why", "calls", "nbytes")}
+
+
+def _layout_text(job: Job) -> str:
+    words = [str(job.degrees)]
+    if job.zero > 1:
+        words.append(zero_name(job.layout()))
+    if job.options.cp_mode:
+        words.append(job.options.cp_mode)
+    return ", ".join(words)
+
+
 def ranking_table(ranking: Sequence[Estimate], hardware: Hardware) -> Table:
     rows = [
         (
-            e.job.degrees,
+            _layout_text(e.job),
             f"{e.job.micro_batches} x {e.job.micro_batch}",
             *(f"{seconds:.3g}" for seconds in (e.seconds, e.compute, e.communication, e.bubble)),
             size_text(e.memory) + (" (too much)" if hardware.memory and e.memory > hardware.memory else ""),
@@ -184,4 +208,4 @@ def ranking_table(ranking: Sequence[Estimate], hardware: Hardware) -> Table:
     ]
     head = ("layout", "micro-batches", ">seconds", ">compute", ">messages", ">bubble", ">memory")
     title = f"Estimated step time, without overlap: the best {len(rows)} of {len(ranking)} valid layouts"
-    return Table(title, head, [(str(row[0]), *row[1:]) for row in rows])
+    return Table(title, head, rows)

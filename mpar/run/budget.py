@@ -24,10 +24,10 @@ class ExactBudget(Observer):
     def gradients_ready(self, trainer: Trainer, batches: Sequence[MicroBatch]) -> None:
         if trainer.world.host.all_reduce(int(self.ops.met_large_term), why="vote on measuring the exact sums"):
             buckets = trainer.optimizer.buckets
-            gradients = [bucket.grad.copy() for bucket in buckets]
+            gradients = [bucket.own_grad.copy() for bucket in buckets]
             self._measure(trainer, batches)
             for bucket, gradient in zip(buckets, gradients, strict=True):
-                bucket.grad[...] = gradient
+                bucket.own_grad[...] = gradient
         self.ops.met_large_term = False
 
     def _measure(self, trainer: Trainer, batches: Sequence[MicroBatch]) -> None:
@@ -36,7 +36,7 @@ class ExactBudget(Observer):
         again = [replace(batch, loss=loss, observe=unobserved) for batch in batches]
         optimizer.clear_grads()
         self.ops.adds_magnitudes = True
-        trainer.pipeline.run(trainer.schedule, again, optimizer.reducer)
+        trainer.pipeline.run(trainer.schedule, again)
         self.ops.adds_magnitudes = False
         optimizer.reduce()
         totals = {"the loss": float(world.read(world.all_reduce(loss, why="sum the loss's magnitudes"))[0])}

@@ -66,7 +66,7 @@ def check_memory(world: World, job: Job) -> list[str]:
                 raise UsageError(
                     f"the ranks on {pool} need about {size_text(needed[pool])} of memory, and it has "
                     f"{size_text(capacity)} (rank {world.rank}: {detail}). Use more nodes with --tp, --pp or --shard, "
-                    "a smaller --micro_batch_size, or --recompute; `mpar plan` compares layouts. "
+                    "--zero 3, --cp, a smaller --micro_batch_size, or --recompute; `mpar plan` compares layouts. "
                     "This is an estimate, and --skip_memory_check starts the job anyway"
                 )
     return notices

@@ -4,7 +4,6 @@ import math
 import shutil
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -65,7 +64,7 @@ class Recorder(Observer):
         self._shards.append(activation._replace(data=_unscaled(activation.data, scale)))
 
     def gradients_ready(self, trainer: Trainer, batches: Sequence[nn.MicroBatch]) -> None:
-        for batch in batches:
+        for batch in (part.whole or part for part in batches):
             for name, array in (("input_ids", batch.inputs), ("labels", batch.targets)):
                 self._shards.append(Shard(name, (batch.global_rows, batch.length), (batch.first_row, 0), array))
             self._shards.append(Shard("lengths", (batch.global_rows,), (batch.first_row,), batch.lengths))
@@ -151,7 +150,7 @@ class PackWriter(Recorder):
     def run_finished(self, trainer: Trainer) -> None:
         if trainer.world.rank == 0:
             head = {"format": FORMAT, "format_version": FORMAT_VERSION, "mpar_version": __version__}
-            run = {"options": asdict(self.job.options), "layout": self.job.layout(), "conventions": CONVENTIONS}
+            run = {"options": self.job.options.recorded(), "layout": self.job.layout(), "conventions": CONVENTIONS}
             write_manifest(self.folder, head | run | {"keys": self.keys, "steps": self.steps, "tolerances": {}})
 
 

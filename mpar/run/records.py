@@ -9,7 +9,6 @@ import resource
 import sys
 import time
 from collections import Counter
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -75,7 +74,7 @@ class Records(Observer):
         self.summary |= {
             "finished": False,
             "started": time.time(),
-            "options": asdict(job.options) | {"output_dir": str(self.folder)},
+            "options": job.options.recorded() | {"output_dir": str(self.folder)},
             "layout": job.layout(),
             "device": trainer.world.device.description,
             "blas_threads": os.environ.get("OPENBLAS_NUM_THREADS") or os.environ.get("OMP_NUM_THREADS"),

@@ -35,7 +35,7 @@ def run_record(trainer: Trainer, run_id: str, paths: Mapping[str, str]) -> dict[
         "samples": progress.samples,
         "adam_updates": trainer.optimizer.updates,
         "loss_scale": progress.loss_scale and asdict(progress.loss_scale),
-        "options": asdict(job.options) | dict(paths),
+        "options": job.options.recorded() | dict(paths),
         "layout": job.layout(),
         "model_config": job.model.config,
         "data_fingerprint": trainer.data.fingerprint,

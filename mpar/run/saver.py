@@ -61,11 +61,10 @@ class Saver(Observer):
 
     def _begin(self, trainer: Trainer) -> None:
         options = self.options
-        degrees = trainer.job.degrees._asdict()
         self._pending = store.Save(
             trainer.world.host,
             self.output_dir / f"checkpoint-{trainer.progress.step}",
-            files_to_save(trainer.optimizer, degrees, moe=options.use_moe, sharded_model=options.save_sharded_model),
+            files_to_save(trainer.optimizer, trainer.job),
             Index(run=run_record(trainer, self.run.run_id, self.run.absolute_paths())),
             extras=self.run.tokenizer.files,
             background=options.use_async_save and trainer.progress.step < trainer.last_step,
@@ -102,9 +101,9 @@ def _refuse_diverged_weights(trainer: Trainer) -> None:
     trainer.world.monitor.drain()
     with together(trainer.world.host, "check that the weights are finite"):
         for bucket in trainer.optimizer.buckets:
-            if not is_finite(bucket.own(bucket.data)):
+            if not is_finite(bucket.own_data):
                 name = next((s.name for s in bucket.shards("weights") if not is_finite(s.data)), "a weight")
                 raise MparError(
                     f"step {trainer.progress.step} left {name} with values that are not finite in "
-                    f"{bucket.data.dtype.name}, so it is not saved; lower --learning_rate"
+                    f"{bucket.own_data.dtype.name}, so it is not saved; lower --learning_rate"
                 )

@@ -57,9 +57,11 @@ def timeline(trace: Trace, step: int | None) -> dict[str, Any]:
         return round(((time or last) - origin) * 1000, 3)
 
     # A replica's stages go next to each other, so that the arrows are short.
-    order = sorted(
-        trace.coords, key=lambda r: [trace.coords[r].get(axis, r) for axis in ("dp", "sharding", "tp", "pp")]
-    )
+    def lane(rank: int) -> list[int]:
+        at = {"cp": 0, **trace.coords[rank]}
+        return [at.get(axis, rank) for axis in ("dp", "sharding", "cp", "tp", "pp")]
+
+    order = sorted(trace.coords, key=lane)
     boxes: dict[int, list[Any]] = {rank: [] for rank in order}
     for span in spans:
         name = span.what["name"]

@@ -56,6 +56,12 @@ LAYOUTS = [
     ("mixtral", {"ranks": 6, "tp": 1, "pp": 2, "use_moe": True, "exact": True}),
     ("example", {"ranks": 8, "dropout": 0.1}),
     ("example", {"ranks": 4, "tp": 2, "pp": 2, "exact": True, "sequence_parallel": True, "recompute": True}),
+    ("llama", {"ranks": 8, "cp": 2, "tp": 2, "pp": 2, "sequence_parallel": True}),
+    ("llama-two-keys", {"ranks": 8, "sep_parallel_degree": 2, "tp": 4}),
+    ("gpt2", {"ranks": 6, "cp": 3, "zero": 3, "exact": True}),
+    ("gpt2", {"ranks": 8, "pp": 2, "shard": 2, "zero": 2, "virtual_pp_degree": 2, SHARD: "enable_stage2_overlap"}),
+    ("example", {"ranks": 4, "tp": 2, "zero": 3, "dtype": "bfloat16", "recompute": True, TP: SYNC}),
+    ("mixtral", {"ranks": 8, "cp": 2, "ep": 2, "zero": 3, "router_aux_loss_coef": 0.01, "global_batch_size": 16}),
 ]
 
 
@@ -95,9 +101,9 @@ def test_the_plan_has_the_traces_messages_and_the_real_memory(runs, capsys, numb
         assert {message[:3]: message.calls for message in messages} == calls
         for message in messages:
             has_routed_rows = message.op == "all_to_all" or "experts'" in message.why
-            if not (options.get("use_moe") and has_routed_rows):
+            if not (job.spread.degree > 1 and has_routed_rows):
                 assert message.nbytes == nbytes[message[:3]], (rank, message)
-    if not options.get("use_moe"):
+    if job.spread.degree == 1:
         assert planned["bytes_per_step"] == traced["bytes_per_step"]
 
 

@@ -38,6 +38,7 @@ CONFIGS = {
             "original_max_position_embeddings": 16,
         },
     },
+    "llama-two-keys": {**_LLAMA, "num_key_value_heads": 2, "attention_bias": True},
     "mixtral": {**_LLAMA, "model_type": "mixtral", "num_local_experts": 4, "intermediate_size": 11},
 }
 

@@ -56,7 +56,10 @@ class Probe(Observer):
         self.seen["samples"][step] = {row: int(i) for b in batches for row, i in zip(b.rows, b.sample_ids, strict=True)}
         self.seen["grad_scale"] = batches[0].grad_scale
         self.seen["lengths"][step] = [batch.length for batch in batches]
-        arrays = [(b.data, b.grad, *b.state.values(), *[b.master] * b.has_master) for b in trainer.optimizer.buckets]
+        arrays = [
+            (b.lasting_data, b.lasting_grad, *b.state.values(), *[b.master] * b.has_master)
+            for b in trainer.optimizer.buckets
+        ]
         self.seen["persistent_bytes"] = sum(array.nbytes for bucket in arrays for array in bucket)
         if step == self.first_step:
             events, self.events = self.events, None

@@ -27,6 +27,16 @@ LAYOUTS = {
     "pp4-shard2-v1-tied": ("gpt2", {"ranks": 8, "pp": 4, "shard": 2}),
     "dp2-shard2-tp2-reordered": ("gpt2", {"ranks": 8, "tp": 2, "shard": 2, "order": "tp,sharding,pp,dp"}),
     "dp2-shard4-v2": ("llama", {"ranks": 8, "shard": 4, **V2}),
+    "ring2": ("gpt2", {"ranks": 2, "cp": 2}),
+    "ring3-tp2-sequence": ("llama", {"ranks": 6, "cp": 3, "tp": 2, "sequence_parallel": True, "check": True}),
+    "ring4-pp2-recompute": ("llama-tied", {"ranks": 8, "cp": 4, "pp": 2, "recompute": True}),
+    "ring2-shared-heads": ("llama-two-keys", {"ranks": 8, "cp": 2, "tp": 4}),
+    "ulysses5-uneven": ("gpt2", {"ranks": 5, "sep_parallel_degree": 5}),
+    "ulysses3-empty-heads": ("llama-two-keys", {"ranks": 3, "cp": 3, "cp_mode": "ulysses"}),
+    "shared-heads-uneven-columns": ("llama-two-keys", {"ranks": 6, "tp": 6, "sequence_parallel": True}),
+    "zero2-dp2-pp2-tied": ("gpt2", {"ranks": 8, "pp": 2, "shard": 2, "zero": 2, "micro_batch_size": 2}),
+    "zero3-tied": ("llama-tied", {"ranks": 3, "sharding": "stage3", "micro_batch_size": 2}),
+    "zero3-ring2-ep2": ("mixtral", {"ranks": 8, "cp": 2, "ep": 2, "zero": 3}),
     **{
         f"pp4-{schedule}-{count}-micro-batches": (
             "gpt2",
@@ -39,6 +49,9 @@ LAYOUTS = {
 ON_DOUBLES = {
     "nccl-v1": ("gpt2", {"ranks": 8, "device": "auto"}),
     "nccl-v2": ("llama", {"ranks": 8, "tp": 2, "pp": 2, "shard": 2, "device": "cuda", **V2}),
+    "nccl-zero3-ring": ("llama", {"ranks": 4, "cp": 2, "zero": 3, "device": "cuda", "offload_optimizer": True}),
+    "nccl-zero2-ulysses-ep": ("mixtral", {"ranks": 8, "sep_parallel_degree": 2, "ep": 2, "zero": 2, "device": "cuda"}),
+    "nccl-shared-heads": ("llama-two-keys", {"ranks": 4, "tp": 4, "device": "cuda"}),
     "staged": ("llama-tied", {"ranks": 8, "tp": 2, "pp": 2, "shard": 2, "device": "cuda", "comm": "mpi", **V2}),
 }
 
@@ -100,6 +113,10 @@ FLOAT32_LAYOUTS = {
     "tp2-shard2-dp2": ("llama-tied", {"ranks": 8, "tp": 2, "shard": 2, "micro_batch_size": 1}),
     "experts-tp2-ep2": ("mixtral", {"ranks": 4, "tp": 2, "use_moe": True, "sequence_parallel": True}),
     "experts-pp2-ep3": ("mixtral", {"ranks": 6, "pp": 2, "use_moe": True}),
+    "ring3-zero3": ("gpt2", {"ranks": 6, "cp": 3, "zero": 3, "micro_batch_size": 2}),
+    "ring2-tp2-sequence": ("llama", {"ranks": 4, "cp": 2, "tp": 2, "sequence_parallel": True}),
+    "ulysses2-shared-heads": ("llama-two-keys", {"ranks": 8, "sep_parallel_degree": 2, "tp": 4}),
+    "experts-ring2-ep2-zero2": ("mixtral", {"ranks": 8, "cp": 2, "ep": 2, "zero": 2}),
 }
 
 

@@ -4,7 +4,7 @@ from collections.abc import Hashable
 from dataclasses import replace
 from typing import NamedTuple
 
-from mpar.job.dry.optimizer import OptimizerCost, optimizer_cost
+from mpar.job.dry.optimizer import BucketCost, OptimizerCost, optimizer_cost, passing_bytes
 from mpar.job.dry.units import UnitCost, unit_costs
 from mpar.job.job import Job, make_job
 from mpar.job.options import Options
@@ -12,7 +12,7 @@ from mpar.layout.mesh import AXES
 from mpar.layout.params import PerAxis
 from mpar.pipeline.schedule import compute_order
 
-ORIGIN = dict.fromkeys(AXES, 0)
+ORIGIN = dict.fromkeys((*AXES, "cp"), 0)
 
 
 class Footprint(NamedTuple):
@@ -34,12 +34,13 @@ class DryRun:
     def __init__(self, on_gpu: bool = False) -> None:
         self.on_gpu = on_gpu
         self._units: dict[Hashable, list[UnitCost]] = {}
-        self._buckets: dict[Hashable, OptimizerCost] = {}
+        self._buckets: dict[Hashable, BucketCost] = {}
 
     def units(self, job: Job, at: PerAxis) -> list[UnitCost]:
         """Of the whole model."""
-        ep = job.degrees.dp if job.options.use_moe else 1
-        key = (job.micro_batch, job.degrees.tp, at["tp"], ep, len(job.experts_at(at)))
+        context = (job.degrees.cp, at.get("cp", 0), job.options.cp_mode)
+        experts = (job.degrees.ep, job.spread.degree, len(job.experts_at(at)))
+        key = (job.micro_batch, job.degrees.tp, at["tp"], context, experts)
         if key not in self._units:
             self._units[key] = unit_costs(job, at, self.on_gpu)
         return self._units[key]
@@ -62,9 +63,10 @@ class DryRun:
         saved, forward_peak, backward_peak = {}, {}, {}
         for chunk, units in self.chunks(job, at).items():
             saved[chunk] = forward_peak[chunk] = backward_peak[chunk] = 0
-            for unit in units:  # each runs on top of what those before it have saved
-                forward_peak[chunk] = max(forward_peak[chunk], saved[chunk] + unit.forward_peak)
-                backward_peak[chunk] = max(backward_peak[chunk], saved[chunk] + unit.backward_peak)
+            passing = passing_bytes(job, at, job.units_on(at["pp"])[chunk])
+            for unit, extra in zip(units, passing, strict=True):  # each runs on top of what those before it have saved
+                forward_peak[chunk] = max(forward_peak[chunk], saved[chunk] + unit.forward_peak + extra.forward)
+                backward_peak[chunk] = max(backward_peak[chunk], saved[chunk] + unit.backward_peak + extra.backward)
                 saved[chunk] += unit.saved
 
         held = peak = 0

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from mpar.comm.group import Group
 from mpar.job.dry.arrays import Memory
 from mpar.job.job import Job
 from mpar.kernels.cpu import CpuOps
@@ -35,17 +36,17 @@ class _NoLauncher(Launcher):
 class DryOps:
     """`ops` is of the class that the job would have, on a GPU or on a CPU that has a compiler."""
 
-    def __init__(self, job: Job, on_gpu: bool) -> None:
+    def __init__(self, job: Job, on_gpu: bool, cp: Group | None = None) -> None:
         self.memory, self.flops, self._depth = Memory(), 0, 0
-        self.ops = ops = self._choose(job, on_gpu)
+        self.ops = ops = self._choose(job, on_gpu, cp)
         ops.works_in_chunks = not on_gpu
         changes = {name: self._counting(getattr(ops, name), flops) for name, flops in FLOPS.items()}
         vars(ops).update(changes, runs=_largest_runs, on_host=lambda: copy.copy(ops))
 
-    def _choose(self, job: Job, on_gpu: bool) -> Ops:
+    def _choose(self, job: Job, on_gpu: bool, cp: Group | None) -> Ops:
         launcher = _NoLauncher(job.dtype, job.grad_dtype)
         if job.options.exact:
-            return ExactOps(job.global_batch, job.seq_len, self.memory)
+            return ExactOps(job.global_batch, job.seq_len, self.memory, cp)
         if job.options.fused_kernels and on_gpu:
             return GpuOps(job.dtype, self.memory, launcher, lambda a, b, out, accumulate=False: out)
         if job.options.fused_kernels and job.dtype == np.float32:

@@ -1,6 +1,7 @@
 """What a rank's buckets hold, and send in a step. Buckets that are alike run once."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
+from itertools import groupby
 from typing import NamedTuple
 
 from mpar.comm.axes import Axes
@@ -18,7 +19,7 @@ class OptimizerCost(NamedTuple):
     weights: int  # bytes
     gradients: int
     state: int  # the moments, and any master weights
-    messages: list[Message]
+    messages: list[Message]  # of a whole step
 
 
 class _Holder(Sequential):
@@ -29,33 +30,94 @@ class _Holder(Sequential):
         self.held = parameters
 
 
-def optimizer_cost(job: Job, at: PerAxis, known: dict[Hashable, OptimizerCost]) -> OptimizerCost:
+class BucketCost(NamedTuple):
+    once: OptimizerCost  # with the messages that come after backward
+    each_pass: list[Message]  # of one forward and one backward
+
+
+class Passing(NamedTuple):
+    """Bytes of whole weights and gradients that a rank holds only while some unit runs."""
+
+    forward: int = 0
+    backward: int = 0
+
+
+def optimizer_cost(job: Job, at: PerAxis, known: dict[Hashable, BucketCost]) -> OptimizerCost:
     """`known` may be kept for other ranks, and for other layouts of the same options."""
-    costs = []
+    costs, messages, chunks = [], [], job.units_on(at["pp"]).values()
     for layout in job.buckets(at):
-        owned = len(layout.owned(at["sharding"]))
-        sharing = layout.sharing._replace(stages=())
-        kind = (layout.size, sharing, layout.owner is None, owned, at["tp"] == 0, job.features.optimizer)
+        form = (layout.size, layout.sharing, layout.owner is None, layout.zero)
+        kind = (form, len(layout.owned(at)), at["tp"] == 0, job.features.optimizer)
         if kind not in known:
             known[kind] = _run(layout, job, at)
-        costs.append(known[kind])
+        once, each_pass = known[kind]
+        costs.append(once)
+        if each_pass:
+            passes = sum(any(unit in chunk for unit in layout.units) for chunk in chunks) * job.micro_batches
+            messages += [message.times(passes) for message in each_pass]
+        messages += once.messages
     return OptimizerCost(
         weights=sum(cost.weights for cost in costs),
         gradients=sum(cost.gradients for cost in costs),
         state=sum(cost.state for cost in costs),
-        messages=merged(message for cost in costs for message in cost.messages),
+        messages=merged(messages),
     )
 
 
-def _run(layout: BucketLayout, job: Job, at: PerAxis) -> OptimizerCost:
-    world, ops = dry_rank(job, at), DryOps(job, on_gpu=True).ops  # a GPU's ops take a bucket in one piece
-    holder = _Holder([Parameter(spec, spec.local_shape(layout.degrees, at)) for spec in layout.specs])
-    optimizer = ZeroAdamW([holder], [layout], job.model.size, Axes(world, job.mesh), ops, job.features.optimizer)
-    optimizer.reducer.prepare(holder)
-    optimizer.reduce()
-    optimizer.update(learning_rate=0.0, norm=0.0)
-    (bucket,) = optimizer.buckets
+class _DryOptimizer:
+    """The real optimizer, for units that do nothing but hold the given buckets."""
+
+    def __init__(self, units: Sequence[Sequence[BucketLayout]], job: Job, at: PerAxis) -> None:
+        self.world, dry = dry_rank(job, at), DryOps(job, on_gpu=True)  # a GPU's ops take a bucket in one piece
+        self.memory = dry.memory
+        layouts = list({id(layout): layout for unit in units for layout in unit}.values())
+        parameters = {
+            spec.name: Parameter(spec, spec.local_shape(layout.degrees, at))
+            for layout in layouts
+            for spec in layout.specs
+        }
+        self.units = [_Holder([parameters[spec.name] for layout in unit for spec in layout.specs]) for unit in units]
+        axes = Axes(self.world, job.mesh)
+        self.optimizer = ZeroAdamW(self.units, layouts, job.model.size, axes, dry.ops, job.features.optimizer)
+
+    def one_pass(self) -> list[Passing]:
+        """For each unit, the bytes that are held while it runs, above those held at the end."""
+        stage = self.optimizer.stage
+        forward = [self.memory.live for _ in stage.forward(self.units)]
+        backward = [self.memory.live for _ in stage.backward(self.units[::-1], is_final=False)]
+        lasting = self.memory.live
+        return [Passing(ahead - lasting, back - lasting) for ahead, back in zip(forward, backward[::-1], strict=True)]
+
+
+def _run(layout: BucketLayout, job: Job, at: PerAxis) -> BucketCost:
+    dry = _DryOptimizer([[layout]], job, at)
+    dry.one_pass()
+    each_pass = dry.world.tally.take()
+    dry.optimizer.reduce()
+    dry.optimizer.update(learning_rate=0.0, norm=0.0)
+    (bucket,) = dry.optimizer.buckets
     state = sum(moment.nbytes for moment in bucket.state.values())
     if bucket.has_master:
         state += bucket.master.nbytes
-    return OptimizerCost(bucket.data.nbytes, bucket.grad.nbytes, state, world.tally.take())
+    once = OptimizerCost(bucket.lasting_data.nbytes, bucket.lasting_grad.nbytes, state, dry.world.tally.take())
+    return BucketCost(once, each_pass)
+
+
+def passing_bytes(job: Job, at: PerAxis, units: range) -> list[Passing]:
+    """For each unit of one chunk. In a run of alike units, the second stands for all but the first and last."""
+    layouts_of: dict[int, list[BucketLayout]] = {unit: [] for unit in units}
+    for layout in job.buckets(at):
+        for unit in layouts_of.keys() & layout.units:
+            layouts_of[unit].append(layout)
+    if not any(layouts_of.values()):
+        return [Passing()] * len(units)
+
+    stand_in: dict[int, int] = {}
+    for _, alike in groupby(units, key=lambda unit: [(layout.size, len(layout.units)) for layout in layouts_of[unit]]):
+        run = list(alike)
+        stand_in |= {unit: unit if unit in (run[0], run[-1]) else run[1] for unit in run}
+    kept = sorted(set(stand_in.values()))
+    dry = _DryOptimizer([layouts_of[unit] for unit in kept], job, at)
+    dry.one_pass()  # the first allocates what lasts
+    found = dict(zip(kept, dry.one_pass(), strict=True))
+    return [found[stand_in[unit]] for unit in units]

@@ -11,7 +11,7 @@ from mpar.job.dry.world import DryWorld, Message
 from mpar.job.job import Job
 from mpar.layout.blocks import Shape, TensorInfo
 from mpar.layout.params import PerAxis
-from mpar.nn import Layer, MicroBatch
+from mpar.nn import Context, Layer, MicroBatch
 
 
 class UnitCost(NamedTuple):
@@ -26,21 +26,23 @@ class UnitCost(NamedTuple):
 
 
 def dry_rank(job: Job, at: PerAxis, last_sent: dict[str, Any] | None = None) -> DryWorld:
-    rank = int(job.mesh.grid[tuple(at[axis] for axis in job.mesh.names)])
-    return DryWorld(rank, len(job.mesh.ranks), last_sent)
+    return DryWorld(job.mesh.rank_at(at), len(job.mesh.ranks), last_sent)
 
 
 def unit_costs(job: Job, at: PerAxis, on_gpu: bool) -> list[UnitCost]:
-    """For every unit, on whichever stage has it, as the rank with these tp and dp coordinates runs it."""
-    world, dry = dry_rank(job, at), DryOps(job, on_gpu)
-    units = job.units(job.context(dry.ops, Axes(world, job.mesh)))
+    """For every unit, on whichever stage has it, as the rank with these other coordinates runs it."""
+    world = dry_rank(job, at)
+    axes = Axes(world, job.mesh)
+    dry = DryOps(job, on_gpu, axes.cp)
+    ctx = job.context(dry.ops, axes)
+    units = job.units(ctx)
     costs: list[UnitCost] = []
     known: dict[Hashable, UnitCost] = {}
     for unit in units:
         arriving = costs[-1].output if costs else None
         kind = (arriving, _structure(unit))
         if kind not in known:
-            known[kind] = _run(unit, arriving, job, world, dry)
+            known[kind] = _run(unit, arriving, job, ctx, world, dry)
         costs.append(known[kind])
     return costs
 
@@ -51,14 +53,14 @@ def _structure(unit: Layer) -> Hashable:
     return tuple(layers), tuple(parameter.shape for parameter in unit.parameters())
 
 
-def _run(unit: Layer, arriving: TensorInfo | None, job: Job, world: DryWorld, dry: DryOps) -> UnitCost:
+def _run(unit: Layer, arriving: TensorInfo | None, job: Job, ctx: Context, world: DryWorld, dry: DryOps) -> UnitCost:
     memory, observed = dry.memory, []
     for parameter in unit.parameters():
         parameter.data = memory.empty(parameter.shape, job.dtype)
         parameter.grad = memory.empty(parameter.shape, job.grad_dtype)
     # The tokens are real, and spread over the vocabulary.
     tokens = np.arange(job.micro_batch * job.seq_len).reshape(job.micro_batch, -1) * 7919 % job.model.vocab
-    batch = MicroBatch(tokens, tokens, tokens.size, memory.empty(1), global_rows=job.global_batch)
+    batch = ctx.cut(MicroBatch(tokens, tokens, tokens.size, memory.empty(1), global_rows=job.global_batch))
     batch.observe = lambda name, array: observed.extend([array.shape] if name.startswith("act/") else [])
     before, flops_before = memory.live, dry.flops
 

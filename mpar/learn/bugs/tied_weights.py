@@ -27,7 +27,7 @@ def reduction(self: Reducer, bucket: Bucket) -> Iterator[Pending]:
     buffer = np.roll(bucket.grad, shift)
     buffer[share.start : share.stop] = self.axes.sharding.reduce_scatter(buffer, why="sum onto the owners")
     bucket.grad[...] = np.roll(buffer, -shift)
-    tie = self.ties[bucket.sharing.stages]
+    tie = self.holders(bucket, "pp")
     yield tie.start_all_reduce(bucket.grad, why="sum the tied weight's gradients")  # the bug: too late
     yield self.axes.dp.start_all_reduce(bucket.own(bucket.grad), why="sum gradients over the replicas")
 

@@ -1,0 +1,52 @@
+"""The core of attention: from queries, keys and values to mixed values. It is the only place where tokens meet.
+
+This one is for a rank that has whole sequences. nn/ring.py and nn/ulysses.py are those for context parallelism.
+"""
+
+from typing import Any, NamedTuple
+
+from mpar.arrays import Array
+from mpar.nn.batch import MicroBatch
+from mpar.nn.layer import Context, Layer
+from mpar.ops.attention import Heads
+from mpar.ops.random import Noise
+
+
+class HeadShare(NamedTuple):
+    """Some of a model's heads: key heads `kv`, each with the members `group` of its query heads."""
+
+    kv: range
+    group: range
+    dim: int
+
+    @property
+    def heads(self) -> Heads:
+        return Heads(len(self.kv), len(self.group), self.dim)
+
+    @property
+    def query_width(self) -> int:
+        return len(self.kv) * len(self.group) * self.dim
+
+
+class Core(Layer):
+    """[batch, seq, fused heads] -> [batch, seq, query heads * dim]"""
+
+    def __init__(self, ctx: Context, name: str, share: HeadShare, scale: float) -> None:
+        self.ctx, self.ops, self.name = ctx, ctx.ops, name
+        self.share, self.heads, self.scale = share, share.heads, scale
+
+    def forward(self, qkv: Array, batch: MicroBatch) -> tuple[Array, Any]:
+        if not self.heads.kv:  # an empty share of the heads has an empty output
+            return qkv, None
+        noise = self.noise(batch, range(batch.whole_length))
+        mixed, saved = self.ops.attention(qkv, self.heads, self.scale, noise)
+        return mixed, (saved, noise)
+
+    def backward(self, saved: Any, dmixed: Array, batch: MicroBatch) -> Array:
+        if not self.heads.kv:
+            return dmixed
+        for_ops, noise = saved
+        return self.ops.attention_backward(for_ops, dmixed, self.heads, self.scale, noise)
+
+    def noise(self, batch: MicroBatch, queries: "range | Array") -> Noise | None:
+        return self.ctx.noise(self.name, batch, self.share.kv, self.share.group, queries)

@@ -1,0 +1,95 @@
+"""Which layouts to estimate.
+
+Every tp x pp x shard is tried. To try each of those with every other choice too would take minutes on a large job, so
+the best few are then varied, one choice at a time, for as long as that finds a new best one.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from mpar.errors import UsageError
+from mpar.job import fit
+from mpar.job.job import Job, make_job
+from mpar.job.options import Options
+from mpar.plan.estimate import Estimate, Hardware, estimate
+from mpar.plan.messages import MessagePlan
+
+VARIED = 2  # of the best layouts, in each round
+MOST_CP = 16  # a larger one is ranked only if the command names it
+
+
+def rank_layouts(job: Job, options: Options, hardware: Hardware, plan: MessagePlan) -> list[Estimate]:
+    """Valid layouts for the job's batch, fastest first; those that do not fit the memory come last."""
+    ranks = len(job.mesh.ranks)
+    options = replace(
+        options, global_batch_size=job.global_batch, gradient_accumulation_steps=None, pp_split=(), order=()
+    )
+    found: dict[tuple[fit.Degrees, int, str | None], Estimate] = {}
+
+    def add(degrees: fit.Degrees, zero: int, cp_mode: str | None) -> None:
+        try:
+            other = make_job(_with_layout(options, degrees, zero, cp_mode), job.model, ranks)
+        except UsageError:
+            return
+        if (key := _choices(other)) not in found:
+            found[key] = estimate(other, hardware, plan)
+
+    def ranked() -> list[Estimate]:
+        return sorted(found.values(), key=lambda e: (e.memory > (hardware.memory or e.memory), e.seconds))
+
+    own = job.degrees
+    for tp, pp in fit.model_splits(job.model, ranks // own.cp, fit.chunks_of(options)):
+        for shard in fit.divisors(ranks // (tp * own.cp * pp)):
+            add(own._replace(tp=tp, pp=pp, sharding=shard), job.zero, job.options.cp_mode)
+    add(*_choices(job))
+
+    varied = set()
+    while fresh := [e.job for e in _promising(ranked(), hardware) if _choices(e.job) not in varied]:
+        for promising in fresh:
+            varied.add(_choices(promising))
+            for choices in _variations(promising):
+                add(*choices)
+    return ranked()
+
+
+def _promising(ranking: list[Estimate], hardware: Hardware) -> list[Estimate]:
+    """If nothing fits the memory, it is the smallest that are worth varying."""
+    if ranking and hardware.memory and ranking[0].memory > hardware.memory:
+        ranking = sorted(ranking, key=lambda e: e.memory)
+    return ranking[:VARIED]
+
+
+def _variations(job: Job) -> Iterator[tuple[fit.Degrees, int, str | None]]:
+    """Another ZeRO stage or ep; or ranks moved between the replicas and cp or tp."""
+    degrees, zero, cp_mode = _choices(job)
+    for stage in (1, 2, 3):
+        yield degrees, stage, cp_mode
+    for ep in fit.divisors(math.gcd(degrees.replicas, job.model.experts)) if job.model.experts else ():
+        yield degrees._replace(ep=ep), zero, cp_mode
+    for cp in fit.divisors(degrees.replicas * degrees.cp):
+        for mode in ("ring", "ulysses") if cp <= min(MOST_CP, job.seq_len) else ():
+            yield _with_replicas(degrees._replace(cp=cp), degrees.replicas * degrees.cp // cp), zero, mode
+    for tp in fit.divisors(degrees.replicas * degrees.tp):
+        yield _with_replicas(degrees._replace(tp=tp), degrees.replicas * degrees.tp // tp), zero, cp_mode
+
+
+def _with_replicas(degrees: fit.Degrees, replicas: int) -> fit.Degrees:
+    return degrees._replace(sharding=math.gcd(degrees.sharding, replicas), ep=math.gcd(degrees.ep, replicas))
+
+
+def _choices(job: Job) -> tuple[fit.Degrees, int, str | None]:
+    return job.degrees, job.zero, job.options.cp_mode
+
+
+def _with_layout(options: Options, degrees: fit.Degrees, zero: int, cp_mode: str | None) -> Options:
+    return replace(
+        options,
+        tensor_parallel_degree=degrees.tp,
+        pipeline_parallel_degree=degrees.pp,
+        sharding_parallel_degree=degrees.sharding,
+        context_parallel_degree=degrees.cp,
+        expert_parallel_degree=degrees.ep,
+        zero=zero,
+        cp_mode=cp_mode,
+    )
