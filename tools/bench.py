@@ -16,7 +16,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from bench_runs import TOOLS, Result, Workload, run, run_mpar, run_torch, thread_settings
+from bench_axes import context, zero
+from bench_runs import TOOLS, Result, Workload, row, run, run_mpar, run_torch, table, thread_settings
 
 from mpar.comm.launch import usable_cores
 from mpar.kernels.compiler import compiled_library
@@ -59,14 +60,6 @@ class Summary(NamedTuple):
     loss: float
     launch_seconds: float
     fastest: float  # step's seconds, which a busy machine moves least
-
-
-def table(*head):
-    print(f"\n| {' | '.join(head)} |\n|{'---|' * len(head)}")
-
-
-def row(*cells):
-    print(f"| {' | '.join(map(str, cells))} |", flush=True)
 
 
 def run_matmul(library, threads):
@@ -237,7 +230,9 @@ def against(works: dict[str, Workload], rounds: int, other: Path) -> None:
             row(work.name, name, *rates, f"{there.seconds / here.seconds:.2f}x", f"{there.fastest / here.fastest:.2f}x")
 
 
-SECTIONS = {section.__name__: section for section in (speed, memory, plan, overheads, growth, checkpoints)}
+SECTIONS = {
+    section.__name__: section for section in (speed, memory, zero, context, plan, overheads, growth, checkpoints)
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

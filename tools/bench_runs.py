@@ -82,6 +82,14 @@ class Result(NamedTuple):
     peak_bytes: int  # of the fullest rank
 
 
+def table(*head: str) -> None:
+    print(f"\n| {' | '.join(head)} |\n|{'---|' * len(head)}")
+
+
+def row(*cells: object) -> None:
+    print(f"| {' | '.join(map(str, cells))} |", flush=True)
+
+
 def run(commands, envs=None, timeout=1800):
     """Run commands side by side, and return the first one's output."""
     base = {key: value for key, value in os.environ.items() if key not in UNSET}

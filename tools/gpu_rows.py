@@ -36,6 +36,7 @@ LLAMA = SHAPE | {"intermediate_size": 2 * HIDDEN + 3, "num_key_value_heads": 2}
 MODELS = {"gpt2": SHAPE, "llama": LLAMA, "mixtral": LLAMA | {"num_local_experts": 4}}
 OVERLAP = "--pipeline_parallel_config enable_dp_comm_overlap enable_overlap_p2p_comm"
 V2 = "--sharding_parallel_config split_param"
+ULYSSES = "--cp 2 --cp_mode ulysses"
 # Ranks, what carries the arrays, model, type, flags. Experts run in a wide type, as rounding can reroute a token.
 LAYOUTS = {
     "1 rank: GPT-2 float32": (1, "", "gpt2", "float32", ""),
@@ -48,6 +49,18 @@ LAYOUTS = {
     "2 ranks, NCCL: dp, float16": (2, "NCCL", "gpt2", "float16", f"--tp 1 {OVERLAP}"),
     "4 ranks, NCCL: pp x shard, float32": (4, "NCCL", "gpt2", "float32", f"--pp 2 --shard 2 {V2} {OVERLAP}"),
     "4 ranks, NCCL: experts x tp, float64": (4, "NCCL", "mixtral", "float64", "--tp 2 --use_moe"),
+    "4 ranks, staged: ring x ZeRO-3, bfloat16": (4, "staged", "llama", "bfloat16", "--cp 2 --zero 3"),
+    "4 ranks, staged: Ulysses x ep x ZeRO-2, float64": (
+        4,
+        "staged",
+        "mixtral",
+        "float64",
+        f"{ULYSSES} --ep 2 --zero 2",
+    ),
+    "4 ranks, staged: shared key heads, float32": (4, "staged", "llama", "float32", "--tp 4"),
+    "4 ranks, NCCL: ring x ZeRO-3, float32": (4, "NCCL", "gpt2", "float32", f"--cp 2 --zero 3 {OVERLAP}"),
+    "4 ranks, NCCL: Ulysses x ep x ZeRO-2, float64": (4, "NCCL", "mixtral", "float64", f"{ULYSSES} --ep 2 --zero 2"),
+    "4 ranks, NCCL: shared key heads, bfloat16": (4, "NCCL", "llama", "bfloat16", "--tp 4"),
 }
 
 

@@ -2,7 +2,7 @@
 
 scaled_dot_product_attention and fused AdamW throughout. dp is DDP, shard adds ZeroRedundancyOptimizer, tp is
 DTensor with a parallel loss, and pp is torch.distributed.pipelining's 1F1B. DDP and ZeroRedundancyOptimizer do
-not take DTensors, so beside tp or pp the replicas all-reduce one flat buffer instead.
+not take DTensors, so beside tp or pp the replicas all-reduce one flat buffer instead. zero 3 is FSDP2.
 """
 
 import contextlib
@@ -82,6 +82,17 @@ def build(s, config, layers, tp_mesh):
     return model
 
 
+def shard_fully(model: Stage, ranks: int) -> None:
+    """Loading held the whole model, which FSDP2 need not do. So on Linux the peak of memory starts again here."""
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = dist.init_device_mesh("cpu", (ranks,))
+    for module in (*model.h.values(), model):
+        fully_shard(module, mesh=mesh)
+    if sys.platform == "linux":
+        Path("/proc/self/clear_refs").write_text("5")
+
+
 def local(tensor):
     return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
@@ -96,18 +107,20 @@ def main(s):
         mesh = dist.init_device_mesh("cpu", (replicas, s.pp, s.tp), mesh_dim_names=("dp", "pp", "tp"))
     ends = np.cumsum([0, *(map(int, s.pp_split.split(",")) if s.pp_split else [config.n_layer // s.pp] * s.pp)])
     runner = model = build(s, config, range(ends[stage], ends[stage + 1]), mesh["tp"] if s.tp > 1 else None)
+    if s.zero == 3:
+        shard_fully(model, s.ranks)
     parameters, groups = list(model.parameters()), {}
     for p in parameters:
         groups.setdefault((type(p), p.ndim), {"params": [], "weight_decay": s.weight_decay * (p.ndim > 1)})[
             "params"
         ].append(p)
-    if s.shard > 1 and not mesh:
+    if s.shard > 1 and not mesh and s.zero == 1:
         from torch.distributed.optim import ZeroRedundancyOptimizer
 
         optimizer = ZeroRedundancyOptimizer(list(groups.values()), torch.optim.AdamW, lr=s.learning_rate, fused=True)
     else:
         optimizer = torch.optim.AdamW(groups.values(), lr=s.learning_rate, fused=True)
-    if replicas > 1 and not mesh:
+    if replicas > 1 and not mesh and s.zero == 1:
         runner = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
     micro_batches, scope = s.batch // replicas // (s.micro_batch or s.batch // replicas), contextlib.nullcontext
     if s.tp > 1:
@@ -190,4 +203,4 @@ def main(s):
 
 if __name__ == "__main__":
     defaults = {"tp": 1, "pp": 1, "shard": 1, "pp_split": None, "device": "cpu", "dtype": "float32", "compiled": False}
-    main(SimpleNamespace(**defaults | json.loads(sys.argv[1])))
+    main(SimpleNamespace(**defaults | {"zero": 1} | json.loads(sys.argv[1])))

@@ -24,7 +24,7 @@ from mpar.layout.experts import ExpertSpread
 from mpar.layout.mesh import Mesh, training_mesh
 from mpar.layout.params import ParamSpec, PerAxis
 from mpar.layout.sharing import sharing_of
-from mpar.nn import Context, Layer, Model, Recomputed, Sequential
+from mpar.nn import Context, Layer, Model, Recomputed
 from mpar.ops import Ops
 from mpar.pipeline.schedule import Step, build_schedule
 
@@ -268,10 +268,9 @@ def make_job(options: Options, model: Model, ranks: int, *, pretrained: bool = F
 
 
 def _cp_mode(options: Options, model: Model, notices: list[str]) -> str:
-    layers = Sequential(*model.units(Context())).layers_within()
-    if own := {type(layer).__name__ for layer in layers if not type(layer).__module__.startswith("mpar.nn.")}:
+    if own := model.own_layers:
         notices.append(
-            f"under --cp a layer is handed only some of a sequence's tokens, so {some(sorted(own))} must treat "
+            f"under --cp a layer is handed only some of a sequence's tokens, so {some(own)} must treat "
             "each token by itself, or fetch the others over ctx.cp"
         )
     mode = options.cp_mode or "ring"

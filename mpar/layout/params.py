@@ -11,6 +11,7 @@ Arrays keep the orientation they have in the Hugging Face checkpoint, so no piec
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple, TypeAlias
 
 from mpar.arrays import Array
@@ -68,7 +69,7 @@ class ParamSpec:
     def name(self) -> str:
         return self.parts[0].name
 
-    @property
+    @cached_property
     def size(self) -> int:
         return sum(part.box.size for part in self.parts)
 
@@ -98,7 +99,10 @@ class ParamSpec:
 
     def largest_share(self, degrees: PerAxis) -> int:
         """The elements that the first rank holds. No other has more."""
-        return math.prod(self.local_shape(degrees, dict.fromkeys(degrees, 0)))
+        if self.axis is None:
+            return self.size
+        lengths = [part.box.shape[self.axis] for part in self.parts]
+        return sum(-(-length // degrees[self.over]) for length in lengths) * self.size // max(sum(lengths), 1)
 
     def pieces(self, degrees: PerAxis, at: PerAxis, flat: range | None = None) -> list[Piece]:
         """Those in elements `flat` of the local array (default: all), counted from flat.start."""

@@ -11,6 +11,7 @@ case for any kind of parameter.
 """
 
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from mpar.layout.params import ParamSpec, PerAxis
@@ -51,14 +52,19 @@ def sharing_of(
     spec: ParamSpec, degrees: PerAxis, stages: tuple[int, ...] = (), same_experts: Mapping[str, range] | None = None
 ) -> Sharing:
     """`stages` are those whose units declare the parameter, and `same_experts` is from `ExpertSpread.holders`."""
-    holders: dict[str, Sequence[int]] = {axis: range(degrees.get(axis, 1)) for axis in REDUCTION_ORDER}
-    holders["pp"] = stages
+    lines = {axis: range(degrees.get(axis, 1)) for axis in REDUCTION_ORDER}
+    holders: dict[str, Sequence[int]] = {**lines, "pp": stages}
     if spec.axis is not None:
         holders[spec.over] = ()
     spread = False
     if spec.expert is not None and same_experts:
-        spread = any(len(same) < degrees[axis] for axis, same in same_experts.items())
+        spread = any(same != lines[axis] for axis, same in same_experts.items())
         holders |= same_experts
-    copies = tuple(axis for axis in REDUCTION_ORDER if len(holders[axis]) > 1)
-    summed = tuple(axis for axis in copies if axis in ALWAYS_SUMMED or axis in spec.partial)
-    return Sharing(copies, tuple(holders[axis] for axis in copies), summed, spread)
+    return _sharing(tuple(holders.values()), spec.partial, spread)
+
+
+@lru_cache(maxsize=256)  # a model's parameters have only a few
+def _sharing(holders: tuple[Sequence[int], ...], partial: tuple[str, ...], spread: bool) -> Sharing:
+    copies = {axis: ranks for axis, ranks in zip(REDUCTION_ORDER, holders, strict=True) if len(ranks) > 1}
+    summed = tuple(axis for axis in copies if axis in ALWAYS_SUMMED or axis in partial)
+    return Sharing(tuple(copies), tuple(copies.values()), summed, spread)

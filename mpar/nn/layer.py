@@ -178,6 +178,7 @@ class Layer(ABC):
 
 
 _being_searched: set[int] = set()
+PLAIN_VALUES = {bool, int, float, str, range, type(None)}  # which are most of what a layer holds
 
 
 def _held_in(value: object, seen: set[int]) -> Iterator[Parameter | Layer]:
@@ -192,4 +193,5 @@ def _held_in(value: object, seen: set[int]) -> Iterator[Parameter | Layer]:
         yield from _held_in(vars(value), seen)
     elif isinstance(value, Mapping | list | tuple | deque):
         for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _held_in(item, seen)
+            if type(item) not in PLAIN_VALUES:
+                yield from _held_in(item, seen)

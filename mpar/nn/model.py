@@ -58,6 +58,12 @@ class Model:
         """In a layer that has them."""
         return len({spec.expert for spec in self.specs if spec.expert is not None})
 
+    @cached_property
+    def own_layers(self) -> list[str]:
+        """The names of the classes of its layers that are not mpar's."""
+        classes = {type(layer) for unit in self.units(Context()) for layer in unit.layers_within()}
+        return sorted(kind.__name__ for kind in classes if not kind.__module__.startswith("mpar.nn."))
+
     # What follows concerns files and messages. The built-in families have their own versions.
 
     def summary(self) -> str:

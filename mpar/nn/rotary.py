@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Mapping
+from functools import lru_cache
 
 import numpy as np
 
-from mpar.arrays import Array
+from mpar.arrays import Array, DType
 from mpar.nn.batch import MicroBatch
 from mpar.ops import Ops, portable
 
@@ -22,11 +23,8 @@ class Rotary:
     def tables(self, length: int) -> tuple[Array, ...]:
         """cos, sin and -sin, each [length, head_dim/2]."""
         if not self._tables or len(self._tables[0]) < length:
-            # Other stacks form the angles in float32, which rounds them visibly. Unless in float64, so does mpar.
-            wide = self.ops.wide_dtype
-            angles = np.arange(length, dtype=wide)[:, None] * self.frequencies.astype(wide)
-            sin, cos = portable.sin_cos(angles.astype(np.float64))
-            self._tables = tuple(self.ops.xp.asarray(table.astype(wide)) for table in (cos, sin, -sin))
+            tables = _tables(tuple(self.frequencies), length, self.ops.wide_dtype)
+            self._tables = tuple(self.ops.xp.asarray(table) for table in tables)
         return tuple(table[:length] for table in self._tables)
 
     def tables_for(self, batch: MicroBatch) -> tuple[Array, ...]:
@@ -35,6 +33,14 @@ class Rotary:
         if batch.whole is None:
             return tables
         return tuple(self.ops.xp.concatenate([table[run.start : run.stop] for run in batch.runs]) for table in tables)
+
+
+@lru_cache(maxsize=1)  # a plan builds the same model many times
+def _tables(frequencies: tuple[float, ...], length: int, wide: DType) -> tuple[Array, ...]:
+    # Other stacks form the angles in float32, which rounds them visibly. Unless in float64, so does mpar.
+    angles = np.arange(length, dtype=wide)[:, None] * np.array(frequencies).astype(wide)
+    sin, cos = portable.sin_cos(angles.astype(np.float64))
+    return tuple(table.astype(wide) for table in (cos, sin, -sin))
 
 
 def _scaled(frequencies: Array, scaling: Mapping[str, float | str]) -> Array:

@@ -47,20 +47,26 @@ def _ring(op: str, ranks: int) -> tuple[int, float]:
     return 1, 1
 
 
-def _reach(job: Job, group: str) -> Sequence[int]:
-    """The ranks among which rank 0's group of that name lies. One such as "expert dp" is named for its axis."""
+def _members(job: Job, group: str) -> Sequence[int]:
+    """Those of rank 0's group of that name."""
     if group == "world":
         return job.mesh.ranks
     if group == "ep":
         return [job.mesh.rank_at(at) for at in job.spread.block(ORIGIN)]
-    return job.mesh.group(0, "pp" if group == "tie" else group.split()[-1])
+    if group == "tie":
+        stages = job.mesh.group(0, "pp")
+        return (stages[0], stages[-1])
+    if group.startswith("expert "):
+        axis = group.removeprefix("expert ")
+        return job.mesh.group(0, axis)[:: getattr(job.spread, axis)]
+    return job.mesh.group(0, group)
 
 
 def _seconds(job: Job, messages: Sequence[Message], hardware: Hardware) -> float:
     total = 0.0
     for message in messages:
-        hops, load = _ring(message.op, message.ranks)
-        members = _reach(job, message.group)
+        members = _members(job, message.group)
+        hops, load = _ring(message.op, len(members))
         is_within_node = hardware.node_bandwidth and max(members) < hardware.ranks_per_node
         bandwidth = hardware.node_bandwidth if is_within_node else None
         total += message.calls * hops * hardware.latency + message.nbytes * load / (bandwidth or hardware.bandwidth)

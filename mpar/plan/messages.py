@@ -4,7 +4,7 @@ The layers' and the optimizer's come from job/dry. The rest, between the stages 
 from a real `Trainer.step` in which each unit does nothing but give an array of the right shape.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -26,13 +26,14 @@ from mpar.trainer import Trainer
 
 class _StandIn(Layer):
     def __init__(self, ctx: Context, cost: UnitCost) -> None:
-        self.xp, self.input, self.output = ctx.ops.xp, cost.input, cost.output
+        self.new_input: Callable[[], Array] = lambda: cost.input and ctx.ops.xp.empty(*cost.input)
+        self.new_output: Callable[[], Array] = lambda: cost.output and ctx.ops.xp.empty(*cost.output)
 
     def forward(self, x: Array, batch: MicroBatch) -> tuple[Array, None]:
-        return self.output and self.xp.empty(*self.output), None
+        return self.new_output(), None
 
     def backward(self, saved: None, dy: Array, batch: MicroBatch) -> Array:
-        return self.input and self.xp.empty(*self.input)
+        return self.new_input()
 
 
 class MessagePlan:

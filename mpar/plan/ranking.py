@@ -1,7 +1,7 @@
 """Which layouts to estimate.
 
 Every tp x pp x shard is tried. To try each of those with every other choice too would take minutes on a large job, so
-the best few are then varied, one choice at a time, for as long as that finds a new best one.
+the best is then varied, one choice at a time, for as long as that finds a better one.
 """
 
 import math
@@ -15,7 +15,6 @@ from mpar.job.options import Options
 from mpar.plan.estimate import Estimate, Hardware, estimate
 from mpar.plan.messages import MessagePlan
 
-VARIED = 2  # of the best layouts, in each round
 MOST_CP = 16  # a larger one is ranked only if the command names it
 
 
@@ -44,38 +43,44 @@ def rank_layouts(job: Job, options: Options, hardware: Hardware, plan: MessagePl
             add(own._replace(tp=tp, pp=pp, sharding=shard), job.zero, job.options.cp_mode)
     add(*_choices(job))
 
-    varied = set()
-    while fresh := [e.job for e in _promising(ranked(), hardware) if _choices(e.job) not in varied]:
-        for promising in fresh:
-            varied.add(_choices(promising))
-            for choices in _variations(promising):
-                add(*choices)
+    varied = None
+    while found and (best := _most_promising(ranked(), hardware)) is not varied:
+        varied = best
+        for choices in _variations(best.job):
+            add(*choices)
     return ranked()
 
 
-def _promising(ranking: list[Estimate], hardware: Hardware) -> list[Estimate]:
-    """If nothing fits the memory, it is the smallest that are worth varying."""
-    if ranking and hardware.memory and ranking[0].memory > hardware.memory:
-        ranking = sorted(ranking, key=lambda e: e.memory)
-    return ranking[:VARIED]
+def _most_promising(ranking: list[Estimate], hardware: Hardware) -> Estimate:
+    """If nothing fits the memory, it is the smallest that is worth varying."""
+    if hardware.memory and ranking[0].memory > hardware.memory:
+        return min(ranking, key=lambda e: e.memory)
+    return ranking[0]
 
 
 def _variations(job: Job) -> Iterator[tuple[fit.Degrees, int, str | None]]:
-    """Another ZeRO stage or ep; or ranks moved between the replicas and cp or tp."""
+    """Another ZeRO stage or ep; or ranks moved between another axis and cp or tp."""
     degrees, zero, cp_mode = _choices(job)
     for stage in (1, 2, 3):
         yield degrees, stage, cp_mode
     for ep in fit.divisors(math.gcd(degrees.replicas, job.model.experts)) if job.model.experts else ():
         yield degrees._replace(ep=ep), zero, cp_mode
-    for cp in fit.divisors(degrees.replicas * degrees.cp):
-        for mode in ("ring", "ulysses") if cp <= min(MOST_CP, job.seq_len) else ():
-            yield _with_replicas(degrees._replace(cp=cp), degrees.replicas * degrees.cp // cp), zero, mode
-    for tp in fit.divisors(degrees.replicas * degrees.tp):
-        yield _with_replicas(degrees._replace(tp=tp), degrees.replicas * degrees.tp // tp), zero, cp_mode
+    for donor in ("replicas", "pp", "tp"):
+        for cp in fit.divisors(degrees.cp * getattr(degrees, donor)):
+            for mode in ("ring", "ulysses") if cp <= min(MOST_CP, job.seq_len) else ():
+                yield _moved(degrees, donor, "cp", cp), zero, mode
+    for donor in ("replicas", "pp"):
+        for tp in fit.divisors(degrees.tp * getattr(degrees, donor)):
+            yield _moved(degrees, donor, "tp", tp), zero, cp_mode
 
 
-def _with_replicas(degrees: fit.Degrees, replicas: int) -> fit.Degrees:
-    return degrees._replace(sharding=math.gcd(degrees.sharding, replicas), ep=math.gcd(degrees.ep, replicas))
+def _moved(degrees: fit.Degrees, donor: str, axis: str, degree: int) -> fit.Degrees:
+    """`axis` has the new degree, and `donor` makes up the difference. dp is whatever remains, so it is not set here."""
+    left = getattr(degrees, donor) * getattr(degrees, axis) // degree
+    changes = {donor: left}
+    if donor == "replicas":
+        changes = {"sharding": math.gcd(degrees.sharding, left), "ep": math.gcd(degrees.ep, left)}
+    return degrees._replace(**changes, **{axis: degree})
 
 
 def _choices(job: Job) -> tuple[fit.Degrees, int, str | None]:

@@ -88,7 +88,7 @@ class Plan:
             "schedule": [[str(slot.work) for slot in slots] for slots in self.timeline.stages],
             "bubble": self.timeline.bubble,
             "memory": [found._asdict() | {"persistent": found.persistent} for found in self.memory],
-            "messages": [[_message_json(message) for message in self.messages[rank]] for rank in self.stage_leaders],
+            "messages": [[message._asdict() for message in self.messages[rank]] for rank in self.stage_leaders],
             "bytes_per_step": [sum(message.nbytes for message in messages) for messages in self.messages],
             "estimates": [{**e._asdict(), "job": e.job.layout(), "seconds": e.seconds} for e in ranking],
             "notices": job.notices,
@@ -181,10 +181,6 @@ class Plan:
                 arrows.append((slots[work.source][0], slots[work.source][1].end, stage, slot.start))
         label = f"{self.job.options.schedule}, {self.timeline.bubble:.1%} idle"
         return {"label": label, "unit": "ticks", "lanes": lanes, "arrows": arrows}
-
-
-def _message_json(message: Message) -> dict[str, Any]:
-    return {key: getattr(message, key) for key in ("group", "op", "why", "calls", "nbytes")}
 
 
 def _layout_text(job: Job) -> str:

@@ -101,7 +101,9 @@ def test_a_flag_does_not_swallow_the_folder(line):
     )
 
 
-@pytest.mark.parametrize(("flag", "hint"), [("--ep", "--use_moe"), ("--zero", "--shard"), ("--xyz", ""), ("--cp", "")])
+@pytest.mark.parametrize(
+    ("flag", "hint"), [("--zero_stage", "--zero"), ("--fsdp", "--shard"), ("--xyz", ""), ("--xp", "")]
+)
 def test_a_hint_is_to_the_point_or_absent(flag, hint):
     with pytest.raises(UsageError) as caught:
         read_flags([flag, "2"])

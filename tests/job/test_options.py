@@ -7,6 +7,7 @@ import pytest
 
 from mpar import nn
 from mpar.errors import UsageError
+from mpar.job.fit import Degrees
 from mpar.job.job import make_job
 from mpar.job.options import Options
 from mpar.models.families import model_from_config
@@ -29,7 +30,7 @@ def job(ranks, line="", model=None):
             "needs a multiple of 3 ranks, and there are 8; launch 9, or use degrees whose product is 1, 2, 4 or 8",
         ),
         (3, "--tp 3", "4 attention heads do not split over tp=3; use 1, 2 or 4"),
-        (8, "--tp 8 --model tiny-llama", "4 key/value heads do not split over tp=8; use 1, 2 or 4"),
+        (8, "--tp 8 --model gpt2-124m", "12 attention heads do not split over tp=8; use 1, 2, 3, 4, 6 or 12"),
         (8, "--pp 8", "4 layers do not fill pp=8; use at most 4"),
         (2, "--pp 2 --pp_split 1,2", "add up to 4 layers, such as 2,2"),
         (4, "--tp 1 --global_batch_size 10", "use a global batch of 8 or 12; or 1, 2, 5 or 10 ranks"),
@@ -47,7 +48,7 @@ def job(ranks, line="", model=None):
         (
             1,
             "--sharding_parallel_config split_params",
-            "split_param, sharding_comm_overlap or .* did you mean split_param",
+            "split_param, sharding_comm_overlap, .* did you mean split_param",
         ),
         (2, "--pp 2 --virtual_pp_degree 2 --schedule gpipe", "needs --schedule interleaved"),
         (1, "--model tinny", "did you mean tiny"),
@@ -88,7 +89,7 @@ def test_a_layout_is_picked_for_any_rank_count(ranks):
 
 
 def test_with_one_degree_given_the_rest_go_to_data_parallelism():
-    assert job(8, "--pp 2").degrees == (4, 1, 2, 1)
+    assert job(8, "--pp 2").degrees == Degrees(4, 1, 2, 1)
 
 
 @pytest.mark.parametrize(
@@ -141,7 +142,7 @@ def test_a_config_file_means_the_same_however_it_was_saved(tmp_path, name, encod
         ('{"max_steps": true}', "expected a whole number"),
         ("[1]", "expected a JSON object"),
         ('{"a":' * 10**5, "nested more than 32 deep"),
-        ('{"sharding": "stage2"}', "only stage1"),
+        ('{"sharding": "stage4"}', "expected stage1, stage2 or stage3"),
         ('{"label_smoothing_factor": 0.1}', "would change the training"),
         ('{"optim": "adafactor"}', "would change the training"),
         ('{"num_train_epochs": 3, "max_steps": -1}', "set max_steps"),
@@ -169,7 +170,7 @@ def test_another_trainers_json(tmp_path):
     (tmp_path / "theirs.json").write_text(json.dumps(theirs | {"pipeline_parallel_config": ""}))
     found = job(8, f"--config {tmp_path / 'theirs.json'}")
     assert (found.degrees, found.dtype.name, found.seq_len, found.options.warmup_steps) == (
-        (1, 4, 1, 2),
+        Degrees(1, 4, 1, 2),
         "bfloat16",
         32,
         5,

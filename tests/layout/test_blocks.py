@@ -64,7 +64,7 @@ def test_the_ranks_own_each_element_once(model, split_param):
         for tp_rank, rank in np.ndindex(3, 5):
             at = {"dp": 0, "sharding": 0, "pp": 0, "tp": tp_rank}
             if bucket.sharing.is_first_copy(at):
-                for piece in bucket.pieces(at, bucket.owned(rank)):
+                for piece in bucket.pieces(at, bucket.owned({"sharding": rank})):
                     boxes[piece.name].append(piece.box)
     assert not any(tiling_fault(shape, boxes[name]) for name, shape in tensor_shapes(specs).items())
 

@@ -71,7 +71,7 @@ def test_v2_offsets(tables):
         assert list(bucket.offsets) == [*case["index"], case["buffer_size"]]
         for rank, pieces in enumerate(case["slices"]):
             covered = [piece for piece in pieces if piece]
-            assert bucket.owned(rank) == range(covered[0][0], covered[-1][1])
+            assert bucket.owned({"sharding": rank}) == range(covered[0][0], covered[-1][1])
 
 
 def test_v2_grouping(tables):

@@ -59,7 +59,7 @@ LAYOUTS = [
     ("llama", {"ranks": 8, "cp": 2, "tp": 2, "pp": 2, "sequence_parallel": True}),
     ("llama-two-keys", {"ranks": 8, "sep_parallel_degree": 2, "tp": 4}),
     ("gpt2", {"ranks": 6, "cp": 3, "zero": 3, "exact": True}),
-    ("gpt2", {"ranks": 8, "pp": 2, "shard": 2, "zero": 2, "virtual_pp_degree": 2, SHARD: "enable_stage2_overlap"}),
+    ("gpt2", {"ranks": 4, "pp": 2, "shard": 2, "zero": 2, "virtual_pp_degree": 2, SHARD: "enable_stage2_overlap"}),
     ("example", {"ranks": 4, "tp": 2, "zero": 3, "dtype": "bfloat16", "recompute": True, TP: SYNC}),
     ("mixtral", {"ranks": 8, "cp": 2, "ep": 2, "zero": 3, "router_aux_loss_coef": 0.01, "global_batch_size": 16}),
 ]
@@ -205,7 +205,8 @@ def test_layouts_are_ranked_by_what_the_hardware_favours(capsys):
         )["estimates"]
 
     fast, slow = ranking("--bandwidth", 1e15), ranking("--bandwidth", 1e7)
-    assert fast[0]["job"]["pp"] == 1 and slow[0]["job"]["pp"] > 1 and len(fast) == 19
+    assert fast[0]["job"]["pp"] == 1 and slow[0]["job"]["pp"] > 1
+    assert sum(e["job"].keys().isdisjoint({"cp", "zero_stage"}) for e in fast) == 19
     # With free messages, the best layout shares the products out evenly: 6 FLOPs a weight, and attention's.
     flops = 24 * 128 * (6 * (12 * 12 * 768**2 + 50257 * 768) + 12 * 12 * 128 * 768)
     assert fast[0]["seconds"] == pytest.approx(flops / 8 / 1e13, rel=1e-3)

@@ -1,6 +1,8 @@
 """Observers that interfere with a run, for `run_all`."""
 
+import json
 import threading
+from pathlib import Path
 
 import numpy as np
 
@@ -76,3 +78,24 @@ class Crashes(Observer):
     def step_finished(self, trainer, metrics):
         if trainer.world.rank == trainer.world.size - 1:
             raise ZeroDivisionError("planted")
+
+
+class WholeBuffers(Observer):
+    """Notes the units of the buckets whose whole weights and gradients exist, at each observed layer."""
+
+    def run_started(self, trainer):
+        self.buckets, self.seen = trainer.optimizer.buckets, {}
+
+    def _note(self, when):
+        self.seen[when] = {
+            what: sorted({b.layout.units for b in self.buckets if getattr(b, what) is not None})
+            for what in ("data", "grad")
+        }
+
+    def see(self, batch, activation):
+        self._note(activation.name)
+
+    def step_finished(self, trainer, metrics):
+        self._note("between steps")
+        if trainer.world.rank == 0:
+            (Path(trainer.job.options.output_dir) / "whole.json").write_text(json.dumps(self.seen))

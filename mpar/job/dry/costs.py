@@ -35,6 +35,7 @@ class DryRun:
         self.on_gpu = on_gpu
         self._units: dict[Hashable, list[UnitCost]] = {}
         self._buckets: dict[Hashable, BucketCost] = {}
+        self._last: tuple[Job, PerAxis, OptimizerCost] | None = None
 
     def units(self, job: Job, at: PerAxis) -> list[UnitCost]:
         """Of the whole model."""
@@ -51,7 +52,9 @@ class DryRun:
         return {chunk: units[indices.start : indices.stop] for chunk, indices in job.units_on(at["pp"]).items()}
 
     def optimizer(self, job: Job, at: PerAxis) -> OptimizerCost:
-        return optimizer_cost(job, at, self._buckets)
+        if self._last is None or self._last[0] is not job or self._last[1] != at:  # it is asked twice in a row
+            self._last = (job, at, optimizer_cost(job, at, self._buckets))
+        return self._last[2]
 
     def footprint(self, job: Job, at: PerAxis) -> Footprint:
         cost = self.optimizer(job, at)

@@ -1,5 +1,6 @@
 """What a rank's buckets hold, and send in a step. Buckets that are alike run once."""
 
+from collections import Counter
 from collections.abc import Hashable, Sequence
 from itertools import groupby
 from typing import NamedTuple
@@ -44,24 +45,32 @@ class Passing(NamedTuple):
 
 def optimizer_cost(job: Job, at: PerAxis, known: dict[Hashable, BucketCost]) -> OptimizerCost:
     """`known` may be kept for other ranks, and for other layouts of the same options."""
-    costs, messages, chunks = [], [], job.units_on(at["pp"]).values()
+    chunks = job.units_on(at["pp"]).values()
+    layouts: dict[Hashable, BucketLayout] = {}  # one of each kind
+    counts: Counter[Hashable] = Counter()
+    passes: Counter[Hashable] = Counter()  # that use a bucket of that kind, for one micro-batch
     for layout in job.buckets(at):
-        form = (layout.size, layout.sharing, layout.owner is None, layout.zero)
-        kind = (form, len(layout.owned(at)), at["tp"] == 0, job.features.optimizer)
-        if kind not in known:
-            known[kind] = _run(layout, job, at)
-        once, each_pass = known[kind]
-        costs.append(once)
-        if each_pass:
-            passes = sum(any(unit in chunk for unit in layout.units) for chunk in chunks) * job.micro_batches
-            messages += [message.times(passes) for message in each_pass]
-        messages += once.messages
-    return OptimizerCost(
-        weights=sum(cost.weights for cost in costs),
-        gradients=sum(cost.gradients for cost in costs),
-        state=sum(cost.state for cost in costs),
-        messages=merged(messages),
-    )
+        sharing = layout.sharing
+        groups = (sharing.copies, sharing.summed, sharing.shards, sharing.spread and job.spread)
+        kind = (layout.size, groups, layout.owner is None, layout.zero, len(layout.owned(at)))
+        layouts.setdefault(kind, layout)
+        counts[kind] += 1
+        if layout.units:
+            passes[kind] += sum(any(unit in chunk for unit in layout.units) for chunk in chunks)
+
+    weights = gradients = state = 0
+    messages = []
+    for kind_of_bucket, count in counts.items():
+        key = (kind_of_bucket, at["tp"] == 0, job.features.optimizer)
+        if key not in known:
+            known[key] = _run(layouts[kind_of_bucket], job, at)
+        once, each_pass = known[key]
+        weights += count * once.weights
+        gradients += count * once.gradients
+        state += count * once.state
+        messages += [message.times(passes[kind_of_bucket] * job.micro_batches) for message in each_pass]
+        messages += [message.times(count) for message in once.messages]
+    return OptimizerCost(weights, gradients, state, merged(messages))
 
 
 class _DryOptimizer:

@@ -20,7 +20,6 @@ class Message(NamedTuple):
     why: str
     calls: int
     nbytes: int  # that this rank gives to all those calls
-    ranks: int  # in the group
 
     def times(self, count: int) -> "Message":
         return self._replace(calls=self.calls * count, nbytes=self.nbytes * count)
@@ -28,12 +27,11 @@ class Message(NamedTuple):
 
 def merged(messages: Iterable[Message]) -> list[Message]:
     """One entry for each reason, in order of first use."""
-    totals: dict[tuple[str, str, str], Message] = {}
-    for message in messages:
-        key = (message.group, message.op, message.why)
-        so_far = totals.get(key, message.times(0))
-        totals[key] = so_far._replace(calls=so_far.calls + message.calls, nbytes=so_far.nbytes + message.nbytes)
-    return list(totals.values())
+    totals: dict[tuple[str, str, str], tuple[int, int]] = {}
+    for group, op, why, calls, nbytes in messages:
+        calls_so_far, bytes_so_far = totals.get((group, op, why), (0, 0))
+        totals[group, op, why] = (calls_so_far + calls, bytes_so_far + nbytes)
+    return [Message(*key, *total) for key, total in totals.items()]
 
 
 class Tally(Watcher):
@@ -43,7 +41,7 @@ class Tally(Watcher):
         self._seen: list[Message] = []
 
     def call_started(self, call: Call) -> None:
-        self._seen.append(Message(call.group.name, call.op, call.why, 1, call.nbytes, call.group.size))
+        self._seen.append(Message(call.group.name, call.op, call.why, 1, call.nbytes))
 
     def take(self) -> list[Message]:
         seen, self._seen = self._seen, []
