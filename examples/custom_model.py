@@ -28,7 +28,7 @@ class HeadGain(nn.Layer):
     def backward(self, heads: Any, dy: Any, batch: nn.MicroBatch) -> Any:
         dheads = dy.reshape(heads.shape)
         dgain = self.ops.dot(self.ops.wide(dheads), self.ops.wide(heads))  # [batch, seq, heads/tp, 1]
-        self.ops.add_token_sum(self.gain.grad, dgain[..., 0])
+        batch.defer(lambda: self.ops.add_token_sum(self.gain.grad, dgain[..., 0]))  # a schedule may put this off
         dx = dheads * self.gain.data[:, None]
         return dx.reshape(dy.shape)
 

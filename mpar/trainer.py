@@ -84,7 +84,7 @@ class Trainer:
         self.ops = ops or choose_ops(job, world, axes)
 
         # Its stage's layers, which declare their parameters; and the optimizer, which allocates them.
-        # A unit is the embedding, a block or the head. A chunk is a run of units; a stage has one, unless interleaved.
+        # A unit is the embedding, a block or the head. A chunk is a run of units; the schedule says which a stage has.
         self.ctx = job.context(self.ops, axes)
         units = job.units(self.ctx)
         chunks = {}
@@ -95,9 +95,9 @@ class Trainer:
         self.optimizer = ZeroAdamW(self.layers, buckets, job.model.size, axes, self.ops, job.features.optimizer)
 
         # Its stage's list of forwards, backwards and exchanges, and its replica's rows of each batch.
-        link = Link(axes.pp, axes.tp, self.ops, job.features.link)
+        link = Link(axes.pp, axes.tp, self.ops, job.features.link, job.schedule.placement)
         self.pipeline = Pipeline(chunks, len(job.chunks), link, self.optimizer.stage)
-        self.schedule = job.schedule()[axes.pp.rank]
+        self.schedule = job.schedule.steps[axes.pp.rank]
         replica = replica_index(job.mesh, world.rank)
         self.sampler = Sampler(job.seq_len, job.micro_batch, replica, job.degrees.replicas, job.pad_to, job.shortest)
 
@@ -166,7 +166,7 @@ class Trainer:
         """The mean loss over the targets of `data`, without dropout."""
         size = self.job.global_batch
         count = min(len(data), self.job.options.max_eval_samples or len(data))
-        schedule = self.job.schedule("forward")[self.axes.pp.rank]
+        schedule = self.job.schedule.evaluation_steps[self.axes.pp.rank]
         total, targets = 0.0, 0
         for first in range(0, count, size):
             samples = np.arange(first, first + size)

@@ -18,6 +18,7 @@ from typing import NamedTuple
 import numpy as np
 from bench_axes import context, zero
 from bench_runs import TOOLS, Result, Workload, row, run, run_mpar, run_torch, table, thread_settings
+from bench_schedules import schedules
 
 from mpar.comm.launch import usable_cores
 from mpar.kernels.compiler import compiled_library
@@ -231,7 +232,8 @@ def against(works: dict[str, Workload], rounds: int, other: Path) -> None:
 
 
 SECTIONS = {
-    section.__name__: section for section in (speed, memory, zero, context, plan, overheads, growth, checkpoints)
+    section.__name__: section
+    for section in (speed, memory, zero, context, schedules, plan, overheads, growth, checkpoints)
 }
 
 if __name__ == "__main__":

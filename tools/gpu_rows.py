@@ -61,6 +61,7 @@ LAYOUTS = {
     "4 ranks, NCCL: ring x ZeRO-3, float32": (4, "NCCL", "gpt2", "float32", f"--cp 2 --zero 3 {OVERLAP}"),
     "4 ranks, NCCL: Ulysses x ep x ZeRO-2, float64": (4, "NCCL", "mixtral", "float64", f"{ULYSSES} --ep 2 --zero 2"),
     "4 ranks, NCCL: shared key heads, bfloat16": (4, "NCCL", "llama", "bfloat16", "--tp 4"),
+    "2 ranks, staged: zb-h1, bfloat16": (2, "staged", "gpt2", "bfloat16", "--pp 2 --schedule zb-h1"),
 }
 
 

@@ -14,6 +14,7 @@ from mpar.job.flags import FIELDS, add_options, given_options
 from mpar.terminal.cli import Parser, run_command
 
 LAYOUT_FLAGS = [name for name, field in FIELDS.items() if field.metadata["topic"] == "layout"]
+LAYOUT_FLAGS += ["schedule"]  # which places the chunks
 LAYOUT_FLAGS += ["model"]  # which a user's own model needs
 LAYOUT_FLAGS += ["virtual_pp_degree", "use_moe", "bucket_bytes", "sharding_parallel_config", "save_sharded_model"]
 

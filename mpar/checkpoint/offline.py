@@ -24,6 +24,7 @@ from mpar.job.fit import given_split
 from mpar.job.flags import FIELDS
 from mpar.job.job import Job, make_job
 from mpar.job.options import NEWER_AXES, Options
+from mpar.job.pipeline import own_schedule, with_sizes_of
 from mpar.layout.blocks import Box, TensorInfo
 from mpar.layout.params import tensor_shapes
 from mpar.optim.bucket import MOMENTS
@@ -118,10 +119,14 @@ def target_job(reader: Reader, given: Mapping[str, Any], ranks: int | None) -> J
     named = find_model(given["model"], weights=False).model if "model" in given else None
     model, saved = saved_model(reader.index, reader.path, named), saved_options(reader.index, reader.path)
     options = Options(**{**saved, "global_batch_size": None, "tensor_parallel_degree": 1, **given})
+    if own := own_schedule(options):
+        options = with_sizes_of(own, options)
     tp, pp = given_split(options)
     replicas = math.lcm(options.sharding_parallel_degree or 1, options.expert_parallel_degree or 1)
     ranks = ranks or tp * (options.context_parallel_degree or 1) * pp * replicas
-    return make_job(replace(options, gradient_accumulation_steps=pp), model, ranks)
+    return make_job(
+        replace(options, gradient_accumulation_steps=options.gradient_accumulation_steps or 2 * pp), model, ranks
+    )
 
 
 def planned_files(job: Job) -> dict[str, list[tuple[str, Box]]]:

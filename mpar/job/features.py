@@ -8,6 +8,7 @@ from mpar.job.options import WORDS, Options
 from mpar.nn import Context, MixtureOfExperts, Model, Sequential
 from mpar.optim.zero import OptimizerOptions
 from mpar.pipeline.link import LinkOptions
+from mpar.pipeline.schedule import SCHEDULES
 
 OVERLAP_WORDS = {"enable_dp_comm_overlap", "sharding_comm_overlap", "shardingv1_comm_overlap", "enable_stage2_overlap"}
 
@@ -88,9 +89,10 @@ def idle_flags(o: Options, model: Model, degrees: Degrees, dtype: DType) -> list
     """A notice for each flag that was given and can do nothing in this job."""
     saving = o.use_async_save or o.save_sharded_model or o.save_total_limit
     resuming = o.resume_from_checkpoint is not None
+    is_v = o.schedule in SCHEDULES and SCHEDULES[o.schedule].is_v
     cases = [
         (o.sequence_parallel and degrees.tp == 1, "--sequence_parallel", "with tp 1"),
-        (chunks_of(o) > 1 and degrees.pp == 1, "interleaving", "with pp 1"),
+        (chunks_of(o) > 1 and degrees.pp == 1, f"--schedule {o.schedule}" if is_v else "interleaving", "with pp 1"),
         (o.amp_master_grad and not is_half(dtype), "--amp_master_grad", f"in {dtype.name}"),
         (o.use_moe and not model.experts, "--use_moe", "on a model without experts, unlike the preset tiny-moe"),
         (o.use_moe and model.experts and degrees.dp * degrees.ep == 1, "spreading the experts", "with dp 1"),

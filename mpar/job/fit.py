@@ -9,6 +9,7 @@ from mpar.errors import UsageError, either, nearest
 from mpar.job.options import AXIS_SPELLINGS, Options
 from mpar.layout.mesh import AXES, default_order
 from mpar.nn import Model
+from mpar.pipeline.schedule import SCHEDULES
 
 DEFAULT_GLOBAL_BATCH = 24  # divides over most small meshes, so that they all run the same batch
 MICRO_BATCH_TOKENS = 2048
@@ -58,7 +59,11 @@ def _shards_all(options: Options) -> bool:
 
 
 def chunks_of(options: Options) -> int:
-    return options.virtual_pp_degree or (2 if options.schedule == "interleaved" else 1)
+    """On each stage. A user's own schedule is taken to have one, until it has been asked."""
+    built_in = SCHEDULES.get(options.schedule or "1f1b")
+    if built_in and built_in.is_v and options.virtual_pp_degree == 1:  # trainers write 1 for "not set"
+        return built_in.chunks
+    return options.virtual_pp_degree or (built_in.chunks if built_in else 1)
 
 
 def given_split(options: Options) -> tuple[int, int]:
@@ -120,10 +125,12 @@ def _pick_degrees(options: Options, model: Model, ranks: int) -> Degrees:
         dp = math.gcd(replicas, model.experts) if options.use_moe and model.experts else 1
         candidates.append(Degrees(dp, replicas // dp, pp, tp))
 
+    wants_pipeline = chunks_of(options) > 1 or options.schedule not in (None, "1f1b", "gpipe")
+
     def drawbacks(d: Degrees) -> tuple[int, ...]:
         share = d.replicas * (options.per_device_train_batch_size or 1) * (options.gradient_accumulation_steps or 1)
         batch_misfits = bool(options.global_batch_size and options.global_batch_size % share)
-        return (batch_misfits, chunks_of(options) > 1 and d.pp == 1, max(d.tp, d.pp, d.replicas), d.tp, d.pp)
+        return (batch_misfits, wants_pipeline and d.pp == 1, max(d.tp, d.pp, d.replicas), d.tp, d.pp)
 
     return min(candidates, key=drawbacks)
 
@@ -155,10 +162,11 @@ def even_split(layers: int, parts: int) -> tuple[int, ...]:
     return tuple(layers // parts + (part >= parts - layers % parts) for part in range(parts))
 
 
-def fit_split(split: Sequence[int], layers: int, pp: int, chunks: int) -> tuple[range, ...]:
+def fit_split(split: Sequence[int], layers: int, pp: int, parts: int) -> tuple[range, ...]:
     """The blocks in each chunk of the model."""
-    parts = pp * chunks
-    stages = f"pp={pp}" + (f" with {chunks} chunks each" if chunks > 1 else "")
+    stages = f"pp={pp}"
+    if parts > pp:
+        stages += f" with {parts} chunks" if parts % pp else f" with {parts // pp} chunks each"
     if parts > layers:
         raise UsageError(f"{layers} layers do not fill {stages}; use at most {layers} chunks in all")
     example = ",".join(map(str, even_split(layers, parts)))
@@ -169,7 +177,7 @@ def fit_split(split: Sequence[int], layers: int, pp: int, chunks: int) -> tuple[
     return tuple(range(*ends) for ends in pairwise(accumulate(split or even_split(layers, parts), initial=0)))
 
 
-def fit_batch(options: Options, degrees: Degrees, seq_len: int, chunks: int) -> tuple[int, int]:
+def fit_batch(options: Options, degrees: Degrees, seq_len: int) -> tuple[int, int]:
     """The size of a micro-batch, and how many each replica runs in a step."""
     total, replicas = options.global_batch_size, degrees.replicas
     micro, count = options.per_device_train_batch_size, options.gradient_accumulation_steps
@@ -185,7 +193,8 @@ def fit_batch(options: Options, degrees: Degrees, seq_len: int, chunks: int) -> 
     if micro or count:
         return micro or share // unit, count or share // unit
     # The largest micro-batch that is modest in memory, and leaves enough of them to keep a pipeline busy.
-    counts = [n for n in divisors(share) if chunks == 1 or n % degrees.pp == 0] or divisors(share)
+    in_rounds = chunks_of(options) > 1 and options.schedule in (None, "interleaved")
+    counts = [n for n in divisors(share) if not in_rounds or n % degrees.pp == 0] or divisors(share)
     enough = 4 * (degrees.pp - 1)
     count = next((n for n in counts if n >= enough and share // n * seq_len <= MICRO_BATCH_TOKENS), counts[-1])
     return share // count, count

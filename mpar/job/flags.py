@@ -178,6 +178,8 @@ def _scalar(value: Any, kind: type, meta: Mapping[str, Any], where: str) -> Any:
     if kind is str:
         if not isinstance(value, str) or "\0" in value or (not value and "bare" not in meta):
             raise UsageError(f"{where}: expected a name or a path, not {value!r}")
+        if f"FILE{Path(value).suffix.lower()}" in meta.get("choices", ()):
+            return value
         if "choices" in meta and (value := value.strip().lower()) not in meta["choices"]:
             raise UsageError(
                 f"{where}: {value} is not one of {either(meta['choices'])}{nearest(value, meta['choices'])}"

@@ -4,7 +4,7 @@ It is a pure function of those three. So every rank reaches the same one without
 offline tools can ask what any rank would hold.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -18,6 +18,7 @@ from mpar.errors import UsageError, some
 from mpar.job import fit
 from mpar.job.features import Features, choose_features, idle_flags
 from mpar.job.options import MAX_BATCH, MAX_MICRO_BATCHES, MAX_RANKS, Options
+from mpar.job.pipeline import JobSchedule, fit_schedule, own_schedule, with_sizes_of
 from mpar.layout.blocks import shard_range
 from mpar.layout.buckets import BucketLayout, plan_buckets
 from mpar.layout.experts import ExpertSpread
@@ -26,7 +27,6 @@ from mpar.layout.params import ParamSpec, PerAxis
 from mpar.layout.sharing import sharing_of
 from mpar.nn import Context, Layer, Model, Recomputed
 from mpar.ops import Ops
-from mpar.pipeline.schedule import Step, build_schedule
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,8 @@ class Job:
     model: Model
     degrees: fit.Degrees
     mesh: Mesh
-    chunks: tuple[range, ...]  # the blocks in each chunk of the model; stage s has chunks s, s + pp, ..
+    chunks: tuple[range, ...]  # the blocks in each chunk of the model
+    schedule: JobSchedule
     features: Features
     dtype: DType
     seq_len: int
@@ -68,11 +69,6 @@ class Job:
     def shortest(self) -> int:
         """Short samples are padded until every cp rank has a token in each of its chunks, if --seq_len allows."""
         return min(2 * self.degrees.cp, self.seq_len) if self.degrees.cp > 1 else 1
-
-    def schedule(self, name: str | None = None) -> list[list[Step]]:
-        """Each stage's steps."""
-        pp = self.degrees.pp
-        return build_schedule(name or str(self.options.schedule), pp, len(self.chunks) // pp, self.micro_batches)
 
     @property
     def zero(self) -> int:
@@ -123,7 +119,7 @@ class Job:
 
     def blocks_on(self, stage: int) -> dict[int, range]:
         """By chunk."""
-        return {chunk: self.chunks[chunk] for chunk in range(stage, len(self.chunks), self.degrees.pp)}
+        return {chunk: self.chunks[chunk] for chunk, holder in enumerate(self.schedule.placement) if holder == stage}
 
     def units_on(self, stage: int) -> dict[int, range]:
         """By chunk. Block n is unit n + 1; the embedding goes with the first chunk, and the head with the last."""
@@ -206,19 +202,19 @@ def make_job(options: Options, model: Model, ranks: int, *, pretrained: bool = F
 
     if not 1 <= ranks <= MAX_RANKS:
         raise UsageError(f"a job may have from 1 to {MAX_RANKS:,} ranks, not {ranks:,}")
+    if own := own_schedule(options):
+        options = with_sizes_of(own, options)
+        notices += own.notices
     degrees = fit.fit_degrees(options, model, ranks)
-    chunks = fit.chunks_of(options) if degrees.pp > 1 else 1
-    schedule = options.schedule or ("interleaved" if chunks > 1 else "1f1b")
-    if chunks > 1 and schedule != "interleaved":
-        raise UsageError(f"--virtual_pp_degree {chunks} needs --schedule interleaved, not {schedule}")
     order = fit.fit_order(options, degrees)
-    split = fit.fit_split(options.pp_split, model.layers, degrees.pp, chunks)
-    micro_batch, micro_batches = fit.fit_batch(options, degrees, seq_len, chunks)
+    micro_batch, micro_batches = fit.fit_batch(options, degrees, seq_len)
     if micro_batches > MAX_MICRO_BATCHES or micro_batch * micro_batches * degrees.replicas > MAX_BATCH:
         raise UsageError(
             f"a step may have {MAX_BATCH:,} samples and {MAX_MICRO_BATCHES:,} micro-batches on each replica, not "
             f"{degrees.replicas} replicas x {micro_batches:,} micro-batches x {micro_batch:,}"
         )
+    schedule = fit_schedule(options, own, degrees.pp, micro_batches)
+    split = fit.fit_split(options.pp_split, model.layers, degrees.pp, len(schedule.placement))
     default_rate = 5e-5 if pretrained else 1e-3
     learning_rate = default_rate if options.learning_rate is None else options.learning_rate
     notices += idle_flags(options, model, degrees, dtype)
@@ -241,8 +237,8 @@ def make_job(options: Options, model: Model, ranks: int, *, pretrained: bool = F
         gradient_accumulation_steps=micro_batches,
         learning_rate=learning_rate,
         dtype=dtype.name,
-        schedule=schedule,
-        virtual_pp_degree=chunks,
+        schedule=schedule.name,
+        virtual_pp_degree=max(Counter(schedule.placement).values()),
         sequence_parallel=options.sequence_parallel and degrees.tp > 1,
         use_moe=options.use_moe and model.experts > 0,
     )
@@ -254,6 +250,7 @@ def make_job(options: Options, model: Model, ranks: int, *, pretrained: bool = F
         degrees,
         mesh,
         split,
+        schedule,
         features,
         dtype,
         seq_len,
@@ -262,8 +259,8 @@ def make_job(options: Options, model: Model, ranks: int, *, pretrained: bool = F
         learning_rate,
         tuple(notices),
     )
-    if chunks > 1:
-        job.schedule()  # only interleaving can deadlock, and then it is refused now
+    if len(split) > degrees.pp:  # only these can be refused. The others are checked too, when they are first needed
+        _ = job.schedule.orders
     return job
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from mpar.comm.watchdog import HANG_TIMEOUT
 from mpar.layout import BUCKET_BYTES
+from mpar.pipeline.schedule import SCHEDULES
 
 DTYPES = ("float32", "float64", "bfloat16", "float16")
 AXIS_SPELLINGS = {axis: axis for axis in ("dp", "sharding", "pp", "tp", "cp")}
@@ -43,7 +44,10 @@ RESUMED_TOPICS = ("model", "data", "optimizer", "numerics")
 
 
 def option(topic: str, default: Any, text: str, *aliases: str, **limits: Any) -> Any:
-    """`limits`: `choices`; `least`, `most` and `below` for numbers; `bare`, the value of a flag given with none."""
+    """`limits`: `choices`; `least`, `most` and `below` for numbers; `bare`, the value of a flag given with none.
+
+    A choice such as FILE.py stands for any path with that ending.
+    """
     return field(default=default, metadata={"topic": topic, "help": text, "aliases": aliases, **limits})
 
 
@@ -118,7 +122,9 @@ class Options:
     recompute: bool = option("memory, schedule", False, "keep only each block's input, and run it again in backward")
     offload_optimizer: bool = option("memory, schedule", False, "keep the optimizer's state and update on the host")
     sequence_parallel: bool = option("memory, schedule", False, "split norms, dropout and residuals over tp too")
-    schedule: str | None = option("memory, schedule", None, "default: 1f1b", choices=("1f1b", "gpipe", "interleaved"))
+    schedule: str | None = option(
+        "memory, schedule", None, "default: 1f1b", choices=(*SCHEDULES, "FILE.csv", "FILE.py")
+    )
     virtual_pp_degree: int | None = option("memory, schedule", None, "chunks of the model on each stage", least=1)
     use_moe: bool = option("memory, schedule", False, "spread the experts over the dp axis, like --ep with its degree")
     bucket_bytes: int = option("memory, schedule", BUCKET_BYTES, "a buffer of parameters closes at this size", least=1)

@@ -1,6 +1,7 @@
 """What layers are told about the micro-batch in hand."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from mpar.arrays import Array
@@ -32,6 +33,26 @@ class MicroBatch:
     # Under context parallelism the token arrays have only this rank's part of each sequence. See `Context.cut`.
     whole: "MicroBatch | None" = None  # what it was cut from
     cut_runs: Runs = ()
+    _deferred: list[Callable[[], None]] | None = None
+
+    def defer(self, add_to_gradients: Callable[[], None]) -> None:
+        """Run a part of backward that only adds to parameters' gradients: now, or later if the schedule splits it off.
+
+        So it must not read the weights, and the arrays that it uses must not be written to afterwards.
+        """
+        if self._deferred is None:
+            add_to_gradients()
+        else:
+            self._deferred.append(add_to_gradients)
+
+    @contextmanager
+    def deferring(self) -> Iterator[list[Callable[[], None]]]:
+        """Within this, `defer` runs nothing, and fills the list."""
+        self._deferred = []
+        try:
+            yield self._deferred
+        finally:
+            self._deferred = None
 
     @property
     def length(self) -> int:

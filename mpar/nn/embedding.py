@@ -3,7 +3,7 @@
 import numpy as np
 
 from mpar.arrays import Array
-from mpar.layout.sequence import places_of
+from mpar.layout.sequence import Runs, places_of
 from mpar.nn.batch import MicroBatch
 from mpar.nn.layer import Context, Layer
 from mpar.nn.linear import SEQ
@@ -41,7 +41,7 @@ class VocabParallelEmbedding(Layer):
         ids = local_ids(batch.inputs, self.own)
         if self.padding_id is not None:
             ids[batch.inputs == self.padding_id] = -1
-        self.ops.add_rows(self.weight.grad, ids, dy)
+        batch.defer(lambda: self.ops.add_rows(self.weight.grad, ids, dy))
 
 
 class PositionEmbedding(Layer):
@@ -56,8 +56,10 @@ class PositionEmbedding(Layer):
         return x + (rows[0] if len(rows) == 1 else self.ctx.ops.xp.concatenate(rows)), None
 
     def backward(self, saved: None, dy: Array, batch: MicroBatch) -> Array:
-        runs = self.ctx.runs(batch)
+        batch.defer(lambda: self._add_grad(dy, self.ctx.runs(batch)))
+        return dy
+
+    def _add_grad(self, dy: Array, runs: Runs) -> None:
         for run, place in zip(runs, places_of(runs), strict=True):
             grad = self.weight.grad[run.start : run.stop].reshape(-1)
             self.ctx.ops.add_token_sum(grad, dy[:, place].reshape(len(dy), grad.size))  # over the batch alone
-        return dy

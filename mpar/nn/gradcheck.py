@@ -78,7 +78,10 @@ class _Check:
         self.y_is_split = self._differs_over_tp(y)
         self.dy = None if y is None else _random(ctx, f"dy {ctx.tp.rank if self.y_is_split else 0}", y.shape)
         dy_before = _fingerprint(self.dy)
-        self.dx = layer.backward(saved, self.dy, batch)
+        with batch.deferring() as deferred:  # as under a split backward, where an array written too soon would show
+            self.dx = layer.backward(saved, self.dy, batch)
+        for add_to_gradients in deferred:
+            add_to_gradients()
         if (_fingerprint(x), _fingerprint(self.dy)) != (x_before, dy_before):
             raise GradientError("the layer wrote into x or dy, which other layers still need", {INPUT: np.inf})
         if x is not None and self.dx is not None and self.dx.shape != x.shape:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
@@ -20,15 +20,31 @@ from mpar.nn.batch import MicroBatch
 from mpar.ops import Ops, random
 
 
-@dataclass(eq=False)
 class Parameter:
     """This rank's share of a declared parameter. `data` and `grad` become views of the optimizer's buffers."""
 
-    spec: ParamSpec
-    shape: Shape
     data: Array = None
-    grad: Array = None
-    context: "Context | None" = field(default=None, repr=False)  # whose groups it is split over
+
+    def __init__(
+        self, spec: ParamSpec, shape: Shape, data: Array = None, grad: Array = None, context: "Context | None" = None
+    ) -> None:
+        self.spec, self.shape, self.data, self._grad = spec, shape, data, grad
+        self.context = context  # whose groups it is split over
+        self.allocate_grad: Callable[[], None] | None = None  # the optimizer's
+
+    def __repr__(self) -> str:
+        return f"Parameter({self.spec.name}, {list(self.shape)})"
+
+    @property
+    def grad(self) -> Array:
+        """During an I, ZeRO-2 and ZeRO-3 make room only for the gradients that a layer does not defer."""
+        if self._grad is None and self.allocate_grad:
+            self.allocate_grad()
+        return self._grad
+
+    @grad.setter
+    def grad(self, array: Array) -> None:
+        self._grad = array
 
 
 @dataclass

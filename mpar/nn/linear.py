@@ -82,11 +82,7 @@ class ColumnParallelLinear(Linear):
         return y, x
 
     def backward(self, x: Array, dy: Array, batch: MicroBatch) -> Array:
-        if self.ctx.sequence_parallel:  # only this rank's share was kept, which is the memory saved
-            x = self.tp.all_gather(x, axis=SEQ, length=batch.length, why="gather the saved input again")
-        self.add_weight_grad(x, dy)
-        if self.bias:
-            self.ops.add_token_sum(self.bias.grad, dy)
+        batch.defer(lambda: self._add_parameter_grads(x, dy, batch))  # at once, unless the schedule splits backward
         # Every rank's columns used all of x, so every rank has a part of x's gradient.
         # `split` and `length` tell the ops that this is one rank's part of a longer sum, and `finish` rounds the
         # total. Exact mode needs both to get the same bits on any tp; the 16-bit types, to round only once.
@@ -96,6 +92,13 @@ class ColumnParallelLinear(Linear):
         else:
             total = self.tp.all_reduce(partial, why="sum the input's gradient")
         return self.ops.finish(total)
+
+    def _add_parameter_grads(self, x: Array, dy: Array, batch: MicroBatch) -> None:
+        if self.ctx.sequence_parallel:  # only this rank's share was kept, which is the memory saved
+            x = self.tp.all_gather(x, axis=SEQ, length=batch.length, why="gather the saved input again")
+        self.add_weight_grad(x, dy)
+        if self.bias:
+            self.ops.add_token_sum(self.bias.grad, dy)
 
 
 class RowParallelLinear(Linear):
@@ -136,5 +139,5 @@ class RowParallelLinear(Linear):
         # reduce-scatter's only has to collect the shares.
         if self.ctx.sequence_parallel:
             dy = self.tp.all_gather(dy, axis=SEQ, length=batch.length, why="gather the output's gradient")
-        self.add_weight_grad(x, dy)
+        batch.defer(lambda: self.add_weight_grad(x, dy))
         return self.ops.matmul(dy, self.matrix.T)

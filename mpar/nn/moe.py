@@ -7,7 +7,7 @@ two all-to-alls, since the gradient of a move is the opposite move. Every rank m
 with no rows to give or take.
 """
 
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 from mpar.arrays import Array
@@ -92,9 +92,9 @@ class MixtureOfExperts(Layer):
         for index, (up, down) in enumerate(self.experts):
             inputs, inner, derivative = for_experts[index]
             doutput, lengths = doutputs[route.rows[index]], route.lengths[index]  # exact mode sums by sequence
-            down.add_weight_grad(inner, doutput, lengths)
+            batch.defer(partial(down.add_weight_grad, inner, doutput, lengths))
             dinner = ops.activation_backward(derivative, ops.matmul(doutput, down.matrix.T))
-            up.add_weight_grad(inputs, dinner, lengths)
+            batch.defer(partial(up.add_weight_grad, inputs, dinner, lengths))
             partials.append(ops.matmul(dinner, up.matrix.T, split=self.tp, length=2 * self.ffn))
         dinputs = self._summed(partials, doutputs, "sum the gradient of the experts' input")
 

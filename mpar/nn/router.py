@@ -52,7 +52,7 @@ class Router(Layer):
         if pressure is not None:
             dlogits += probs * (pressure - ops.dot(probs, pressure)) * batch.grad_scale
         dlogits = ops.narrow(dlogits)
-        ops.add_weight_grad(self.weight.grad, dlogits, x)
+        batch.defer(lambda: ops.add_weight_grad(self.weight.grad, dlogits, x))
         return ops.matmul(dlogits, self.weight.data)
 
     def _pressure(self, chosen: Array, batch: MicroBatch) -> Array:

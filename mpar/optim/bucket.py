@@ -38,6 +38,8 @@ class Bucket:
         self.layout, self.sharing, self.at = layout, layout.sharing, axes.at
         self.ops, self.update_ops, self.grad_dtype = ops, update_ops, grad_dtype
         self.parameters = [parameters[spec.name] for spec in layout.specs]
+        for parameter in self.parameters:
+            parameter.allocate_grad = self.allocate_grad
         self.is_first_copy = self.sharing.is_first_copy(self.at)
         self.owned = layout.owned(self.at)
         self.sharding = axes.among("sharding", self.sharing.along("sharding", self.at))  # those that share it out

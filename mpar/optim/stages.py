@@ -5,11 +5,12 @@
     ZeRO-2        its own stretch     a unit's, for its backward  all, always
     ZeRO-3        its own stretch     a unit's, for its backward  a unit's and the next one's, for a pass
 
-The runner takes the units of each pass from `forward` or `backward`. What stands before a `yield` happens before that
-unit runs, and what stands after it happens after. A tied weight stays from its first unit in a pass to its last.
+The runner takes the units of each pass from `with_weights` (for F and I), `with_gradients` (for W) or both (for B).
+What stands before a `yield` happens before that unit runs, and what stands after it happens after. A tied weight stays
+from its first unit in a pass to its last.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from mpar.comm.monitor import Pending
 from mpar.nn import Layer
@@ -23,10 +24,10 @@ class Zero1:
     def __init__(self, reducer: Reducer, overlap: bool) -> None:
         self.reducer, self.overlap = reducer, overlap
 
-    def forward(self, units: Sequence[Layer]) -> Iterator[Layer]:
+    def with_weights(self, units: Sequence[Layer]) -> Iterator[Layer]:
         yield from units
 
-    def backward(self, units: Sequence[Layer], is_final: bool) -> Iterator[Layer]:
+    def with_gradients(self, units: Sequence[Layer], is_final: bool) -> Iterator[Layer]:
         """`units` are in the order of backward. `is_final`: no later pass of this step adds to their gradients."""
         for unit in units:
             self.reducer.prepare(unit)
@@ -38,10 +39,10 @@ class Zero1:
 class Zero2(Zero1):
     """After each unit's backward, in every micro-batch: reduce-scatter, add to the owned stretch, and free the rest."""
 
-    def backward(self, units: Sequence[Layer], is_final: bool) -> Iterator[Layer]:
+    def with_gradients(self, units: Sequence[Layer], is_final: bool) -> Iterator[Layer]:
         last_user = self._last_users(units)
         in_flight: list[tuple[Layer, dict[Bucket, Pending]]] = []
-        for unit in self._with_weights(units):
+        for unit in units:
             self.reducer.prepare(unit)
             yield unit
             complete = [bucket for bucket in self._sharded(unit) if last_user[bucket] is unit]
@@ -64,9 +65,6 @@ class Zero2(Zero1):
         if is_final:
             self.reducer.finished(unit)
 
-    def _with_weights(self, units: Sequence[Layer]) -> Iterable[Layer]:
-        return units
-
     def _sharded(self, unit: Layer) -> list[Bucket]:
         return [bucket for bucket in self.reducer.buckets_of[unit] if bucket.layout.zero > 1]
 
@@ -77,10 +75,7 @@ class Zero2(Zero1):
 class Zero3(Zero2):
     """Gather a unit's weights, run it, and free them; in forward, and again in backward. Recomputing needs no third."""
 
-    def forward(self, units: Sequence[Layer]) -> Iterator[Layer]:
-        return self._with_weights(units)
-
-    def _with_weights(self, units: Sequence[Layer]) -> Iterator[Layer]:
+    def with_weights(self, units: Sequence[Layer]) -> Iterator[Layer]:
         last_user = self._last_users(units)
         arriving = self._start_gathers(units[:1])
         for index, unit in enumerate(units):

@@ -3,6 +3,7 @@
 The runner `put`s a result in the outbox, an exchange moves it to the other stage's inbox, and that runner `take`s it.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,7 +14,8 @@ from mpar.comm.monitor import Pending
 from mpar.errors import MparError
 from mpar.layout.blocks import Shape
 from mpar.ops import Ops
-from mpar.pipeline.schedule import Compute, Exchange
+from mpar.pipeline.exchanges import Exchange
+from mpar.pipeline.work import Message
 
 MAX_AXES = 7  # of an activation; a shape travels as its axis count and then this many numbers
 
@@ -28,25 +30,28 @@ class LinkOptions:
 
 
 class Link:
-    def __init__(self, pp: Group, tp: Group, ops: Ops, options: LinkOptions) -> None:
-        self.pp, self.tp, self.ops, self.options = pp, tp, ops, options
-        self._outbox: dict[Compute, Array] = {}
-        self._inbox: dict[Compute, tuple[Array, Pending]] = {}
-        self._in_flight: list[Pending] = []
-        self._grad_shapes: dict[Compute, Shape] = {}  # a gradient has the shape of the activation that was sent
-        self._shape_out: Shape | None = None
-        self._shape_in: Shape | None = None
+    """`placement` has the stage of each chunk."""
 
-    def put(self, consumer: Compute, x: Array) -> None:
+    def __init__(self, pp: Group, tp: Group, ops: Ops, options: LinkOptions, placement: Sequence[int]) -> None:
+        self.pp, self.tp, self.ops, self.options, self.placement = pp, tp, ops, options, placement
+        self._outbox: dict[Message, Array] = {}
+        self._inbox: dict[Message, tuple[Array, Pending]] = {}
+        self._in_flight: list[Pending] = []
+        self._grad_shapes: dict[Message, Shape] = {}  # a gradient has the shape of the activation that was sent
+        self._shape_out: dict[int, Shape] = {}  # by the other stage
+        self._shape_in: dict[int, Shape] = {}
+
+    def put(self, message: Message, x: Array) -> None:
         if x.dtype != self.ops.dtype:  # the other stage allocates by the job's type
             raise MparError(f"a unit gave {x.dtype.name}, in a job of {self.ops.dtype.name}; see `ops.narrow`")
-        self._outbox[consumer] = self.ops.xp.ascontiguousarray(x)
-        if not consumer.backward:
-            own_backward = consumer.source._replace(backward=True)  # where this activation's gradient will return
-            self._grad_shapes[own_backward] = tuple(x.shape)
+        self._outbox[message] = self.ops.xp.ascontiguousarray(x)
+        if not message.is_gradient:
+            self._grad_shapes[Message(message.source, True, message.micro)] = tuple(x.shape)
 
-    def take(self, work: Compute) -> Array:
-        x, pending = self._inbox.pop(work)
+    def take(self, message: Message) -> Array:
+        if self._sender(message) == self.pp.rank:  # as at the turn of a V
+            return self._outbox.pop(message)
+        x, pending = self._inbox.pop(message)
         pending.wait()
         # Everything posted before it has been matched or soon will be; let go of those arrays too.
         while pending in self._in_flight:
@@ -57,12 +62,12 @@ class Link:
 
     def exchange(self, step: Exchange) -> None:
         shapes = self._handshake(step)
-        sends = [(self._own_share(self._outbox.pop(work)), self._stage_of(work)) for work in step.sends]
-        landing = {work: self.ops.xp.empty(shapes[work], self.ops.dtype) for work in step.recvs}
-        recvs = [(self._own_share(x), self._stage_of(work.source)) for work, x in landing.items()]
+        sends = [(self._own_share(self._outbox.pop(message)), self._receiver(message)) for message in step.sends]
+        landing = {message: self.ops.xp.empty(shapes[message], self.ops.dtype) for message in step.recvs}
+        recvs = [(self._own_share(x), self._sender(message)) for message, x in landing.items()]
         pending = self.pp.start_exchange(sends, recvs, why=_reason(step))
-        for work, x in landing.items():
-            self._inbox[work] = (x, pending)
+        for message, x in landing.items():
+            self._inbox[message] = (x, pending)
         if self.options.overlap:
             self._in_flight.append(pending)
         else:
@@ -73,10 +78,14 @@ class Link:
             self._in_flight.pop(0).wait()
         self._grad_shapes.clear()
         if self.options.handshake == "step":
-            self._shape_out = self._shape_in = None
+            self._shape_out.clear()
+            self._shape_in.clear()
 
-    def _stage_of(self, work: Compute) -> int:
-        return work.chunk % self.pp.size
+    def _sender(self, message: Message) -> int:
+        return self.placement[message.source]
+
+    def _receiver(self, message: Message) -> int:
+        return self.placement[message.chunk]
 
     def _in_shares(self, x: Array) -> bool:
         return self.options.in_shares and self.tp.size > 1 and x.size % self.tp.size == 0
@@ -86,31 +95,35 @@ class Link:
 
     # The handshake. Both ends of a link know alike when a shape is due, so no message says whether one is coming.
 
-    def _handshake(self, step: Exchange) -> dict[Compute, Shape]:
+    def _handshake(self, step: Exchange) -> dict[Message, Shape]:
         """The shapes of what `step` receives."""
         announcements = []
-        for work in step.sends:
-            if not work.backward and self._must_announce(tuple(self._outbox[work].shape)):
-                announcements.append((_header(self._outbox[work].shape), self._stage_of(work)))
+        for message in step.sends:
+            shape, receiver = tuple(self._outbox[message].shape), self._receiver(message)
+            if not message.is_gradient and self._must_announce(shape, receiver):
+                announcements.append((_header(shape), receiver))
 
-        due = [work for work in step.recvs if not work.backward]
-        if self.options.handshake != "message":
-            due = due[:1] if self._shape_in is None else []
-        headers = {work: _header(()) for work in due}
-        expected = [(header, self._stage_of(work.source)) for work, header in headers.items()]
+        headers, known = {}, set(self._shape_in)
+        for message in step.recvs:
+            is_due = self.options.handshake == "message" or self._sender(message) not in known
+            if not message.is_gradient and is_due:
+                headers[message] = _header(())
+                known.add(self._sender(message))
+        expected = [(header, self._sender(message)) for message, header in headers.items()]
         if announcements or expected:
             self.pp.host.exchange(announcements, expected, why="announce the activation's shape")
 
         shapes = {}
-        for work in step.recvs:
-            if work in headers:
-                axes, *sizes = headers[work].tolist()
-                self._shape_in = tuple(sizes[:axes])
-            shapes[work] = self._grad_shapes[work] if work.backward else self._shape_in or ()
+        for message in step.recvs:
+            sender = self._sender(message)
+            if message in headers:
+                axes, *sizes = headers[message].tolist()
+                self._shape_in[sender] = tuple(sizes[:axes])
+            shapes[message] = self._grad_shapes[message] if message.is_gradient else self._shape_in[sender]
         return shapes
 
-    def _must_announce(self, shape: Shape) -> bool:
-        previous, self._shape_out = self._shape_out, shape
+    def _must_announce(self, shape: Shape, receiver: int) -> bool:
+        previous, self._shape_out[receiver] = self._shape_out.get(receiver), shape
         if previous is None or self.options.handshake == "message":
             return True
         if shape != previous:
@@ -130,6 +143,6 @@ def _header(shape: Shape) -> Array:
 def _reason(step: Exchange) -> str:
     """Such as "send activation, receive gradient"."""
     words = []
-    for verb, works in (("send", step.sends), ("receive", step.recvs)):
-        words += [f"{verb} {'gradient' if work.backward else 'activation'}" for work in works]
+    for verb, messages in (("send", step.sends), ("receive", step.recvs)):
+        words += [f"{verb} {'gradient' if message.is_gradient else 'activation'}" for message in messages]
     return ", ".join(dict.fromkeys(words))

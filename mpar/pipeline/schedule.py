@@ -1,75 +1,42 @@
-"""A schedule is each stage's list of steps: compute a micro-batch, or exchange messages.
+"""A schedule is only each stage's order of work. pipeline/check.py checks it, and exchanges.py adds the messages.
 
-A schedule is defined by its order of computation alone. The exchanges follow from that: play the work on
-a common clock, and move each message at the first tick at which both its ends are between two pieces of
-work. Then every exchange has its mirror image and all stages meet them in one order, so none can deadlock.
+    1F1B      stage 0   F0 F1 .  .  B0 -  F2 B1 -  F3 B2 -  .  B3 -
+              stage 1   .  F0 B0 -  F1 B1 -  F2 B2 -  F3 B3 -
 
-    1F1B, 2 stages      stage 0   f0 | f1 | .  .  | b0 -  f2 | b1 -  f3 | ..
-                        stage 1   .  | f0 | b0 -  | f1 b1 -  | f2 b2 -  | ..
+    ZB-H1     stage 0   F0 F1 .  I0 W0 F2 I1 W1 F3 I2 W2 I3 W3          W fills the time that 1F1B leaves idle
+              stage 1   .  F0 I0 F1 I1 W0 F2 I2 W1 F3 I3 W2 W3
 
-`f0` is micro-batch 0's forward, and `b0 -` its backward, which takes two ticks. `|` is an exchange, and `.` is idle.
-
-With `chunks` above 1, stage s holds chunks s, s + stages, .. of the model.
+Each function here gives one stage's order, for `micros` micro-batches and `chunks` chunks on each of `stages` stages.
 """
 
-from collections import defaultdict, deque
-from functools import lru_cache
-from typing import NamedTuple, TypeAlias
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 from mpar.errors import UsageError
+from mpar.pipeline.work import Compute
 
 
-class Compute(NamedTuple):
-    backward: bool
-    micro: int
-    chunk: int  # of the model, from 0 to stages * chunks - 1
-
-    def __str__(self) -> str:
-        return f"{'b' if self.backward else 'f'}{self.micro}"
-
-    @property
-    def ticks(self) -> int:
-        """Backward has two products for each of forward's."""
-        return 2 if self.backward else 1
-
-    @property
-    def source(self) -> "Compute":
-        """The work whose result this needs. Its chunk is outside the model if there is none."""
-        return self._replace(chunk=self.chunk + (1 if self.backward else -1))
-
-    @property
-    def consumer(self) -> "Compute":
-        return self._replace(chunk=self.chunk + (-1 if self.backward else 1))
+def gpipe(stage: int, stages: int, chunks: int, micros: int) -> list[Compute]:
+    return _in_turn(stage, stages, chunks, micros, warmup=micros)
 
 
-class Exchange(NamedTuple):
-    """Messages that travel as one group. Each is named by the work that will consume it."""
-
-    sends: tuple[Compute, ...]
-    recvs: tuple[Compute, ...]
+def one_f_one_b(stage: int, stages: int, chunks: int, micros: int) -> list[Compute]:
+    return _in_turn(stage, stages, chunks, micros, warmup=stages - 1 - stage)
 
 
-Step: TypeAlias = Compute | Exchange
+def interleaved(stage: int, stages: int, chunks: int, micros: int) -> list[Compute]:
+    return _in_turn(stage, stages, chunks, micros, warmup=2 * (stages - 1 - stage) + (chunks - 1) * stages)
 
 
-def compute_order(name: str, stage: int, stages: int, chunks: int, micros: int) -> list[Compute]:
-    """A stage's work: some forwards to fill the pipeline, then one forward and one backward in turn, then the rest."""
+def _in_turn(stage: int, stages: int, chunks: int, micros: int, warmup: int) -> list[Compute]:
+    """Some forwards to fill the pipeline, then one forward and one backward in turn, then the remaining backwards."""
     forwards, backwards = [], []
     for first in range(0, micros, stages):  # micro-batches go through each chunk in rounds of `stages`
         for turn in range(chunks):
             for micro in range(first, min(first + stages, micros)):
-                forwards.append(Compute(False, micro, turn * stages + stage))
-                backwards.append(Compute(True, micro, (chunks - 1 - turn) * stages + stage))
-    if name == "forward":
-        return forwards
-
-    later_stages = stages - 1 - stage
-    if name == "gpipe":
-        warmup = len(forwards)
-    elif name == "1f1b":
-        warmup = later_stages
-    else:
-        warmup = 2 * later_stages + (chunks - 1) * stages
+                forwards.append(Compute(turn * stages + stage, "F", micro))
+                backwards.append(Compute((chunks - 1 - turn) * stages + stage, "B", micro))
     order = forwards[:warmup]
     steady = forwards[warmup:]
     for forward, backward in zip(steady, backwards, strict=False):
@@ -77,44 +44,100 @@ def compute_order(name: str, stage: int, stages: int, chunks: int, micros: int) 
     return order + backwards[len(steady) :]
 
 
-@lru_cache(maxsize=4)
-def build_schedule(name: str, stages: int, chunks: int, micros: int) -> list[list[Step]]:
-    """Each stage's steps. `name` is "1f1b", "gpipe", "interleaved", or "forward" for evaluation."""
-    queues = [deque(compute_order(name, stage, stages, chunks, micros)) for stage in range(stages)]
-    steps: list[list[Step]] = [[] for _ in range(stages)]
-    all_chunks = range(stages * chunks)
-    busy_until, now = [0] * stages, 0
-    unsent: list[Compute] = []  # work whose input has been computed, and is still on the stage that computed it
-    arrived: set[Compute] = set()
-    while any(queues):
-        free = {stage for stage in range(stages) if busy_until[stage] <= now}
+def zb_h1(stage: int, stages: int, chunks: int, micros: int) -> list[Compute]:
+    """1F1B in which stage s puts each W off by s micro-batches. Then every stage holds as many as the first."""
+    order = []
+    for work in one_f_one_b(stage, stages, chunks, micros):
+        if work.kind == "F":
+            order.append(work)
+            continue
+        order.append(Compute(stage, "I", work.micro))
+        if work.micro >= stage:
+            order.append(Compute(stage, "W", work.micro - stage))
+    return order + [Compute(stage, "W", micro) for micro in range(max(micros - stage, 0), micros)]
 
-        # A message moves when both its ends are free.
-        sends, recvs = defaultdict(list), defaultdict(list)
-        for work in unsent:
-            sender, receiver = work.source.chunk % stages, work.chunk % stages
-            if sender in free and receiver in free:
-                sends[sender].append(work)
-                recvs[receiver].append(work)
-                arrived.add(work)
-        unsent = [work for work in unsent if work not in arrived]
 
-        # Then each free stage starts its next work, if it has that work's input or needs none.
-        for stage in sorted(free):
-            if sends[stage] or recvs[stage]:
-                steps[stage].append(Exchange(tuple(sends[stage]), tuple(recvs[stage])))
-            queue = queues[stage]
-            if queue and (queue[0] in arrived or queue[0].source.chunk not in all_chunks):
-                work = queue.popleft()
-                steps[stage].append(work)
-                busy_until[stage] = now + work.ticks
-                if work.consumer.chunk in all_chunks:
-                    unsent.append(work.consumer)
+# In a V, the model runs down the stages and back up. Each has chunk a on the way down, and chunk b on the way back.
 
-        if max(busy_until) <= now:
-            raise UsageError(
-                f"the {name} schedule would deadlock with {micros} micro-batches on {stages} stages of "
-                f"{chunks} chunks; use a multiple of {stages} micro-batches"
-            )
-        now += 1
-    return steps
+
+def zb_v(stage: int, stages: int, chunks: int, micros: int) -> list[Compute]:
+    before, after = stage, stages - 1 - stage
+    full = max(micros, 2 * stages - 1)  # the pattern needs this many; any that do not exist are dropped
+    phases = [
+        ("Fa", 2 * after + 1),
+        ("Fb Fa", before),
+        ("Fb Ib Wb", after + 1),
+        ("Fa Ia Wa Fb Ib Wb", full - 2 * stages + before + 1),  # the steady state
+        ("Ia Wa Fb Ib Wb", after),
+        ("Ia Ib", before),
+        ("Ia Wa", after + 1),
+        ("Wb", before),
+        ("Wa", before),
+    ]
+    return [work for work in _numbered(phases, stage, stages) if work.micro < micros]
+
+
+def dualpipe_v(stage: int, stages: int, chunks: int, micros: int) -> list[Compute]:
+    """DeepSeek's runs a forward and a backward of the steady state at once. Here one follows the other."""
+    if micros < 2 * stages:
+        raise UsageError(f"dualpipe-v on {stages} stages needs at least {2 * stages} micro-batches, not {micros}")
+    before, after = stage, stages - 1 - stage
+    alternating = "ba" * (before + 1)
+    phases = [
+        ("Fa", 2 * after),
+        ("Fa Fb", before + 1),
+        ("Ib W Fb", after),
+        ("Fa Bb Fb Ba", micros - 2 * stages + before + 1),  # the steady state
+        ("Bb Fb Ba", after),
+        *((f"B{chunk}", 1) for chunk in alternating[: before + 1]),
+        *((f"I{chunk}", 1) for chunk in alternating[before + 1 :]),
+        ("W Ia", after),
+        ("W", before + 1),
+    ]
+    return list(_numbered(phases, stage, stages))
+
+
+def _numbered(phases: Sequence[tuple[str, int]], stage: int, stages: int) -> Iterator[Compute]:
+    """Repeats each phase, giving each word its next micro-batch. A bare W is that of the oldest I."""
+    chunk_of = {"a": stage, "b": 2 * stages - 1 - stage}
+    counts: Counter[str] = Counter()
+    inputs_done: deque[Compute] = deque()
+    for word in (word for words, repeats in phases for word in words.split() * repeats):
+        if word == "W":
+            yield inputs_done.popleft()._replace(kind="W")
+            continue
+        counter = word.replace("B", "I")  # a B is that micro-batch's I too
+        work = Compute(chunk_of[word[1]], word[0], counts[counter])
+        counts[counter] += 1
+        if work.kind == "I":
+            inputs_done.append(work)
+        yield work
+
+
+class BuiltIn(NamedTuple):
+    order: Callable[[int, int, int, int], list[Compute]]
+    chunks: int = 1  # on each stage
+    is_v: bool = False
+
+    def placement(self, stages: int, chunks: int) -> tuple[int, ...]:
+        """The stage of each chunk."""
+        down = tuple(range(stages))
+        return down + down[::-1] if self.is_v else down * chunks
+
+
+SCHEDULES = {
+    "1f1b": BuiltIn(one_f_one_b),
+    "gpipe": BuiltIn(gpipe),
+    "interleaved": BuiltIn(interleaved, chunks=2),  # or as many as --virtual_pp_degree says
+    "zb-h1": BuiltIn(zb_h1),
+    "zb-v": BuiltIn(zb_v, chunks=2, is_v=True),
+    "dualpipe-v": BuiltIn(dualpipe_v, chunks=2, is_v=True),
+}
+
+
+def forwards_only(placement: Sequence[int], stage: int, micros: int) -> list[Compute]:
+    """For evaluation, on any placement."""
+    stages = max(placement) + 1
+    own = [chunk for chunk, holder in enumerate(placement) if holder == stage]
+    forwards = [Compute(chunk, "F", micro) for chunk in own for micro in range(micros)]
+    return sorted(forwards, key=lambda work: (work.micro // stages, work.chunk, work.micro))

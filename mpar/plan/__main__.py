@@ -13,6 +13,7 @@ from dataclasses import fields
 from pathlib import Path
 
 from mpar.errors import UsageError
+from mpar.files.durable import write_text
 from mpar.job.describe import job_lines, labelled, mesh_lines
 from mpar.job.flags import add_options, checked, given_options
 from mpar.job.job import make_job
@@ -21,6 +22,7 @@ from mpar.plan.estimate import Hardware
 from mpar.plan.ranking import rank_layouts
 from mpar.plan.report import Plan, ranking_table
 from mpar.sources.models import find_model
+from mpar.sources.schedules import csv_text
 from mpar.terminal.cli import Parser, run_command
 from mpar.trace.page import write_page
 
@@ -42,6 +44,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--ranks", type=int, required=True, metavar="N")
     parser.add_argument("--json", action="store_true", help="print JSON in place of the tables")
     parser.add_argument("--html", type=Path, metavar="FILE", help="write a page too")
+    parser.add_argument("--schedule_csv", type=Path, metavar="OUT", help="write the schedule in PyTorch's form")
     for field in fields(Hardware):
         parser.add_argument(f"--{field.name}", metavar="X", help=field.metadata["help"])
     add_options(parser)
@@ -51,18 +54,24 @@ def main(argv: Sequence[str] | None = None) -> int:
     options = Options(**given.values)
     job = make_job(options, find_model(options.model, weights=False).model, arguments.ranks)
 
+    if arguments.schedule_csv:
+        write_text(arguments.schedule_csv, csv_text(job.schedule.orders, job.schedule.placement))
+
     plan, lines = Plan(job), job_lines(job)
     ranking = rank_layouts(job, options, hardware, plan.message_plan) if hardware else []
-    tables = [plan.placement_table(), plan.buffer_table(), plan.memory_table(), *plan.message_tables()]
+    tables = [plan.placement_table(), plan.buffer_table(), *plan.schedule.tables()]
+    tables += [plan.memory_table(), *plan.message_tables()]
     tables += [ranking_table(ranking, hardware)] if hardware else []
     if arguments.html:
         subtitle = f"{lines['model']}; {lines['batch']}"
-        write_page(arguments.html, f"Plan: {lines['layout']}", subtitle, [plan.page_timeline()], plan.coords, tables)
+        write_page(
+            arguments.html, f"Plan: {lines['layout']}", subtitle, [plan.schedule.page_timeline()], plan.coords, tables
+        )
     if arguments.json:
         print(json.dumps(plan.json(ranking)))
         return 0
     head = labelled(lines, mesh_lines(job), (*given.notices, *job.notices))
-    print(head, *tables[:2], plan.picture(), *tables[2:], sep="\n\n")
+    print(head, *tables[:2], plan.schedule.picture(), *tables[2:], sep="\n\n")
     return 0
 
 

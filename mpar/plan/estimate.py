@@ -5,10 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from mpar.job.dry.costs import ORIGIN
+from mpar.job.dry.costs import ORIGIN, DryRun
 from mpar.job.dry.world import Message
 from mpar.job.job import Job
 from mpar.job.options import option
+from mpar.pipeline.schedule import forwards_only
+from mpar.pipeline.timeline import Timeline, play
+from mpar.pipeline.work import Compute
 from mpar.plan.messages import MessagePlan
 
 
@@ -84,11 +87,27 @@ def _unlike_stages(job: Job, plan: MessagePlan) -> Counter[int]:
     return counts
 
 
+def _one_micro_batch(job: Job) -> Job:
+    """Its messages between stages are those that each of the job's micro-batches has."""
+
+    def order(stage: int) -> list[Compute]:
+        forwards = forwards_only(job.schedule.placement, stage, 1)
+        return forwards + [work._replace(kind="B") for work in reversed(forwards)]
+
+    return replace(job, micro_batches=1, schedule=replace(job.schedule, micros=1, order=order))
+
+
+def flops_timeline(job: Job, dry: DryRun) -> Timeline:
+    """The schedule, with each piece of work as long as its FLOPs."""
+    flops = dry.flops_of(job)
+    return play(job.schedule.orders, job.schedule.placement, lambda work: flops[work.chunk, work.kind])
+
+
 def estimate(job: Job, hardware: Hardware, plan: MessagePlan) -> Estimate:
-    stages, updates, memories = [], [], []
+    stages, updates, memories, alone = [], [], [], _one_micro_batch(job)
     for stage, count in _unlike_stages(job, plan).items():
         at = ORIGIN | {"pp": stage}
-        around = plan.around_the_layers(replace(job, micro_batches=1), at)
+        around = plan.around_the_layers(alone, at)
         each_step = [message for message in around if message.group == "world"]
         each_micro_batch = [message for message in around if message.group != "world"] + plan.layers(job, at)
         flops = sum(unit.flops for units in plan.dry.chunks(job, at).values() for unit in units)
@@ -96,6 +115,11 @@ def estimate(job: Job, hardware: Hardware, plan: MessagePlan) -> Estimate:
         updates.append(_seconds(job, each_step + plan.dry.optimizer(job, at).messages, hardware))
         memories.append(sum(plan.dry.footprint(job, at)))
     compute, sending = max(stages, key=sum)
-    # The first micro-batch has to cross the other stages too. With chunks, it takes only a part of each.
-    bubble = sum(sorted(map(sum, stages))[:-1]) / (len(job.chunks) // job.degrees.pp)
+    if job.schedule.name in ("1f1b", "gpipe", "interleaved"):
+        # The first micro-batch has to cross the other stages too. With chunks, it takes only a part of each.
+        bubble = sum(sorted(map(sum, stages))[:-1]) / (len(job.chunks) // job.degrees.pp)
+    else:
+        timeline = flops_timeline(job, plan.dry)
+        idle = min(timeline.idle)  # of the busiest stage
+        bubble = (compute + sending) * job.micro_batches * idle / (timeline.length - idle)
     return Estimate(job, compute * job.micro_batches, sending * job.micro_batches + max(updates), bubble, max(memories))

@@ -55,10 +55,11 @@ class MessagePlan:
     def around_the_layers(self, job: Job, at: PerAxis) -> list[Message]:
         units = self.dry.units(job, at)
         shapes = tuple(unit.output for unit in units)
-        key = (shapes, job.degrees.tp, job.chunks, job.micro_batches, len(job.mesh.ranks) > 1, at["pp"])
+        schedule = (job.schedule.name, job.schedule.placement, job.micro_batches)
+        key = (shapes, job.degrees.tp, job.chunks, schedule, len(job.mesh.ranks) > 1, at["pp"])
         if key not in self._around:
-            if at["pp"]:  # the first stage announces the activations' shape
-                self.around_the_layers(job, {**at, "pp": 0})
+            if at["pp"] != (first := job.schedule.placement[0]):  # that stage announces the activations' shape
+                self.around_the_layers(job, {**at, "pp": first})
             self._around[key] = _steady_step(job, at, units, self._last_sent.setdefault(shapes, {}))
         return self._around[key]
 

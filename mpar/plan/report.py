@@ -1,4 +1,4 @@
-"""A job's plan, as data, as tables, and as a picture of its schedule."""
+"""A job's plan, as data and as tables."""
 
 import re
 from collections import Counter
@@ -13,21 +13,22 @@ from mpar.job.dry.costs import DryRun, Footprint
 from mpar.job.dry.world import Message
 from mpar.job.job import Job
 from mpar.layout.buckets import BucketLayout
-from mpar.pipeline.simulate import simulate
 from mpar.plan.estimate import Estimate, Hardware
 from mpar.plan.messages import MessagePlan
+from mpar.plan.schedules import SchedulePlan
 from mpar.terminal.tables import Table, size_text
 
-SHOWN_BUCKETS, SHOWN_LAYOUTS, PICTURE_WIDTH = 12, 10, 110
+SHOWN_BUCKETS, SHOWN_LAYOUTS = 12, 10
 
 
 class Plan:
     def __init__(self, job: Job) -> None:
-        self.job, self.timeline = job, simulate(job.schedule())
+        self.job = job
         self.coords = {rank: job.mesh.coords(rank) for rank in job.mesh.ranks}
         # The 16-bit types are no faster on a CPU, so a plan for them is a plan for GPUs.
         self.on_gpu = job.options.device == "cuda" or (job.options.device == "auto" and is_half(job.dtype))
         self.message_plan = MessagePlan(DryRun(self.on_gpu))
+        self.schedule = SchedulePlan(job, self.message_plan.dry)
         self.memory: list[Footprint] = []
         self.messages: list[list[Message]] = []
         known = {}
@@ -85,8 +86,7 @@ class Plan:
             ],
             "tensors": self.tensors,
             "buffers": buffers,
-            "schedule": [[str(slot.work) for slot in slots] for slots in self.timeline.stages],
-            "bubble": self.timeline.bubble,
+            **self.schedule.json(),
             "memory": [found._asdict() | {"persistent": found.persistent} for found in self.memory],
             "messages": [[message._asdict() for message in self.messages[rank]] for rank in self.stage_leaders],
             "bytes_per_step": [sum(message.nbytes for message in messages) for messages in self.messages],
@@ -152,35 +152,6 @@ class Plan:
             for rank in dict.fromkeys((self.stage_leaders[0], self.stage_leaders[-1]))
             if self.messages[rank]
         ]
-
-    def picture(self) -> str:
-        length = self.timeline.length
-        width = 3 if 3 * length <= PICTURE_WIDTH else 1
-        lines = [
-            f"Schedule: {self.job.options.schedule}, idle {self.timeline.bubble:.1%} of the time if b takes twice f's"
-        ]
-        for stage, slots in enumerate(self.timeline.stages):
-            cells = [".".ljust(width)] * length
-            for work, start, end in slots:
-                cells[start:end] = [str(work)[:width].ljust(width), "-".ljust(width)][: work.ticks]
-            text = "".join(cells)
-            lines.append(
-                f"  stage {stage:<3}{text[:PICTURE_WIDTH].rstrip()}{' etc.' if len(text) > PICTURE_WIDTH else ''}"
-            )
-        return "\n".join(lines)
-
-    def page_timeline(self) -> dict[str, Any]:
-        slots = {slot.work: (stage, slot) for stage, own in enumerate(self.timeline.stages) for slot in own}
-        lanes: list[tuple[str, str, list[Any]]] = [(f"stage {stage}", "", []) for stage in range(self.job.degrees.pp)]
-        arrows = []
-        for work, (stage, slot) in slots.items():
-            kind, blocks = "backward" if work.backward else "forward", self.job.chunks[work.chunk]
-            details = [f"{kind} of micro-batch {work.micro}", f"layers {blocks[0]} to {blocks[-1]}"]
-            lanes[stage][2].append((kind, str(work).upper(), slot.start, slot.end, details))
-            if work.source in slots:
-                arrows.append((slots[work.source][0], slots[work.source][1].end, stage, slot.start))
-        label = f"{self.job.options.schedule}, {self.timeline.bubble:.1%} idle"
-        return {"label": label, "unit": "ticks", "lanes": lanes, "arrows": arrows}
 
 
 def _layout_text(job: Job) -> str:

@@ -4,6 +4,7 @@ Whatever can be wrong with the input is found here, by all ranks together, befor
 """
 
 import contextlib
+import hashlib
 import json
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -63,6 +64,7 @@ def set_up(world: World, given: Given) -> Run:
                 tokenizer = find_tokenizer(options.tokenizer, source.folder)
     with together(everyone, "check the job and its data"):
         job = _job(options, source, world.size, resume)
+        work = " | ".join(" ".join(map(str, order)) for order in job.schedule.orders)  # which runs the checker
         stored = StoredWeights(source.folder, job.model) if source.folder and not resume else None
         data = open_dataset(options.data, tokenizer, job.model.vocab, job.seq_len)
         eval_data = None
@@ -72,6 +74,7 @@ def set_up(world: World, given: Given) -> Run:
     if eval_data:
         fingerprints[f"{options.eval_data} is not the same data"] = eval_data.fingerprint
     fingerprints[f"{options.model} is not the same model"] = json.dumps(job.model.config, sort_keys=True)
+    fingerprints[f"{job.schedule.name} is not the same schedule"] = hashlib.sha256(work.encode()).hexdigest()
     mine = list(fingerprints.values())
     new_id, *first = broadcast_json(everyone, [new_run_id(), *mine], 0, why="name the run and compare the input")
     with together(everyone, "compare the input"):

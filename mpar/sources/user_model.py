@@ -5,29 +5,23 @@ Checkpoints and packs record which file they need, but a record is never run. Co
 
 import hashlib
 import json
-import sys
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from mpar.errors import UsageError
 from mpar.models.families import model_from_config
 from mpar.nn import Context, Layer, Model
+from mpar.sources.user_code import run_file
 
 MODEL_TYPE = "user"
 
 
 def load_model(path: Path) -> Model:
     """Run the file, which must leave an `nn.Model` in the variable `model`."""
-    source, module = path.read_bytes(), ModuleType("mpar_user_model")
-    module.__file__ = str(path)
-    sys.modules[module.__name__] = module  # dataclasses and pickle look for a class's module there
-    if str(path.resolve().parent) not in sys.path:
-        sys.path.append(str(path.resolve().parent))  # so that it can import the files beside it
-    exec(compile(source, path, "exec"), vars(module))
-
+    source = path.read_bytes()
+    module = run_file(path, source, "mpar_user_model")
     model = getattr(module, "model", None)
     if not isinstance(model, Model):
         raise UsageError(f"{path} must set `model` to an mpar.nn.Model, as examples/custom_model.py does")

@@ -6,6 +6,8 @@ from mpar.terminal.tables import Table, size_text
 from mpar.trace.reader import Event, Trace
 
 PAGE_STEPS = 5  # the last ones; Perfetto gets them all
+SPAN_KINDS = {"forward": "forward", "optimizer": "optimizer", "reduce": "optimizer"}
+SPAN_KINDS |= dict.fromkeys(("backward", "input gradient", "weight gradient"), "backward")
 
 
 def tables(summary: dict[str, Any]) -> list[Table]:
@@ -65,9 +67,7 @@ def timeline(trace: Trace, step: int | None) -> dict[str, Any]:
     boxes: dict[int, list[Any]] = {rank: [] for rank in order}
     for span in spans:
         name = span.what["name"]
-        kind = {"forward": "forward", "backward": "backward", "optimizer": "optimizer", "reduce": "optimizer"}.get(
-            name, "other"
-        )
+        kind = SPAN_KINDS.get(name, "other")
         label = name if span.micro is None else f"{name[0].upper()}{span.micro}"
         where = "" if span.micro is None else f" of micro-batch {span.micro}, part {span.chunk} of the model"
         boxes[span.rank].append(

@@ -15,8 +15,9 @@ from mpar.layout.buckets import assign_owners, group_by_size, plan_buckets
 from mpar.layout.mesh import replica_index, training_mesh
 from mpar.layout.params import ParamSpec, Part
 from mpar.layout.sharing import sharing_of
-from mpar.pipeline.schedule import Compute, build_schedule
+from mpar.plan.schedules import short
 from mpar.sources.models import find_model
+from tests.support.schedules import built_in
 
 
 def ours(axis):
@@ -94,10 +95,8 @@ def test_layers_per_stage(tables):
 
 def test_1f1b_order(tables):
     for case in tables["schedule_1f1b"]["cases"]:
-        schedule = build_schedule("1f1b", case["stages"], 1, case["micro_batches"])
-        assert ["".join(f"{step};" for step in steps if isinstance(step, Compute)) for steps in schedule] == case[
-            "schedule"
-        ]
+        schedule = built_in("1f1b", case["stages"], case["micro_batches"]).orders
+        assert ["".join(f"{short(work)};" for work in order) for order in schedule] == case["schedule"]
 
 
 def test_samples_are_dealt_in_turn(tables):

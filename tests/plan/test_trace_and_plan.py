@@ -62,6 +62,7 @@ LAYOUTS = [
     ("gpt2", {"ranks": 4, "pp": 2, "shard": 2, "zero": 2, "virtual_pp_degree": 2, SHARD: "enable_stage2_overlap"}),
     ("example", {"ranks": 4, "tp": 2, "zero": 3, "dtype": "bfloat16", "recompute": True, TP: SYNC}),
     ("mixtral", {"ranks": 8, "cp": 2, "ep": 2, "zero": 3, "router_aux_loss_coef": 0.01, "global_batch_size": 16}),
+    ("gpt2", {"ranks": 8, "pp": 2, "tp": 2, "zero": 3, "schedule": "dualpipe-v", "sequence_parallel": True}),
 ]
 
 

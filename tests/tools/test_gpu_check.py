@@ -26,7 +26,7 @@ def check(*words, env=None, status=0):
 @pytest.mark.long
 def test_every_row_passes():
     results = [result for result, _ in check("--rehearsal").values()]
-    assert results.count("ok") == len(results) - 1 == 29
+    assert results.count("ok") == len(results) - 1 == 30
 
 
 def test_make_runs_it_with_no_venv_and_no_mpirun(tmp_path):

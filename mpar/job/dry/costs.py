@@ -1,16 +1,15 @@
 """A job's costs for any of its ranks, put together from dry runs of its units and buckets."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from mpar.job.dry.optimizer import BucketCost, OptimizerCost, optimizer_cost, passing_bytes
+from mpar.job.dry.optimizer import BucketCost, OptimizerCost, Passing, optimizer_cost, passing_bytes
 from mpar.job.dry.units import UnitCost, unit_costs
 from mpar.job.job import Job, make_job
 from mpar.job.options import Options
 from mpar.layout.mesh import AXES
 from mpar.layout.params import PerAxis
-from mpar.pipeline.schedule import compute_order
 
 ORIGIN = dict.fromkeys((*AXES, "cp"), 0)
 
@@ -37,18 +36,18 @@ class DryRun:
         self._buckets: dict[Hashable, BucketCost] = {}
         self._last: tuple[Job, PerAxis, OptimizerCost] | None = None
 
-    def units(self, job: Job, at: PerAxis) -> list[UnitCost]:
-        """Of the whole model."""
+    def units(self, job: Job, at: PerAxis, split: bool = False) -> list[UnitCost]:
+        """Of the whole model. `split`: with backward as I and W."""
         context = (job.degrees.cp, at.get("cp", 0), job.options.cp_mode)
         experts = (job.degrees.ep, job.spread.degree, len(job.experts_at(at)))
-        key = (job.micro_batch, job.degrees.tp, at["tp"], context, experts)
+        key = (job.micro_batch, job.degrees.tp, at["tp"], context, experts, split)
         if key not in self._units:
-            self._units[key] = unit_costs(job, at, self.on_gpu)
+            self._units[key] = unit_costs(job, at, self.on_gpu, split)
         return self._units[key]
 
-    def chunks(self, job: Job, at: PerAxis) -> dict[int, list[UnitCost]]:
+    def chunks(self, job: Job, at: PerAxis, split: bool = False) -> dict[int, list[UnitCost]]:
         """The units of the rank's stage."""
-        units = self.units(job, at)
+        units = self.units(job, at, split)
         return {chunk: units[indices.start : indices.stop] for chunk, indices in job.units_on(at["pp"]).items()}
 
     def optimizer(self, job: Job, at: PerAxis) -> OptimizerCost:
@@ -62,25 +61,64 @@ class DryRun:
         return Footprint(cost.weights, cost.gradients, state, self.peak_activations(job, at))
 
     def peak_activations(self, job: Job, at: PerAxis) -> int:
-        """Follows the stage's schedule, in which each forward adds what it saves and each backward lets go of it."""
-        saved, forward_peak, backward_peak = {}, {}, {}
-        for chunk, units in self.chunks(job, at).items():
-            saved[chunk] = forward_peak[chunk] = backward_peak[chunk] = 0
-            passing = passing_bytes(job, at, job.units_on(at["pp"])[chunk])
-            for unit, extra in zip(units, passing, strict=True):  # each runs on top of what those before it have saved
-                forward_peak[chunk] = max(forward_peak[chunk], saved[chunk] + unit.forward_peak + extra.forward)
-                backward_peak[chunk] = max(backward_peak[chunk], saved[chunk] + unit.backward_peak + extra.backward)
-                saved[chunk] += unit.saved
+        """Follows the stage's order, in which each piece of work takes over some bytes and leaves some."""
+        order = job.schedule.order(at["pp"])
+        is_split = any(work.kind == "I" for work in order)
+        uses: dict[tuple[int, str], _Use] = {}
+        for chunk, indices in job.units_on(at["pp"]).items():
+            passing = passing_bytes(job, at, indices)
+            uses[chunk, "F"], uses[chunk, "B"] = _forward_and_backward(self.chunks(job, at)[chunk], passing)
+            if is_split:
+                uses[chunk, "I"], uses[chunk, "W"] = _input_and_weights(self.chunks(job, at, True)[chunk], passing)
 
         held = peak = 0
-        for work in compute_order(str(job.options.schedule), at["pp"], job.degrees.pp, len(saved), job.micro_batches):
-            if work.backward:
-                held -= saved[work.chunk]
-                peak = max(peak, held + backward_peak[work.chunk])
-            else:
-                peak = max(peak, held + forward_peak[work.chunk])
-                held += saved[work.chunk]
+        for work in order:
+            use = uses[work.chunk, work.kind]
+            held -= use.takes
+            peak = max(peak, held + use.peak)
+            held += use.leaves
         return peak
+
+    def flops_of(self, job: Job) -> dict[tuple[int, str], int]:
+        """For each chunk and kind of work, on the first rank of its stage."""
+        found: dict[tuple[int, str], int] = {}
+        for stage in range(job.degrees.pp):
+            for chunk, units in self.chunks(job, ORIGIN | {"pp": stage}, split=True).items():
+                forward = sum(unit.forward_flops for unit in units)
+                weights = sum(unit.deferred_flops for unit in units)
+                backward = sum(unit.flops for unit in units) - forward
+                by_kind = {"F": forward, "B": backward, "I": backward - weights, "W": weights}
+                found |= {(chunk, kind): flops for kind, flops in by_kind.items()}
+        return found
+
+
+class _Use(NamedTuple):
+    """The bytes of one piece of work. Its peak includes what it takes over."""
+
+    takes: int
+    peak: int
+    leaves: int
+
+
+def _forward_and_backward(units: Sequence[UnitCost], passing: Sequence[Passing]) -> tuple[_Use, _Use]:
+    saved = forward = backward = 0
+    for unit, extra in zip(units, passing, strict=True):  # each runs on top of what those before it have saved
+        forward = max(forward, saved + unit.forward_peak + extra.forward)
+        backward = max(backward, saved + unit.backward_peak + extra.backward)
+        saved += unit.saved
+    return _Use(0, forward, saved), _Use(saved, backward, 0)
+
+
+def _input_and_weights(units: Sequence[UnitCost], passing: Sequence[Passing]) -> tuple[_Use, _Use]:
+    all_deferred = sum(unit.deferred for unit in units)
+    saved = deferred = inputs = weights = 0  # the first two are of the units before this one
+    for unit, extra in zip(units, passing, strict=True):
+        deferred_by_later = all_deferred - deferred - unit.deferred
+        inputs = max(inputs, saved + unit.backward_peak + deferred_by_later + extra.forward)
+        weights = max(weights, deferred + unit.deferred_peak + extra.backward - extra.forward)
+        saved += unit.saved
+        deferred += unit.deferred
+    return _Use(saved, inputs, all_deferred), _Use(all_deferred, weights, 0)
 
 
 def one_sequence(job: Job) -> list[UnitCost]:

@@ -92,8 +92,9 @@ class _DryOptimizer:
     def one_pass(self) -> list[Passing]:
         """For each unit, the bytes that are held while it runs, above those held at the end."""
         stage = self.optimizer.stage
-        forward = [self.memory.live for _ in stage.forward(self.units)]
-        backward = [self.memory.live for _ in stage.backward(self.units[::-1], is_final=False)]
+        forward = [self.memory.live for _ in stage.with_weights(self.units)]
+        gradients, weights = stage.with_gradients(self.units[::-1], False), stage.with_weights(self.units[::-1])
+        backward = [self.memory.live for _ in zip(gradients, weights, strict=True)]
         lasting = self.memory.live
         return [Passing(ahead - lasting, back - lasting) for ahead, back in zip(forward, backward[::-1], strict=True)]
 

@@ -1,6 +1,7 @@
 """What each unit of a model costs one rank for one micro-batch. Units that are alike run once."""
 
 from collections.abc import Hashable
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,13 +24,18 @@ class UnitCost(NamedTuple):
     forward_peak: int  # the most bytes that it holds during forward, its input among them
     backward_peak: int  # the same for backward, with what it saved
     observed: list[Shape]  # the outputs of its named layers
+    forward_flops: int
+    # If backward is split, `backward_peak` is that of I, and these are of W.
+    deferred: int  # bytes, from the end of I until W
+    deferred_peak: int
+    deferred_flops: int
 
 
 def dry_rank(job: Job, at: PerAxis, last_sent: dict[str, Any] | None = None) -> DryWorld:
     return DryWorld(job.mesh.rank_at(at), len(job.mesh.ranks), last_sent)
 
 
-def unit_costs(job: Job, at: PerAxis, on_gpu: bool) -> list[UnitCost]:
+def unit_costs(job: Job, at: PerAxis, on_gpu: bool, split: bool = False) -> list[UnitCost]:
     """For every unit, on whichever stage has it, as the rank with these other coordinates runs it."""
     world = dry_rank(job, at)
     axes = Axes(world, job.mesh)
@@ -42,7 +48,7 @@ def unit_costs(job: Job, at: PerAxis, on_gpu: bool) -> list[UnitCost]:
         arriving = costs[-1].output if costs else None
         kind = (arriving, _structure(unit))
         if kind not in known:
-            known[kind] = _run(unit, arriving, job, ctx, world, dry)
+            known[kind] = _run(unit, arriving, job, ctx, world, dry, split)
         costs.append(known[kind])
     return costs
 
@@ -53,7 +59,9 @@ def _structure(unit: Layer) -> Hashable:
     return tuple(layers), tuple(parameter.shape for parameter in unit.parameters())
 
 
-def _run(unit: Layer, arriving: TensorInfo | None, job: Job, ctx: Context, world: DryWorld, dry: DryOps) -> UnitCost:
+def _run(
+    unit: Layer, arriving: TensorInfo | None, job: Job, ctx: Context, world: DryWorld, dry: DryOps, split: bool
+) -> UnitCost:
     memory, observed = dry.memory, []
     for parameter in unit.parameters():
         parameter.data = memory.empty(parameter.shape, job.dtype)
@@ -69,10 +77,30 @@ def _run(unit: Layer, arriving: TensorInfo | None, job: Job, ctx: Context, world
     output = None if y is None else TensorInfo(y.shape, y.dtype)
     del y  # if the next unit keeps it, it counts there
     forward_peak, held = memory.peak - before, memory.live - before
+    forward_flops = dry.flops - flops_before
 
     memory.peak = memory.live
     stack = [saved]  # as in the runner, backward gets the only reference
     del saved
-    unit.backward(stack.pop(), output and memory.empty(*output), batch)
-    flops = dry.flops - flops_before
-    return UnitCost(arriving, output, world.tally.take(), flops, held, forward_peak, memory.peak - before, observed)
+    with ExitStack() as scope:
+        deferred = scope.enter_context(batch.deferring()) if split else []
+        unit.backward(stack.pop(), output and memory.empty(*output), batch)
+    backward_peak, waiting, flops_until_w = memory.peak - before, memory.live - before, dry.flops
+
+    memory.peak = memory.live
+    while deferred:
+        deferred.pop(0)()
+    return UnitCost(
+        input=arriving,
+        output=output,
+        messages=world.tally.take(),
+        flops=dry.flops - flops_before,
+        saved=held,
+        forward_peak=forward_peak,
+        backward_peak=backward_peak,
+        observed=observed,
+        forward_flops=forward_flops,
+        deferred=waiting,
+        deferred_peak=memory.peak - before,
+        deferred_flops=dry.flops - flops_until_w,
+    )
