@@ -174,7 +174,7 @@ def cli(*words):
 def test_an_offline_reshard_counts_stages_and_not_chunks(results, folder):
     given = {"pp_split": (1, 1, 1, 1), "virtual_pp_degree": 2}
     job = offline.target_job(offline.open_checkpoint(folder / "degrees"), given, None)
-    assert job.degrees == (1, 1, 2, 1)
+    assert job.degrees.axes == {"dp": 1, "sharding": 1, "pp": 2, "tp": 1}
 
 
 @pytest.mark.parametrize(

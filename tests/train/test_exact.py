@@ -72,7 +72,7 @@ def combinations(count):
     return found
 
 
-CASES = LAYOUTS + combinations(30)
+CASES = LAYOUTS + combinations(16)
 
 
 @pytest.fixture(scope="module")

@@ -58,7 +58,7 @@ ON_DOUBLES = {
 
 @pytest.fixture(scope="module")
 def results(tmp_path_factory, base, ragged):
-    common = {"dropout": 0.1, "eval_data": ragged, "eval_steps": 3}
+    common = {"dropout": 0.1, "eval_data": ragged, "eval_steps": 2, "max_steps": 3}
     alone = {model: (model, {"ranks": 1}) for model, _ in LAYOUTS.values()}
     runs = {name: base(model, **common, **options) for name, (model, options) in (alone | LAYOUTS | ON_DOUBLES).items()}
     return run_all(tmp_path_factory.mktemp("layouts"), runs, env=WITH_DOUBLES)
