@@ -1,7 +1,6 @@
 """Which of a candidate's tensors stands for which of the pack's keys, and which of them may have been meant to."""
 
 import math
-import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -9,14 +8,13 @@ from mpar.arrays import Array
 from mpar.errors import UsageError
 from mpar.files.tensors import Tensors
 from mpar.layout.blocks import Shape, TensorInfo
+from mpar.models.names import checkpoint_tensors
 
 # What DDP, torch.compile, FSDP, activation checkpointing, Lightning and Paddle put into the names of what they wrap.
 WRAPPERS = ("module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_forward_module", "_layers")
-# In memory, transformers 5 stacks Mixtral's experts: [experts, 2 x ffn, hidden] and [experts, hidden, ffn].
-STACKED = {"gate_up_proj": ("w1", "w3"), "down_proj": ("w2",)}
 # A state dict lists a tied head beside the embedding that it is.
 TIED_HEAD = "lm_head.weight"
-EMBEDDINGS = ("transformer.wte.weight", "model.embed_tokens.weight")
+EMBEDDINGS = ("transformer.wte.weight", "model.embed_tokens.weight", "gpt_neox.embed_in.weight")
 
 
 class Source(NamedTuple):
@@ -54,24 +52,11 @@ class Candidate:
             if meaning in self.pack:
                 return {meaning: Source(key, info.shape)}
         kind, _, name = _with_kind(key).partition("/")
-        name = _unwrapped(name)
-        in_checkpoint = re.sub(r"\.mlp(?=$|\.gate\.|\.experts\.)", ".block_sparse_moe", name)
-        for meaning in (f"{kind}/{name}", f"{kind}/{in_checkpoint}"):
-            if meaning in self.pack:
-                return {meaning: Source(key, info.shape)}
-        module, _, last = in_checkpoint.rpartition(".")
-        if last not in STACKED or len(info.shape) != 3:
-            return {}
-        experts, rows, width = info.shape[0], info.shape[1] // len(STACKED[last]), info.shape[2]
-        found = {
-            f"{kind}/{module}.{expert}.{weight}.weight": Source(
-                key, (rows, width), (expert, slice(n * rows, (n + 1) * rows))
-            )
-            for expert in range(experts)
-            for n, weight in enumerate(STACKED[last])
-        }
-        is_whole = rows * len(STACKED[last]) == info.shape[1] and found.keys() <= self.pack.keys()
-        return found if is_whole else {}
+        found = {}
+        for meaning, place in checkpoint_tensors(f"{kind}/{_unwrapped(name)}", info.shape, self.pack).items():
+            rows = slice(place.first_row, place.first_row + place.shape[0]) if place.shape else slice(None)
+            found[meaning] = Source(key, place.shape, None if place.expert is None else (place.expert, rows))
+        return found
 
     def _add(self, meaning: str, source: Source) -> None:
         other = self.sources.setdefault(meaning, source)

@@ -87,7 +87,7 @@ def fit_degrees(options: Options, model: Model, ranks: int) -> Degrees:
     if misfit := _tp_misfit(model, tp):
         raise UsageError(f"{misfit} do not split over tp={tp}; use {either(tp_degrees(model, ranks))}")
     degrees = Degrees(ranks // needed, sharding, pp, tp, cp)
-    ep = (options.expert_parallel_degree or 1) if model.experts else 1
+    ep = options.expert_parallel_degree or 1
     if degrees.replicas % ep:
         raise UsageError(
             f"ep {ep} is taken out of the data replicas, and {degrees} has {degrees.replicas}; use --ep "

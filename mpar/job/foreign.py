@@ -170,7 +170,7 @@ def _derive_sharding(table: dict[str, Any], where: str) -> None:
     if stages not in (["stage1"], ["stage2"], ["stage3"]):
         raise UsageError(f"{where}: sharding = {value!r}: expected stage1, stage2 or stage3, and perhaps offload")
     if "offload" in words:
-        table["offload_optimizer"] = True
+        table["tensorwise_offload_optimizer"] = True  # a key that contradicts this is then refused
     if stages != ["stage1"] or "zero" in table:
         table["sharding"] = stages[0]
     degree = next((k for k in ("sharding_parallel_degree", "sharding_degree", "shard") if k in table), "shard")

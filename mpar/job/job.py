@@ -76,7 +76,7 @@ class Job:
 
     @property
     def spread(self) -> ExpertSpread:
-        if self.degrees.ep == 1 and self.options.use_moe:
+        if self.options.use_moe:
             return ExpertSpread(dp=self.degrees.dp)
         return ExpertSpread.of(self.degrees.ep, self.degrees.dp)
 
@@ -205,6 +205,11 @@ def make_job(options: Options, model: Model, ranks: int, *, pretrained: bool = F
     if own := own_schedule(options):
         options = with_sizes_of(own, options)
         notices += own.notices
+        if own.stages and ranks % own.stages:
+            raise UsageError(f"{options.schedule} has {own.stages} rows, so launch a multiple of {own.stages} ranks")
+    if (options.expert_parallel_degree or 1) > 1 and not model.experts:
+        notices.append("--ep has no effect on a model without experts")
+        options = replace(options, expert_parallel_degree=None)
     degrees = fit.fit_degrees(options, model, ranks)
     order = fit.fit_order(options, degrees)
     micro_batch, micro_batches = fit.fit_batch(options, degrees, seq_len)
@@ -217,6 +222,11 @@ def make_job(options: Options, model: Model, ranks: int, *, pretrained: bool = F
     split = fit.fit_split(options.pp_split, model.layers, degrees.pp, len(schedule.placement))
     default_rate = 5e-5 if pretrained else 1e-3
     learning_rate = default_rate if options.learning_rate is None else options.learning_rate
+    if model.asked_balance and not options.router_aux_loss_coef:
+        notices.append(
+            "the model's config turns on a balance loss, and this run has none. For mpar's, which is taken for each "
+            f"sequence and layer, add --router_aux_loss_coef {model.asked_balance}"
+        )
     notices += idle_flags(options, model, degrees, dtype)
     zero = (options.zero or 1) if degrees.sharding > 1 else 1
     resolved = replace(
@@ -240,7 +250,7 @@ def make_job(options: Options, model: Model, ranks: int, *, pretrained: bool = F
         schedule=schedule.name,
         virtual_pp_degree=max(Counter(schedule.placement).values()),
         sequence_parallel=options.sequence_parallel and degrees.tp > 1,
-        use_moe=options.use_moe and model.experts > 0,
+        use_moe=options.use_moe and model.experts > 0 and options.expert_parallel_degree is None,
     )
     features = choose_features(resolved, degrees, notices)
     mesh = training_mesh(degrees.axes, order)
@@ -268,7 +278,8 @@ def _cp_mode(options: Options, model: Model, notices: list[str]) -> str:
     if own := model.own_layers:
         notices.append(
             f"under --cp a layer is handed only some of a sequence's tokens, so {some(own)} must treat "
-            "each token by itself, or fetch the others over ctx.cp"
+            "each token by itself, or fetch the others over ctx.cp. "
+            "A loss term that belongs to no token goes on cp rank 0 alone"
         )
     mode = options.cp_mode or "ring"
     if options.exact and mode == "ring":

@@ -53,6 +53,8 @@ def own_schedule(options: Options) -> OwnSchedule | None:
 def with_sizes_of(own: OwnSchedule, options: Options) -> Options:
     """A CSV says how many stages and micro-batches there are."""
     if own.stages is None or own.micros is None:
+        if options.pp_split and not options.pipeline_parallel_degree:
+            raise UsageError(f"{options.schedule} places the chunks of --pp_split, so give --pp too")
         return options
     _check(str(options.schedule), own.orders(own.stages, own.micros), own.micros)  # before its sizes are believed
     if options.pipeline_parallel_degree not in (None, own.stages):

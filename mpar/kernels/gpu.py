@@ -29,7 +29,7 @@ class GpuOps(FusedOps):
     def add_weight_grad(self, grad: Array, a: Array, b: Array, lengths: Sequence[int] | None = None) -> None:
         self.gemm(rows_of(a).T, rows_of(b), grad, accumulate=True)
 
-    def add_token_sum(self, grad: Array, x: Array, times: Array = None) -> None:
+    def add_token_sum(self, grad: Array, x: Array, times: Array = None, per_token: int = 1) -> None:
         if times is not None or x.dtype != self.dtype:
             return super().add_token_sum(grad, x, times)
         rows = rows_of(x)

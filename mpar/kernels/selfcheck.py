@@ -73,7 +73,8 @@ def _activation(name: str, ops: Ops, new: Inputs) -> Sequence[Array]:
 
 def _rotary(ops: Ops, new: Inputs) -> Sequence[Array]:
     ops.rotate(qkv := new(*ROWS, 48), HEADS, new.wide(ROWS[1], 3), new.wide(ROWS[1], 3))
-    return (qkv,)
+    ops.rotate(partly := new(*ROWS, 48), HEADS, new.wide(ROWS[1], 2), new.wide(ROWS[1], 2))
+    return qkv, partly
 
 
 def _softmax(ops: Ops, new: Inputs) -> Sequence[Array]:
@@ -118,6 +119,7 @@ CASES: dict[str, Callable[[Ops, Inputs], Sequence[Array]]] = {
     "LayerNorm": partial(_norm, True),
     "RMSNorm": partial(_norm, False),
     "bias with GELU": partial(_activation, "gelu"),
+    "bias and erf GELU": partial(_activation, "erf_gelu"),
     "SwiGLU": partial(_activation, "swiglu"),
     "rotary": _rotary,
     "causal softmax": _softmax,

@@ -1,5 +1,6 @@
 """Each method here launches kernels in place of the plain one of the same name, which says what it does."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -46,7 +47,9 @@ class FusedOps(Ops):
         self.launch("norm_forward", len(rows), width, *arrays, width, bias is not None, eps)
         return y, (rows, means, scales)
 
-    def norm_backward(self, saved: Any, dy: Array, gain: Array, dgain: Array, dbias: Array | None) -> Array:
+    def norm_backward(
+        self, saved: Any, dy: Array, gain: Array, dgain: Array, dbias: Array | None, per_token: int = 1
+    ) -> Array:
         (x, means, scales), dx, width = saved, self.xp.empty(dy.shape, self.dtype), gain.size
         dy, runs = self._rows(dy), -(-len(x) // ROWS_PER_RUN)
         partial = self.xp.zeros((runs, width), self.wide_dtype)
@@ -60,6 +63,9 @@ class FusedOps(Ops):
     def gelu(self, x: Array, bias: Array | None) -> tuple[Array, Array]:
         return self._activate("bias_gelu", x, bias, x.shape[-1], LINEAR, CUBIC)
 
+    def erf_gelu(self, x: Array, bias: Array | None) -> tuple[Array, Array]:
+        return self._activate("bias_erf_gelu", x, bias, x.shape[-1], 1 / math.sqrt(2 * math.pi))
+
     def swiglu(self, x: Array, bias: Array | None) -> tuple[Array, Array]:
         return self._activate("swiglu", x, bias, x.shape[-1] // 2)
 
@@ -69,8 +75,8 @@ class FusedOps(Ops):
         return y, x
 
     def rotate(self, qkv: Array, heads: Heads, cos: Array, sin: Array) -> None:
-        (batch, length, width), turned, pairs = qkv.shape, heads.kv * (heads.group + 1), heads.dim // 2
-        self.launch("rotate", batch * length, pairs, qkv, cos, sin, length, width, turned, pairs)
+        (batch, length, width), turned, pairs = qkv.shape, heads.kv * (heads.group + 1), cos.shape[-1]
+        self.launch("rotate", batch * length, pairs, qkv, cos, sin, length, width, turned, heads.dim, pairs)
 
     def masked_exp(
         self, scores: Array, mask: Mask, tile: Tile, scale: float, peak: Array = None

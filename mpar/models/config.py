@@ -1,6 +1,7 @@
 """A model's shape, read from a Hugging Face config. What mpar does not implement is refused by name."""
 
 import json
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
@@ -11,22 +12,22 @@ from mpar.errors import UsageError, either
 INERT = """architectures bos_token_id eos_token_id pad_token_id transformers_version torch_dtype dtype use_cache
     task_specific_params id2label label2id n_ctx n_special predict_special_tokens is_llama_config pretraining_tp
     gradient_checkpointing output_past output_attentions output_hidden_states return_dict reorder_and_upcast_attn
-    attn_pdrop embd_pdrop resid_pdrop attention_dropout router_aux_loss_coef output_router_logits"""
+    attn_pdrop embd_pdrop resid_pdrop attention_dropout router_aux_loss_coef output_router_logits
+    auto_map hidden_dropout classifier_dropout is_decoder"""
 INERT_PREFIXES = ("_", "summary_")
 
 # Features that mpar lacks, with the value that means "off".
 UNSUPPORTED: dict[str, object] = {
     "add_cross_attention": False,
     "attn_logit_softcapping": None,
-    "auto_map": None,
     "final_logit_softcapping": None,
     "is_causal": True,
     "is_encoder_decoder": False,
-    "partial_rotary_factor": 1,
     "per_layer_config": None,
     "pruned_heads": {},
     "quantization_config": None,
     "rope_interleaved": False,
+    "use_mrope": False,
     "router_jitter_noise": 0,
 }
 
@@ -66,6 +67,8 @@ class ModelConfig:
     padding_id: int | None = None
     experts: int = 0
     top_k: int = 0
+    erf_gelu: bool = False
+    window: int | None = None  # of sliding attention
 
     def check_limits(self, where: str) -> None:
         sizes = {name: (getattr(self, name), most) for name, most in LIMITS.items()}
@@ -94,11 +97,22 @@ class Fields:
         self.seen.update(keys)
         return next(((key, self.raw[key]) for key in keys if self.raw.get(key) is not None), (keys[0], None))
 
-    def count(self, default: int, *keys: str) -> int:
+    def count(self, default: int, *keys: str, least: int = 1, most: float = math.inf) -> int:
         key, value = self.get(*keys)
-        if value is not None and (type(value) is not int or value < 1):
-            self.refuse(key, "expected a whole number, at least 1")
+        if value is not None and (type(value) is not int or value < least):
+            self.refuse(key, f"expected a whole number, at least {least}")
+        if value is not None and value > most:
+            self.refuse(key, f"mpar's limit is {most:,}")
         return default if value is None else int(value)
+
+    def count_or_none(self, default: int | None, key: str) -> int | None:
+        """For a key whose null means "none", and not its default."""
+        return (self.count(0, key) or None) if key in self.raw else default
+
+    def erf_gelu(self, default: str, key: str) -> bool:
+        """Which form of GELU the key names."""
+        others = (name for name in ("gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh") if name != default)
+        return self.one_of((default, *others), key) == "gelu"
 
     def number(self, default: float | None, key: str) -> float:
         value: Any = self.get(key)[1]

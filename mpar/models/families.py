@@ -2,33 +2,49 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 from mpar import nn
 from mpar.errors import UsageError, either, some
-from mpar.layout.params import tensor_shapes
-from mpar.models import gpt2, llama
+from mpar.models import deepseek, gpt2, llama, mistral, neox, qwen
 from mpar.models.config import Fields, ModelConfig
+from mpar.models.rope import as_transformers_4_reads_it
 
 # Constants that older files store beside the weights.
-BUFFERS = (".attn.bias", ".attn.masked_bias", ".rotary_emb.inv_freq")
+BUFFERS = (".attn.bias", ".attn.masked_bias", ".attention.bias", ".attention.masked_bias", ".rotary_emb.inv_freq")
+HEADS = ("lm_head.weight", "embed_out.weight")
 
 
 class Family(NamedTuple):
     read_config: Callable[[Fields], ModelConfig]
-    units: Callable[[ModelConfig, nn.Context], Sequence[nn.Layer]]
+    units: Callable[[Any, nn.Context], Sequence[nn.Layer]]
     architecture: str
-    prefix: str  # of the tensors' names; files of the model without its head leave it out
-    dropout_keys: tuple[str, ...]
+    prefix: str = "model."  # of the tensors' names; files of the model without its head leave it out
+    dropout_keys: tuple[str, ...] = ("attention_dropout",)
+    theta_key: str = "rope_theta"  # in transformers 4
+    has_balance_loss: bool = False
 
 
 FAMILIES = {
     "gpt2": Family(
         gpt2.read_config, gpt2.units, "GPT2LMHeadModel", "transformer.", ("attn_pdrop", "embd_pdrop", "resid_pdrop")
     ),
-    "llama": Family(llama.read_config, llama.units, "LlamaForCausalLM", "model.", ("attention_dropout",)),
-    "mixtral": Family(llama.read_config, llama.units, "MixtralForCausalLM", "model.", ("attention_dropout",)),
+    "llama": Family(llama.read_config, llama.units, "LlamaForCausalLM"),
+    "mistral": Family(mistral.read_mistral, llama.units, "MistralForCausalLM"),
+    "mixtral": Family(mistral.read_mixtral, mistral.mixtral_units, "MixtralForCausalLM", has_balance_loss=True),
+    "qwen2": Family(qwen.read_qwen2, qwen.qwen2_units, "Qwen2ForCausalLM"),
+    "qwen3": Family(qwen.read_qwen3, qwen.qwen3_units, "Qwen3ForCausalLM"),
+    "qwen3_moe": Family(qwen.read_qwen3_moe, qwen.qwen3_units, "Qwen3MoeForCausalLM", has_balance_loss=True),
+    "gpt_neox": Family(
+        neox.read_config,
+        neox.units,
+        "GPTNeoXForCausalLM",
+        "gpt_neox.",
+        ("attention_dropout", "hidden_dropout"),
+        "rotary_emb_base",
+    ),
+    "deepseek_v3": Family(deepseek.read_config, deepseek.units, "DeepseekV3ForCausalLM"),
 }
 
 
@@ -46,28 +62,43 @@ class HuggingFaceModel(nn.Model):
         return f"{self.shape.family}, {self.shape.layers} layers, hidden {self.shape.hidden}{experts}"
 
     def notices(self) -> list[str]:
-        if not self.unknown_keys:
-            return []
-        keys = some(self.unknown_keys, 9)
-        return [f"these keys of the model's config are not {self.shape.family}'s and have no effect: {keys}"]
+        notices = []
+        if self.unknown_keys:
+            keys = some(self.unknown_keys, 9)
+            notices.append(f"these keys of the model's config are not {self.shape.family}'s and have no effect: {keys}")
+        if self.config.get("auto_map"):
+            notices.append(
+                f"the code in the config's auto_map is not run; the model is transformers' {self.shape.family}"
+            )
+        return notices
+
+    @property
+    def asked_balance(self) -> float | None:
+        is_on = self.family.has_balance_loss and self.config.get("output_router_logits")
+        return self.config.get("router_aux_loss_coef", 0.001) if is_on else None
 
     def changes_since(self, config: Mapping[str, Any]) -> list[str]:
         if config.get("model_type") not in FAMILIES:
             return ["model_type"]
         old, new = asdict(model_from_config(config, "the earlier config").shape), asdict(self.shape)
-        return [f"{key} {old[key]} -> {new[key]}" for key in new if old[key] != new[key]]
+        return [f"{key} {old.get(key)} -> {new[key]}" for key in new if old.get(key) != new[key]]
 
     def weight_named(self, key: str) -> str | None:
-        if key.endswith(BUFFERS) or (self.shape.tied and key == "lm_head.weight"):
+        if key.endswith(BUFFERS) or self._predicts_further_tokens(key):
             return None
-        return key if key in self._names else self.family.prefix + key
+        if key in HEADS:
+            return self.specs[0].name if self.shape.tied else key
+        return key if key.startswith(self.family.prefix) else self.family.prefix + key
 
-    @cached_property
-    def _names(self) -> set[str]:
-        return set(tensor_shapes(self.specs))
+    def _predicts_further_tokens(self, key: str) -> bool:
+        """DeepSeek's files have one more layer for that, which transformers passes over too."""
+        return bool(self.config.get("num_nextn_predict_layers")) and key.startswith(
+            f"model.layers.{self.shape.layers}."
+        )
 
     def exported_config(self, dtype: str, dropout: float | None) -> dict[str, Any]:
         config = {**self.config, "architectures": [self.family.architecture], "dtype": dtype, "torch_dtype": dtype}
+        config |= as_transformers_4_reads_it(config, self.family.theta_key)
         if dropout is not None:
             config |= dict.fromkeys(self.family.dropout_keys, dropout)
         return config

@@ -11,7 +11,6 @@ def read_config(fields: Fields) -> ModelConfig:
     hidden, heads = (fields.count(768, "hidden_size", "n_embd"), fields.count(12, "num_attention_heads", "n_head"))
     if hidden % heads:
         fields.refuse("n_head", f"{heads} heads do not divide the hidden size, {hidden}")
-    fields.one_of(("gelu_new", "gelu_pytorch_tanh"), "activation_function")
     return ModelConfig(
         family="gpt2",
         layers=fields.count(12, "num_hidden_layers", "n_layer"),
@@ -25,6 +24,7 @@ def read_config(fields: Fields) -> ModelConfig:
         eps=fields.number(1e-5, "layer_norm_epsilon"),
         std=fields.number(0.02, "initializer_range"),
         tied=fields.flag(True, "tie_word_embeddings"),
+        erf_gelu=fields.erf_gelu("gelu_new", "activation_function"),
         scale_by_head_dim=fields.flag(True, "scale_attn_weights"),
         scale_by_layer=fields.flag(False, "scale_attn_by_inverse_layer_idx"),
     )
@@ -66,6 +66,7 @@ def block(c: ModelConfig, ctx: nn.Context, index: int) -> nn.Layer:
         ctx,
         nn.ColumnParallelLinear(ctx, c.hidden, [(f"{at}.mlp.c_fc", c.ffn)], in_out=True, std=c.std),
         nn.RowParallelLinear(ctx, f"{at}.mlp.c_proj", c.ffn, c.hidden, in_out=True, std=out_std),
+        erf=c.erf_gelu,
     )
     return nn.Sequential(
         nn.Residual(

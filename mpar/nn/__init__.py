@@ -12,7 +12,7 @@ the whole sequence otherwise. Under context parallelism, read "seq" as this rank
 
 from mpar.nn.attention import Attention
 from mpar.nn.batch import IGNORE, MicroBatch
-from mpar.nn.block import Recomputed, Residual, Sequential
+from mpar.nn.block import Added, Recomputed, Residual, Sequential
 from mpar.nn.dropout import Dropout
 from mpar.nn.embedding import PositionEmbedding, VocabParallelEmbedding
 from mpar.nn.gradcheck import GradientError, check_gradients
@@ -22,18 +22,22 @@ from mpar.nn.loss import VocabParallelCrossEntropy
 from mpar.nn.mlp import MLP
 from mpar.nn.model import Model
 from mpar.nn.moe import ExpertNames, MixtureOfExperts
-from mpar.nn.norm import LayerNorm, RMSNorm
+from mpar.nn.norm import HeadNorms, LayerNorm, RMSNorm
 from mpar.nn.rotary import Rotary
+from mpar.nn.router import GroupedRouter, Router
 
 __all__ = [
     "IGNORE",
     "MLP",
+    "Added",
     "Attention",
     "ColumnParallelLinear",
     "Context",
     "Dropout",
     "ExpertNames",
     "GradientError",
+    "GroupedRouter",
+    "HeadNorms",
     "Layer",
     "LayerNorm",
     "MicroBatch",
@@ -45,6 +49,7 @@ __all__ = [
     "Recomputed",
     "Residual",
     "Rotary",
+    "Router",
     "RowParallelLinear",
     "Sequential",
     "VocabParallelCrossEntropy",

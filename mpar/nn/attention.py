@@ -12,7 +12,7 @@ from mpar.errors import UsageError
 from mpar.nn.batch import MicroBatch
 from mpar.nn.core import Core, HeadShare
 from mpar.nn.layer import Context, Layer
-from mpar.nn.linear import ColumnParallelLinear
+from mpar.nn.norm import HeadNorms
 from mpar.nn.ring import RingCore
 from mpar.nn.rotary import Rotary
 from mpar.nn.shared_heads import SharedHeads
@@ -24,25 +24,30 @@ CP_CORES: dict[str, Callable[..., Layer]] = {"ring": RingCore, "ulysses": Ulysse
 class Attention(Layer):
     """[batch, seq/sp, hidden] -> the same.
 
-    `qkv` gives all query heads, then the keys, then the values. `out` is, or ends in, a row-parallel layer.
+    `qkv` gives all query heads, then the keys, then the values; unless it is a `ColumnParallelLinear`, give `head_dim`.
+    `out` is, or ends in, a row-parallel layer.
     """
 
     def __init__(
         self,
         ctx: Context,
         name: str,
-        qkv: ColumnParallelLinear,
+        qkv: Layer,
         out: Layer,
         *,
         heads: int,
         kv_heads: int | None = None,
         rotary: Rotary | None = None,
         scale: float | None = None,
+        head_dim: int | None = None,
+        window: int | None = None,
+        norms: HeadNorms | None = None,
     ) -> None:
         kv_heads = kv_heads or heads
-        head_dim = qkv.out_features // (heads + 2 * kv_heads)
+        if head_dim is None:
+            head_dim = qkv.out_features // (heads + 2 * kv_heads)  # type: ignore[attr-defined]
         self.ctx, self.ops, self.name = ctx, ctx.ops, name
-        self.qkv, self.out, self.rotary = qkv, out, rotary
+        self.qkv, self.norms, self.rotary, self.out = qkv, norms, rotary, out
         self.shared = None
         if kv_heads % ctx.tp.size == 0:
             share = HeadShare(ctx.tp.share(kv_heads), range(heads // kv_heads), head_dim)
@@ -52,9 +57,11 @@ class Attention(Layer):
         else:
             raise UsageError(f"{name}: {kv_heads} key heads do not split over tp={ctx.tp.size}")
         self.heads = share.heads
+        if norms:
+            norms.heads = self.heads
         self.scale = 1 / math.sqrt(head_dim) if scale is None else scale
         core = Core if ctx.cp.size == 1 else CP_CORES[ctx.cp_mode]
-        self.core = core(ctx, name, share, self.scale)
+        self.core = core(ctx, name, share, self.scale, window)
 
     def forward(self, x: Array, batch: MicroBatch) -> tuple[Array, Any]:
         if self.ctx.cp.size > 1 and batch.whole is None:
@@ -62,24 +69,27 @@ class Attention(Layer):
         qkv, for_qkv = self.qkv.forward(x, batch)  # [batch, seq, fused heads/tp]
         if self.shared:
             qkv = self.shared.inputs.fetch(qkv, why="put the shared heads together")
-        if self.rotary and qkv.size:
-            cos, sin, _ = self.rotary.tables_for(batch)
-            self.ops.rotate(qkv, self.heads, cos, sin)
+        for_norms = None
+        if self.norms:
+            qkv, for_norms = self.norms.forward(qkv, batch)
+        if self.rotary:
+            self.rotary.turn(qkv, self.heads, batch)
         mixed, for_core = self.core.forward(qkv, batch)  # [batch, seq, heads/tp * dim]
         if self.shared:
             mixed = self.shared.outputs.fetch(mixed, why="return the shared heads' outputs")
         y, for_out = self.out.forward(mixed, batch)
-        return y, (for_qkv, for_core, for_out)
+        return y, (for_qkv, for_norms, for_core, for_out)
 
     def backward(self, saved: Any, dy: Array, batch: MicroBatch) -> Array:
-        for_qkv, for_core, for_out = saved
+        for_qkv, for_norms, for_core, for_out = saved
         dmixed = self.out.backward(for_out, dy, batch)
         if self.shared:
             dmixed = self.shared.outputs.sum_back(dmixed, why="collect the gradient of the shared heads' outputs")
         dqkv = self.core.backward(for_core, dmixed, batch)
-        if self.rotary and dqkv.size:
-            cos, _, minus_sin = self.rotary.tables_for(batch)
-            self.ops.rotate(dqkv, self.heads, cos, minus_sin)
+        if self.rotary:
+            self.rotary.turn(dqkv, self.heads, batch, backward=True)
+        if self.norms:
+            dqkv = self.norms.backward(for_norms, dqkv, batch)
         if self.shared:
             dqkv = self.shared.inputs.sum_back(dqkv, why="sum the shared heads' gradients")
         return self.qkv.backward(for_qkv, dqkv, batch)

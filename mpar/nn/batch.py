@@ -1,8 +1,9 @@
 """What layers are told about the micro-batch in hand."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from mpar.arrays import Array
 from mpar.layout.sequence import Runs, positions_in
@@ -33,6 +34,9 @@ class MicroBatch:
     # Under context parallelism the token arrays have only this rank's part of each sequence. See `Context.cut`.
     whole: "MicroBatch | None" = None  # what it was cut from
     cut_runs: Runs = ()
+    # [batch, seq], if documents are packed: each token's position in its own document.
+    position_ids: Array = None
+    masks: dict[Hashable, Any] = field(default_factory=dict, repr=False)  # attention's, made once for all layers
     _deferred: list[Callable[[], None]] | None = None
 
     def defer(self, add_to_gradients: Callable[[], None]) -> None:

@@ -58,6 +58,22 @@ class Residual(Sequential):
         return dy + super().backward(saved, dy, batch)
 
 
+class Added(Layer):
+    """first(x) + second(x)"""
+
+    def __init__(self, first: Layer, second: Layer) -> None:
+        self.first, self.second = first, second
+
+    def forward(self, x: Array, batch: MicroBatch) -> tuple[Array, Any]:
+        one, for_first = self.first.forward(x, batch)
+        other, for_second = self.second.forward(x, batch)
+        return one + other, (for_first, for_second)
+
+    def backward(self, saved: Any, dy: Array, batch: MicroBatch) -> Array:
+        for_first, for_second = saved
+        return self.second.backward(for_second, dy, batch) + self.first.backward(for_first, dy, batch)
+
+
 class Recomputed(Layer):
     """Saves only its input, and runs forward a second time when backward comes."""
 

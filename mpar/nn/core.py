@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from mpar.arrays import Array
 from mpar.nn.batch import MicroBatch
 from mpar.nn.layer import Context, Layer
+from mpar.nn.masks import mask_between
 from mpar.ops.attention import Heads
 from mpar.ops.random import Noise
 
@@ -31,15 +32,18 @@ class HeadShare(NamedTuple):
 class Core(Layer):
     """[batch, seq, fused heads] -> [batch, seq, query heads * dim]"""
 
-    def __init__(self, ctx: Context, name: str, share: HeadShare, scale: float) -> None:
+    def __init__(self, ctx: Context, name: str, share: HeadShare, scale: float, window: int | None) -> None:
         self.ctx, self.ops, self.name = ctx, ctx.ops, name
         self.share, self.heads, self.scale = share, share.heads, scale
+        self.window = window
 
     def forward(self, qkv: Array, batch: MicroBatch) -> tuple[Array, Any]:
         if not self.heads.kv:  # an empty share of the heads has an empty output
             return qkv, None
-        noise = self.noise(batch, range(batch.whole_length))
-        mixed, saved = self.ops.attention(qkv, self.heads, self.scale, noise)
+        tokens = range(batch.whole_length)
+        noise = self.noise(batch, tokens)
+        mask = mask_between((tokens,), (tokens,), batch, self.window, self.ops.xp)
+        mixed, saved = self.ops.attention(qkv, self.heads, self.scale, noise, mask)
         return mixed, (saved, noise)
 
     def backward(self, saved: Any, dmixed: Array, batch: MicroBatch) -> Array:

@@ -52,12 +52,21 @@ class PositionEmbedding(Layer):
         self.weight = ctx.replicated(f"{name}.weight", (positions, hidden), std=std)
 
     def forward(self, x: Array, batch: MicroBatch) -> tuple[Array, None]:
+        if batch.position_ids is not None:
+            return x + self.weight.data[self.ctx.ops.xp.asarray(self._packed_positions(batch))], None
         rows = [self.weight.data[run.start : run.stop] for run in self.ctx.runs(batch)]
         return x + (rows[0] if len(rows) == 1 else self.ctx.ops.xp.concatenate(rows)), None
 
     def backward(self, saved: None, dy: Array, batch: MicroBatch) -> Array:
-        batch.defer(lambda: self._add_grad(dy, self.ctx.runs(batch)))
+        if batch.position_ids is not None:
+            batch.defer(lambda: self.ctx.ops.add_rows(self.weight.grad, self._packed_positions(batch), dy))
+        else:
+            batch.defer(lambda: self._add_grad(dy, self.ctx.runs(batch)))
         return dy
+
+    def _packed_positions(self, batch: MicroBatch) -> Array:
+        own = self.ctx.sp_share(batch)
+        return batch.position_ids[:, own.start : own.stop]
 
     def _add_grad(self, dy: Array, runs: Runs) -> None:
         for run, place in zip(runs, places_of(runs), strict=True):

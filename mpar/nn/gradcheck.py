@@ -4,7 +4,7 @@ The objective is sum(y * dy) for a random dy, plus whatever the layer adds to th
 little way along some random directions. The change in the objective must be the gradient's dot product with each.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import NamedTuple
@@ -54,6 +54,9 @@ def check_gradients(
     if ctx.ops.dtype.name not in PRECISIONS:
         raise UsageError(f"finite differences need float64 or float32, not {ctx.ops.dtype.name}")
     shape = x if isinstance(x, tuple) else getattr(x, "shape", (2, 5))
+    if batch is None and hasattr(x, "shape"):  # this rank's part of the sequence
+        for group in (ctx.cp, ctx.tp) if ctx.sequence_parallel else (ctx.cp,):
+            shape = (shape[0], group.all_reduce(int(shape[1]), why="check gradients: add up the sequence"))
     batch = batch or _random_batch(ctx, shape)
     if batch.whole is None:
         batch = ctx.cut(batch)
@@ -78,14 +81,37 @@ class _Check:
         self.y_is_split = self._differs_over_tp(y)
         self.dy = None if y is None else _random(ctx, f"dy {ctx.tp.rank if self.y_is_split else 0}", y.shape)
         dy_before = _fingerprint(self.dy)
-        with batch.deferring() as deferred:  # as under a split backward, where an array written too soon would show
-            self.dx = layer.backward(saved, self.dy, batch)
-        for add_to_gradients in deferred:
-            add_to_gradients()
+        with batch.deferring() as deferred:
+            dx = layer.backward(saved, self.dy, batch)
+        self.dx = None if dx is None else dx.copy()
+        if deferred:
+            self._run_as_a_schedule_would(deferred)
         if (_fingerprint(x), _fingerprint(self.dy)) != (x_before, dy_before):
             raise GradientError("the layer wrote into x or dy, which other layers still need", {INPUT: np.inf})
         if x is not None and self.dx is not None and self.dx.shape != x.shape:
             raise GradientError(f"dx has shape {list(self.dx.shape)}, and x {list(x.shape)}", {INPUT: np.inf})
+
+    def _run_as_a_schedule_would(self, deferred: Sequence[Callable[[], None]]) -> None:
+        """Between an I and its W, another micro-batch passes through the layer, and ZeRO-3 takes the weights away."""
+        parameters = self.layer.parameters()
+        state = [(parameter.data, parameter.grad.copy()) for parameter in parameters]
+        other_x, other_dy = (None if array is None else array * -0.5 for array in (self.x, self.dy))
+        other = replace(self.batch, loss=self.ctx.ops.xp.zeros(1))
+        with other.deferring():
+            self.layer.backward(self.layer.forward(other_x, other)[1], other_dy, other)
+        for parameter, (_, grad) in zip(parameters, state, strict=True):
+            parameter.data = None
+            parameter.grad[...] = grad
+        try:
+            for add_to_gradients in deferred:
+                add_to_gradients()
+        except (TypeError, AttributeError) as error:
+            raise GradientError(
+                f"deferred work failed without the weights, which it must not read: {error}", {}
+            ) from error
+        finally:
+            for parameter, (data, _) in zip(parameters, state, strict=True):
+                parameter.data = data
 
     def run(self) -> dict[str, float]:
         """In the order of backward, so that the first wrong tensor is the nearest to the fault."""

@@ -132,7 +132,10 @@ class Context:
             return batch
         runs = sequence_runs(batch.length, self.cp.size, self.cp.rank, zigzag=self.cp_mode == "ring")
         own = positions_in(runs)
-        return replace(batch, inputs=batch.inputs[:, own], targets=batch.targets[:, own], whole=batch, cut_runs=runs)
+        part = replace(batch, inputs=batch.inputs[:, own], targets=batch.targets[:, own], whole=batch, cut_runs=runs)
+        if batch.position_ids is not None:
+            part.position_ids = batch.position_ids[:, own]
+        return part
 
     def sp_share(self, batch: MicroBatch) -> range:
         """Which of the micro-batch's tokens this rank has in a [batch, seq/sp, hidden] array."""

@@ -141,3 +141,24 @@ class RowParallelLinear(Linear):
             dy = self.tp.all_gather(dy, axis=SEQ, length=batch.length, why="gather the output's gradient")
         batch.defer(lambda: self.add_weight_grad(x, dy))
         return self.ops.matmul(dy, self.matrix.T)
+
+
+class ReplicatedLinear(Linear):
+    """y = x W + b, with all of W on every tp rank. [batch, seq, in] -> [batch, seq, out], and nothing is sent."""
+
+    def __init__(self, ctx: Context, name: str, in_features: int, out_features: int, *, bias: bool, std: float) -> None:
+        super().__init__(ctx, in_features, out_features, in_out=False)
+        self.weight = ctx.parameter(f"{name}.weight", (out_features, in_features), std=std)
+        self.bias = ctx.parameter(f"{name}.bias", (out_features,)) if bias else None
+
+    def forward(self, x: Array, batch: MicroBatch) -> tuple[Array, Array]:
+        y = self.ops.matmul(x, self.matrix)
+        if self.bias:
+            y += self.bias.data
+        return y, x
+
+    def backward(self, x: Array, dy: Array, batch: MicroBatch) -> Array:
+        if self.bias:
+            self.ops.add_token_sum(self.bias.grad, dy)
+        batch.defer(lambda: self.add_weight_grad(x, dy))
+        return self.ops.matmul(dy, self.matrix.T)

@@ -9,11 +9,16 @@ from mpar.nn.linear import ColumnParallelLinear, RowParallelLinear
 
 
 class MLP(Layer):
-    """[batch, seq/sp, hidden] -> the same. GELU; or, if `gated`, SwiGLU, with gate and up fused in `up`."""
+    """[batch, seq/sp, hidden] -> the same. GELU; or, if `gated`, SwiGLU, with gate and up fused in `up`.
 
-    def __init__(self, ctx: Context, up: ColumnParallelLinear, down: RowParallelLinear, gated: bool = False) -> None:
+    GELU is the tanh form, unless `erf`.
+    """
+
+    def __init__(
+        self, ctx: Context, up: ColumnParallelLinear, down: RowParallelLinear, gated: bool = False, erf: bool = False
+    ) -> None:
         self.ops, self.up, self.down = ctx.ops, up, down
-        self.activation = ctx.ops.swiglu if gated else ctx.ops.gelu
+        self.activation = ctx.ops.swiglu if gated else ctx.ops.erf_gelu if erf else ctx.ops.gelu
 
     def forward(self, x: Array, batch: MicroBatch) -> tuple[Array, Any]:
         inner, for_up = self.up.forward(x, batch, add_bias=False)  # the activation adds it in the same pass

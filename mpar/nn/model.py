@@ -72,6 +72,11 @@ class Model:
     def notices(self) -> list[str]:
         return []
 
+    @property
+    def asked_balance(self) -> float | None:
+        """The weight of a balance loss that its config turns on."""
+        return None
+
     def changes_since(self, config: Mapping[str, Any]) -> list[str]:
         """How this model differs from the one that had `config`."""
         return [key for key in {**config, **self.config} if config.get(key) != self.config.get(key)]

@@ -29,7 +29,7 @@ class ExpertNames(NamedTuple):
 
 
 class MixtureOfExperts(Layer):
-    """[batch, seq/sp, hidden] -> the same. The experts are SwiGLU MLPs without biases."""
+    """[batch, seq/sp, hidden] -> the same. Experts are SwiGLU MLPs without biases. The default router is Mixtral's."""
 
     def __init__(
         self,
@@ -43,10 +43,11 @@ class MixtureOfExperts(Layer):
         std: float = 0.02,
         balance: float = 0.0,
         names: ExpertNames | None = None,
+        router: Router | None = None,
     ) -> None:
         self.ctx, self.ops, self.tp, self.ffn = ctx, ctx.ops, ctx.tp, ffn
         names = names or ExpertNames()
-        self.router = Router(ctx, f"{name}.{names.router}", hidden, experts, top_k, std=std, balance=balance)
+        self.router = router or Router(ctx, f"{name}.{names.router}", hidden, experts, top_k, std=std, balance=balance)
         self.experts = []
         for index in ctx.ep.share(experts):
             fused = [(f"{name}.{part.format(index)}", ffn) for part in (names.gate, names.up)]

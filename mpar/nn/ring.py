@@ -9,15 +9,15 @@ a last hop brings them home. The tokens are in zigzag order (layout/sequence.py)
 """
 
 from collections.abc import Iterator
-from functools import lru_cache
 from typing import Any
 
 from mpar.arrays import Array
 from mpar.comm.monitor import Pending
-from mpar.layout.sequence import positions_in, sequence_runs
+from mpar.layout.sequence import Runs, sequence_runs
 from mpar.nn.batch import MicroBatch
 from mpar.nn.core import Core
-from mpar.ops.mask import Mask, Tokens, visible_keys
+from mpar.nn.masks import mask_between
+from mpar.ops.mask import Mask
 
 
 class RingCore(Core):
@@ -42,6 +42,7 @@ class RingCore(Core):
         dkv_arriving = None
         visitors = self._go_round(kv, batch, why="pass keys and values round the ring again")
         for hop, (visiting, mask) in enumerate(visitors):
+            # `dkv` belongs to the visiting keys. From hop 1 on, it is still on its way from the rank before.
             dq_part, dkv_part = xp.zeros_like(q), xp.zeros_like(visiting)
             if q.size and visiting.size:
                 inputs, grads = (q, *_halves(visiting)), (dq_part, *_halves(dkv_part))
@@ -59,7 +60,7 @@ class RingCore(Core):
         """Each rank's keys and values in turn, with their mask. The next ones travel while the caller computes."""
         cp = self.ctx.cp
         for hop in range(cp.size):
-            mask = _mask(len(kv), batch.whole_length, cp.size, cp.rank, (cp.rank - hop) % cp.size, self.ops.xp)
+            mask = mask_between(batch.runs, self._visitors(hop, batch), batch, self.window, self.ops.xp)
             if hop == cp.size - 1:
                 yield kv, mask
                 return
@@ -68,11 +69,15 @@ class RingCore(Core):
             arriving.wait()
             kv = following
 
+    def _visitors(self, hop: int, batch: MicroBatch) -> Runs:
+        """The positions of the keys that this rank has at a hop."""
+        cp = self.ctx.cp
+        return sequence_runs(batch.whole_length, cp.size, (cp.rank - hop) % cp.size, zigzag=True)
+
     def _pass_on(self, x: Array, hop: int, batch: MicroBatch, why: str) -> tuple[Array, Pending]:
         """Start sending x to the next rank. Returns where the previous rank's will land."""
         cp = self.ctx.cp
-        owner = (cp.rank - hop - 1) % cp.size
-        tokens = sum(map(len, sequence_runs(batch.whole_length, cp.size, owner, zigzag=True)))
+        tokens = sum(map(len, self._visitors(hop + 1, batch)))
         landing = self.ops.xp.empty((len(x), tokens, x.shape[2]), x.dtype)
         after, before = (cp.rank + 1) % cp.size, (cp.rank - 1) % cp.size
         return landing, cp.start_exchange([(x, after)], [(landing, before)], why=why)
@@ -81,9 +86,3 @@ class RingCore(Core):
 def _halves(kv: Array) -> tuple[Array, Array]:
     half = kv.shape[-1] // 2
     return kv[..., :half], kv[..., half:]
-
-
-@lru_cache(maxsize=64)
-def _mask(sequences: int, length: int, ranks: int, asking: int, offering: int, xp: Any) -> Mask:
-    queries, keys = (positions_in(sequence_runs(length, ranks, rank, zigzag=True)) for rank in (asking, offering))
-    return visible_keys(Tokens(queries), Tokens(keys), sequences, xp)

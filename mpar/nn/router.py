@@ -1,4 +1,4 @@
-"""Mixtral's router: which experts a token goes to, and with what weights."""
+"""Routers: which experts a token goes to, and with what weights."""
 
 from typing import Any
 
@@ -7,11 +7,13 @@ import numpy as np
 from mpar.arrays import Array
 from mpar.nn.batch import MicroBatch
 from mpar.nn.layer import Context, Layer
+from mpar.ops.primitives import rows_of
 
 
 class Router(Layer):
     """[batch, seq, hidden] -> (experts on the host, their weights), each [batch, seq, top_k].
 
+    The weights are the best probabilities of a softmax, and with `normalise` they are made to add up to 1.
     Every tp rank routes the whole sequence, with the same result, so nothing is sent.
 
     With `balance`, each sequence adds to the loss `balance * experts * sum(f * p)` over the number of
@@ -20,10 +22,20 @@ class Router(Layer):
     """
 
     def __init__(
-        self, ctx: Context, name: str, hidden: int, experts: int, top_k: int, *, std: float, balance: float
+        self,
+        ctx: Context,
+        name: str,
+        hidden: int,
+        experts: int,
+        top_k: int,
+        *,
+        std: float,
+        balance: float,
+        normalise: bool = True,
     ) -> None:
         self.ops, self.tp, self.cp = ctx.ops, ctx.tp, ctx.cp
         self.experts, self.top_k, self.balance = experts, top_k, balance
+        self.normalise = normalise
         self.weight = ctx.parameter(f"{name}.weight", (experts, hidden), std=std)
 
     def forward(self, x: Array, batch: MicroBatch) -> tuple[tuple[Array, Array], Any]:
@@ -34,7 +46,7 @@ class Router(Layer):
         # The host needs the choice to size the messages. A tie goes to the lower index.
         chosen = np.argsort(-self.tp.read(probs), axis=-1, kind="stable")[..., : self.top_k]
         top = xp.take_along_axis(probs, xp.asarray(chosen), axis=-1)
-        weights = top / ops.sum(top)
+        weights = top / ops.sum(top) if self.normalise else top
         pressure = None
         if self.balance and batch.training:
             pressure = xp.asarray(self._pressure(chosen, batch).astype(ops.wide_dtype))
@@ -45,12 +57,19 @@ class Router(Layer):
     def backward(self, saved: Any, dweights: Array, batch: MicroBatch) -> Array:
         x, probs, chosen, weights, pressure = saved
         ops, xp = self.ops, self.ops.xp
-        # The weights are a softmax over the chosen logits alone.
-        dchosen = weights * (dweights - ops.dot(weights, dweights))
         dlogits = xp.zeros_like(probs)
-        xp.put_along_axis(dlogits, xp.asarray(chosen), dchosen, axis=-1)
+        if self.normalise:  # the weights are a softmax over the chosen logits alone
+            dchosen = weights * (dweights - ops.dot(weights, dweights))
+            xp.put_along_axis(dlogits, xp.asarray(chosen), dchosen, axis=-1)
+        else:
+            xp.put_along_axis(dlogits, xp.asarray(chosen), weights * dweights, axis=-1)
+            dlogits -= probs * ops.dot(weights, dweights)
         if pressure is not None:
             dlogits += probs * (pressure - ops.dot(probs, pressure)) * batch.grad_scale
+        return self._through_weight(x, dlogits, batch)
+
+    def _through_weight(self, x: Array, dlogits: Array, batch: MicroBatch) -> Array:
+        ops = self.ops
         dlogits = ops.narrow(dlogits)
         batch.defer(lambda: ops.add_weight_grad(self.weight.grad, dlogits, x))
         return ops.matmul(dlogits, self.weight.data)
@@ -64,3 +83,55 @@ class Router(Layer):
         picks = self.cp.host.all_reduce(picks, why="count each sequence's picks")
         squares = np.maximum(lengths * lengths, 1)[:, None, None]  # both f and p are means over the sequence
         return is_real * picks / squares * (self.balance * self.experts / batch.global_rows)
+
+
+class GroupedRouter(Router):
+    """DeepSeek-V3's. Scores are sigmoids, and a token picks its experts from the `top_groups` best of `groups` groups.
+
+    A bias is added for the choice alone. It gets no gradient, and has one axis and so no decay: it stays as it is.
+    """
+
+    def __init__(
+        self,
+        ctx: Context,
+        name: str,
+        hidden: int,
+        experts: int,
+        top_k: int,
+        *,
+        std: float,
+        groups: int,
+        top_groups: int,
+        normalise: bool,
+        factor: float,
+    ) -> None:
+        super().__init__(ctx, name, hidden, experts, top_k, std=std, balance=0.0, normalise=normalise)
+        self.groups, self.top_groups, self.factor = groups, top_groups, factor
+        self.bias = ctx.parameter(f"{name}.e_score_correction_bias", (experts,))
+
+    def forward(self, x: Array, batch: MicroBatch) -> tuple[tuple[Array, Array], Any]:
+        ops, xp = self.ops, self.ops.xp
+        logits = ops.product(rows_of(x), self.weight.data.T).reshape(*x.shape[:2], self.experts)
+        scores = 1 / (1 + ops.exp(-logits))
+        chosen = self._choose(self.tp.read(scores + ops.wide(self.bias.data)))
+        top = xp.take_along_axis(scores, xp.asarray(chosen), axis=-1)
+        total = ops.sum(top) + 1e-20 if self.normalise else 1.0
+        return (chosen, top / total * self.factor), (x, chosen, top, total)
+
+    def backward(self, saved: Any, dweights: Array, batch: MicroBatch) -> Array:
+        x, chosen, top, total = saved
+        ops, xp = self.ops, self.ops.xp
+        if self.normalise:
+            dweights = dweights - ops.dot(top / total, dweights)
+        dtop = dweights * self.factor / total
+        dlogits = xp.zeros((*x.shape[:2], self.experts), ops.wide_dtype)
+        xp.put_along_axis(dlogits, xp.asarray(chosen), dtop * top * (1 - top), axis=-1)
+        return self._through_weight(x, dlogits, batch)
+
+    def _choose(self, scores: Array) -> Array:
+        """On the host. A group is as good as its two best experts together."""
+        by_group = scores.reshape(*scores.shape[:2], self.groups, self.experts // self.groups)
+        merit = np.sort(by_group, axis=-1)[..., -2:].sum(axis=-1)  # [batch, seq, groups]
+        place = np.argsort(np.argsort(-merit, axis=-1, kind="stable"), axis=-1)
+        allowed = np.where(place[..., None] < self.top_groups, by_group, -np.inf).reshape(scores.shape)
+        return np.argsort(-allowed, axis=-1, kind="stable")[..., : self.top_k]

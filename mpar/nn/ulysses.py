@@ -19,11 +19,11 @@ from mpar.nn.layer import Context, Layer
 class UlyssesCore(Layer):
     """[batch, seq/cp, fused heads] -> [batch, seq/cp, query heads * dim]"""
 
-    def __init__(self, ctx: Context, name: str, share: HeadShare, scale: float) -> None:
+    def __init__(self, ctx: Context, name: str, share: HeadShare, scale: float, window: int | None) -> None:
         self.xp, self.cp = ctx.ops.xp, ctx.cp
         self.kv_of = [shard_range(len(share.kv), self.cp.size, peer) for peer in range(self.cp.size)]
         own = self.kv_of[self.cp.rank]
-        self.core = Core(ctx, name, share._replace(kv=share.kv[own.start : own.stop]), scale)
+        self.core = Core(ctx, name, share._replace(kv=share.kv[own.start : own.stop]), scale, window)
         # An array's columns are in sections. These are each section's columns for one key head.
         self.queries = [len(share.group) * share.dim]
         self.fused = [*self.queries, share.dim, share.dim]

@@ -3,6 +3,7 @@
 import math
 
 from mpar.arrays import Array
+from mpar.ops import portable
 from mpar.ops.primitives import Primitives, rows_of
 
 # The tanh form of GELU is x * sigmoid(LINEAR * x + CUBIC * x^3).
@@ -25,6 +26,20 @@ class ActivationOps(Primitives):
         y, dy_dx = self.by_rows(formula, x)
         return y, dy_dx
 
+    def erf_gelu(self, x: Array, bias: Array | None) -> tuple[Array, Array]:
+        """The same for GELU's own definition: x times the normal distribution's CDF."""
+
+        def formula(x: Array) -> tuple[Array, Array]:
+            x = self._with_bias(x, bias)
+            bell = self.exp(-0.5 * x * x)
+            tail = 0.5 * bell * portable.scaled_erfc(abs(x) * math.sqrt(0.5))  # the probability beyond |x|
+            cdf = self.xp.where(x < 0, tail, 1 - tail)
+            density = bell * (1 / math.sqrt(2 * math.pi))
+            return self.narrow(x * cdf), self.narrow(cdf + x * density)
+
+        y, dy_dx = self.by_rows(formula, x)
+        return y, dy_dx
+
     def swiglu(self, x: Array, bias: Array | None) -> tuple[Array, Array]:
         """silu(gate) * up and its derivatives, for x + bias = [gate | up] of shape [..., 2 * ffn/tp]."""
         width = x.shape[-1] // 2
@@ -43,7 +58,7 @@ class ActivationOps(Primitives):
         return y, dy_dx
 
     def activation_backward(self, slope: Array, dy: Array) -> Array:
-        """dx for either activation, written over its derivative `slope`. Under SwiGLU, gate and up both take dy."""
+        """dx for any of these, written over its derivative `slope`. Under SwiGLU, gate and up both take dy."""
         if dy.size:
             halves = slope.reshape(-1, slope.shape[-1] // dy.shape[-1], dy.shape[-1])
             halves *= rows_of(dy)[:, None, :]

@@ -83,11 +83,14 @@ class AttentionOps(Primitives):
     query_tile = 64
 
     def rotate(self, qkv: Array, heads: Heads, cos: Array, sin: Array) -> None:
-        """Turn queries and keys in place. cos and sin: [seq, dim/2]. Its backward is itself, with -sin."""
-        half, turned = heads.dim // 2, heads.kv * (heads.group + 1)
+        """Turn queries and keys in place. Its backward is itself, with -sin.
+
+        cos and sin are [seq, half]. A head's first `half` values pair with its next `half`, and any others stay.
+        """
+        half, turned = cos.shape[-1], heads.kv * (heads.group + 1)
         cos, sin = cos[:, None], sin[:, None]
         for part in self.chunks(len(qkv), qkv[0].size):
-            pairs = qkv[part].reshape(-1, qkv.shape[1], turned + heads.kv, heads.dim)[:, :, :turned]
+            pairs = qkv[part].reshape(-1, qkv.shape[1], turned + heads.kv, heads.dim)[:, :, :turned, : 2 * half]
             first, second = self.wide(pairs[..., :half]), self.wide(pairs[..., half:])
             new_first = first * cos - second * sin
             new_second = second * cos + first * sin
@@ -95,9 +98,11 @@ class AttentionOps(Primitives):
 
     # Causal self-attention on a fused array, which is what the layer calls.
 
-    def attention(self, qkv: Array, heads: Heads, scale: float, noise: Noise | None) -> tuple[Array, Any]:
+    def attention(
+        self, qkv: Array, heads: Heads, scale: float, noise: Noise | None, mask: Mask | None = None
+    ) -> tuple[Array, Any]:
         """qkv: [batch, seq, fused heads] -> [batch, seq, query heads * dim]."""
-        mask = causal_mask(*qkv.shape[:2], self.xp)
+        mask = mask or causal_mask(*qkv.shape[:2], self.xp)
         out, softmax = self.attend(*heads.split(qkv), heads, mask, scale, noise)
         return out, (qkv, mask, out, softmax)
 

@@ -118,11 +118,11 @@ class ExactOps(Ops):
             padded[sequence, : stop - start] = rows[start:stop]
         return self.cp.all_gather(padded, axis=1, why="gather the sequence for an exact weight gradient")
 
-    def add_token_sum(self, grad: Array, x: Array, times: Array = None) -> None:
+    def add_token_sum(self, grad: Array, x: Array, times: Array = None, per_token: int = 1) -> None:
         x = rows_of(x)
         for part in self.chunks(*x.shape):
             terms = x[part] if times is None else x[part] * rows_of(times)[part]
-            grad += self._on_grid(terms, self.sequences * self.seq_len).sum(axis=0)
+            grad += self._on_grid(terms, self.sequences * self.seq_len * per_token).sum(axis=0)
 
     def add_rows(self, grad: Array, ids: Array, x: Array) -> None:
         super().add_rows(grad, ids, self._on_grid(x, self.sequences * self.seq_len))

@@ -8,9 +8,10 @@ are one run, `first <= key < stop`:
     document 0      # # . . .       first 0, stop 2
     document 1      . . # . .       first 2, stop 3
     document 1      . . # # .       first 2, stop 4
+
+A sliding window moves `first` up, so that a query sees at most that many positions, its own among them.
 """
 
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,18 +36,20 @@ class Mask(NamedTuple):
     clear: Array
 
 
-def visible_keys(queries: Tokens, keys: Tokens, batch: int, xp: Any = np) -> Mask:
+def visible_keys(queries: Tokens, keys: Tokens, batch: int, xp: Any = np, window: int | None = None) -> Mask:
     reach: Array = np.searchsorted(keys.positions, queries.positions, side="right")
     first, stop = np.zeros((batch, len(reach)), np.int64), np.tile(reach, (batch, 1))
     if queries.documents is not None:
         for row, (asking, offered) in enumerate(zip(queries.documents, keys.documents, strict=True)):
             first[row] = np.searchsorted(offered, asking, side="left")
             stop[row] = np.minimum(reach, np.searchsorted(offered, asking, side="right"))
+    if window:
+        first = np.maximum(first, np.searchsorted(keys.positions, queries.positions - window, side="right"))
+    first = np.minimum(first, stop)
     clear = np.where(first.any(axis=0), 0, stop.min(axis=0))
     return Mask(xp.asarray(first), xp.asarray(stop), xp.asarray(keys.positions), reach, clear)
 
 
-@lru_cache(maxsize=8)
 def causal_mask(batch: int, length: int, xp: Any = np) -> Mask:
     """For whole sequences of one document each."""
     tokens = Tokens(np.arange(length))

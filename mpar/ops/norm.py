@@ -26,13 +26,15 @@ class NormOps(Primitives):
         y, normed, scale = self.by_rows(formula, x)
         return y, (normed, scale)
 
-    def norm_backward(self, saved: Any, dy: Array, gain: Array, dgain: Array, dbias: Array | None) -> Array:
-        """Return dx, and add to dgain and dbias."""
+    def norm_backward(
+        self, saved: Any, dy: Array, gain: Array, dgain: Array, dbias: Array | None, per_token: int = 1
+    ) -> Array:
+        """Return dx, and add to dgain and dbias. See `add_token_sum` for `per_token`."""
         normed, scale = saved
         width = dy.shape[-1]
-        self.add_token_sum(dgain, dy, times=normed)
+        self.add_token_sum(dgain, dy, times=normed, per_token=per_token)
         if dbias is not None:
-            self.add_token_sum(dbias, dy)
+            self.add_token_sum(dbias, dy, per_token=per_token)
 
         def formula(dy: Array, normed: Array, scale: Array) -> tuple[Array]:
             dnormed = self.wide(dy) * self.wide(gain)

@@ -21,6 +21,33 @@ EXP_SERIES = [1 / math.factorial(n) for n in range(13)]
 SIN_SERIES = [(-1) ** n / math.factorial(2 * n + 1) for n in range(9)]
 COS_SERIES = [(-1) ** n / math.factorial(2 * n) for n in range(9)]
 ATANH_SERIES = [1 / (2 * n + 1) for n in range(11)]
+# A Chebyshev fit of erfc(z) * exp(z^2) / u, as a polynomial in 2u - 1, where u = 1 / (1 + z/2).
+ERFC_SERIES = [
+    0.5107913526210118,
+    0.34358034220690536,
+    0.13973604627794017,
+    0.018221115753413866,
+    -0.010755330940551767,
+    -0.0032395925326627493,
+    0.0015453059501721663,
+    0.00041864800911864327,
+    -0.00033153596951670036,
+    -1.7185510228970984e-05,
+    7.223078005558086e-05,
+    -1.7075587078862068e-05,
+    -1.0830840140061017e-05,
+    8.064338825028904e-06,
+    -6.061660648176088e-07,
+    -1.8303070086835044e-06,
+    1.0753034265368385e-06,
+    1.0360790539807586e-08,
+    -3.7262437397408343e-07,
+    1.5349222085928225e-07,
+    6.651691098356388e-08,
+    -5.297335962428669e-08,
+    -5.021930669720097e-09,
+    6.86212563148957e-09,
+]
 
 
 def _polynomial(x: Array, coefficients: Sequence[float]) -> Array:
@@ -69,6 +96,12 @@ def sin_cos(x: Array) -> tuple[Array, Array]:
     sin, cos = _polynomial(r * r, SIN_SERIES) * r, _polynomial(r * r, COS_SERIES)
     quadrant = k.astype(np.int64) % 4
     return np.choose(quadrant, [sin, cos, -sin, -cos]), np.choose(quadrant, [cos, -sin, -cos, sin])
+
+
+def scaled_erfc(z: Array) -> Array:
+    """erfc(z) * exp(z^2), for z >= 0 of any floating type. NumPy has no erf."""
+    u = 1 / (1 + z / 2)
+    return _polynomial(2 * u - 1, ERFC_SERIES) * u
 
 
 def power(base: float, exponent: int) -> float:

@@ -116,8 +116,11 @@ class Primitives:
         for part in self.chunks(len(grad), grad.shape[1], nbytes=2**23):  # never a second copy of a large gradient
             self._accumulate(grad[part], a[:, part].T @ b)
 
-    def add_token_sum(self, grad: Array, x: Array, times: Array = None) -> None:
-        """grad[width] += the sum over tokens of x [..., width], or of x * times."""
+    def add_token_sum(self, grad: Array, x: Array, times: Array = None, per_token: int = 1) -> None:
+        """grad[width] += the sum over tokens of x [..., width], or of x * times.
+
+        If a token has several rows, such as one for each head, exact mode must be told how many there are on all ranks.
+        """
         x = self.wide(rows_of(x))
         if times is None:
             self._accumulate(grad, self.xp.ones(len(x), x.dtype) @ x)

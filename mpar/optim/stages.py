@@ -8,6 +8,7 @@
 The runner takes the units of each pass from `with_weights` (for F and I), `with_gradients` (for W) or both (for B).
 What stands before a `yield` happens before that unit runs, and what stands after it happens after. A tied weight stays
 from its first unit in a pass to its last.
+A gradient that a layer does not defer is allocated when I first uses it: see `Parameter.grad`.
 """
 
 from collections.abc import Iterator, Sequence
@@ -41,15 +42,14 @@ class Zero2(Zero1):
 
     def with_gradients(self, units: Sequence[Layer], is_final: bool) -> Iterator[Layer]:
         last_user = self._last_users(units)
+        may_travel = 1 if self.overlap else 0  # units whose sums are in flight during the next one's backward
         in_flight: list[tuple[Layer, dict[Bucket, Pending]]] = []
         for unit in units:
             self.reducer.prepare(unit)
             yield unit
             complete = [bucket for bucket in self._sharded(unit) if last_user[bucket] is unit]
             in_flight.append((unit, {bucket: self._start_scatter(bucket) for bucket in complete}))
-            if len(in_flight) > int(
-                self.overlap
-            ):  # with overlap, one unit's sums travel during the next one's backward
+            if len(in_flight) > may_travel:
                 self._keep_own_sums(*in_flight.pop(0), is_final)
         for unit, scatters in in_flight:
             self._keep_own_sums(unit, scatters, is_final)

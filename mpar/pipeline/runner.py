@@ -66,7 +66,7 @@ class Pipeline:
         self, units: Sequence[Layer], saved: list[Any], dy: Array, batch: MicroBatch, is_final: bool
     ) -> Array:
         gradients, weights = self.lifetime.with_gradients(units, is_final), self.lifetime.with_weights(units)
-        for unit, _ in zip(gradients, weights, strict=True):
+        for unit, _ in zip(gradients, weights, strict=True):  # strict, so that both go on past their last unit
             dy = unit.backward(saved.pop(), dy, batch)
         return dy
 

@@ -58,6 +58,9 @@ def zb_h1(stage: int, stages: int, chunks: int, micros: int) -> list[Compute]:
 
 
 # In a V, the model runs down the stages and back up. Each has chunk a on the way down, and chunk b on the way back.
+#
+#     stage 0   a = chunk 0 (embedding)     b = chunk 3 (head)
+#     stage 1   a = chunk 1         ->      b = chunk 2
 
 
 def zb_v(stage: int, stages: int, chunks: int, micros: int) -> list[Compute]:

@@ -12,6 +12,7 @@ from mpar.errors import UsageError
 from mpar.job import fit
 from mpar.job.job import Job, make_job
 from mpar.job.options import Options
+from mpar.pipeline.schedule import SCHEDULES
 from mpar.plan.estimate import Estimate, Hardware, estimate
 from mpar.plan.messages import MessagePlan
 
@@ -22,11 +23,22 @@ def rank_layouts(job: Job, options: Options, hardware: Hardware, plan: MessagePl
     """Valid layouts for the job's batch, fastest first; those that do not fit the memory come last."""
     ranks = len(job.mesh.ranks)
     options = replace(
-        options, global_batch_size=job.global_batch, gradient_accumulation_steps=None, pp_split=(), order=()
+        options,
+        global_batch_size=job.global_batch,
+        use_moe=job.options.use_moe,
+        gradient_accumulation_steps=None,
+        pp_split=(),
+        order=(),
     )
     found: dict[tuple[fit.Degrees, int, str | None], Estimate] = {}
 
+    is_own_schedule = job.schedule.name not in SCHEDULES
+    if is_own_schedule:  # it may be written for only this many stages and micro-batches
+        options = replace(options, gradient_accumulation_steps=job.micro_batches)
+
     def add(degrees: fit.Degrees, zero: int, cp_mode: str | None) -> None:
+        if is_own_schedule and degrees.pp != job.degrees.pp:
+            return
         try:
             other = make_job(_with_layout(options, degrees, zero, cp_mode), job.model, ranks)
         except UsageError:
@@ -63,7 +75,12 @@ def _variations(job: Job) -> Iterator[tuple[fit.Degrees, int, str | None]]:
     degrees, zero, cp_mode = _choices(job)
     for stage in (1, 2, 3):
         yield degrees, stage, cp_mode
-    for ep in fit.divisors(math.gcd(degrees.replicas, job.model.experts)) if job.model.experts else ():
+        yield degrees._replace(sharding=degrees.replicas), stage, cp_mode
+    for ep in (
+        fit.divisors(math.gcd(degrees.replicas, job.model.experts))
+        if job.model.experts and not job.options.use_moe
+        else ()
+    ):
         yield degrees._replace(ep=ep), zero, cp_mode
     for donor in ("replicas", "pp", "tp"):
         for cp in fit.divisors(degrees.cp * getattr(degrees, donor)):
@@ -94,7 +111,7 @@ def _with_layout(options: Options, degrees: fit.Degrees, zero: int, cp_mode: str
         pipeline_parallel_degree=degrees.pp,
         sharding_parallel_degree=degrees.sharding,
         context_parallel_degree=degrees.cp,
-        expert_parallel_degree=degrees.ep,
+        expert_parallel_degree=None if options.use_moe and degrees.ep == 1 else degrees.ep,
         zero=zero,
         cp_mode=cp_mode,
     )

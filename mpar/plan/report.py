@@ -174,5 +174,5 @@ def ranking_table(ranking: Sequence[Estimate], hardware: Hardware) -> Table:
         for e in ranking[:SHOWN_LAYOUTS]
     ]
     head = ("layout", "micro-batches", ">seconds", ">compute", ">messages", ">bubble", ">memory")
-    title = f"Estimated step time, without overlap: the best {len(rows)} of {len(ranking)} valid layouts"
+    title = f"Estimated step time, without overlap: the best {len(rows)} of {len(ranking)} valid layouts tried"
     return Table(title, head, rows)

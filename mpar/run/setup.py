@@ -63,6 +63,7 @@ def set_up(world: World, given: Given) -> Run:
                 source = _model(options, "model" in given.values, resume, notices)
                 tokenizer = find_tokenizer(options.tokenizer, source.folder)
     with together(everyone, "check the job and its data"):
+        notices += source.notices
         job = _job(options, source, world.size, resume)
         work = " | ".join(" ".join(map(str, order)) for order in job.schedule.orders)  # which runs the checker
         stored = StoredWeights(source.folder, job.model) if source.folder and not resume else None
@@ -97,7 +98,8 @@ def set_up(world: World, given: Given) -> Run:
     else:
         trainer.optimizer.load_weights(stored or RandomWeights(job.model.specs, options.seed))
     run_id = resume.index.run["run_id"] if resume and trainer.progress.step else new_id
-    return Run(trainer, tokenizer, resume, run_id, not fit.layout_is_given(options), [*job.notices, *notices])
+    is_picked = not fit.layout_is_given(options) and not job.schedule.name.lower().endswith(".csv")
+    return Run(trainer, tokenizer, resume, run_id, is_picked, [*job.notices, *notices])
 
 
 def _model(options: Options, is_given: bool, resume: Resume | None, notices: list[str]) -> ModelSource:

@@ -1,5 +1,6 @@
 """What `--model` names, and its stored weights. A rank reads only the boxes it asks for."""
 
+import math
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,7 +12,8 @@ from mpar.files.tensors import TensorFile
 from mpar.files.text import read_json, user_path
 from mpar.layout.blocks import Box
 from mpar.layout.params import tensor_shapes
-from mpar.models.families import model_from_config
+from mpar.models.families import HEADS, model_from_config
+from mpar.models.names import Place, checkpoint_tensors
 from mpar.models.presets import PRESETS
 from mpar.nn import Model
 from mpar.sources import hub
@@ -21,6 +23,7 @@ from mpar.sources.user_model import load_model, recorded_model
 class ModelSource(NamedTuple):
     model: Model
     folder: Path | None = None  # with its weights; None for random ones
+    notices: tuple[str, ...] = ()
 
 
 def find_model(name: str, weights: bool = True) -> ModelSource:
@@ -47,7 +50,32 @@ def find_model(name: str, weights: bool = True) -> ModelSource:
         raise UsageError(
             f"{path} is a checkpoint; --resume continues it, and `mpar checkpoint export` makes it a model"
         )
-    return ModelSource(recorded_model(read_json(config), str(config)), path)
+    model = recorded_model(read_json(config), str(config))
+    if _has_all_weights(path) and _has_a_head_of_its_own(path, model):
+        untied = recorded_model({**model.config, "tie_word_embeddings": False}, str(config))
+        notice = f"{config} ties the head to the embedding, but another is stored; like transformers, mpar keeps both"
+        return ModelSource(untied, path, (notice,))
+    return ModelSource(model, path)
+
+
+def _has_a_head_of_its_own(folder: Path, model: Model) -> bool:
+    table = model.specs[0].name
+    files = map(TensorFile, weight_files(folder))
+    copies = [(file, key) for file in files for key in file.tensors if model.weight_named(key) == table]
+    return any(key in HEADS for _, key in copies) and not all(_are_equal(copies[0], other) for other in copies[1:])
+
+
+def _are_equal(*stored: tuple[TensorFile, str]) -> bool:
+    """Two stored tensors, a slab at a time."""
+    shape, other_shape = (file.tensors[key].shape for file, key in stored)
+    if shape != other_shape or not shape:
+        return False
+    step = max(1, StoredWeights.slab // max(math.prod(shape[1:]), 1))
+    for start in range(0, shape[0], step):
+        box = Box.whole(shape).along(0, range(start, min(start + step, shape[0])))
+        if not np.array_equal(*(file.read(key, box) for file, key in stored)):
+            return False
+    return True
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -76,27 +104,29 @@ class StoredWeights:
                 f"{folder} has no model.safetensors, and mpar reads no pickled weights. "
                 f"For random weights, pass --model {folder / 'config.json'}"
             )
-        self.places: dict[str, tuple[TensorFile, str]] = {}
+        self.places: dict[str, tuple[TensorFile, str, Place]] = {}
         for file in map(TensorFile, paths):
             for key, info in file.tensors.items():
-                name = model.weight_named(key)
-                if name is None:
+                meant = model.weight_named(key)
+                if meant is None:
                     continue
-                if name not in shapes:
+                if not (found := checkpoint_tensors(meant, info.shape, shapes)):
                     raise UsageError(f"{file.path} holds {key}, which the model in its config.json does not have")
-                if info.shape != shapes[name] or "float" not in info.dtype.name:
-                    found = f"{info.dtype.name}{list(info.shape)}"
-                    raise UsageError(
-                        f"{file.path}: {key} is {found}, but config.json needs floats {list(shapes[name])}"
-                    )
-                if name in self.places:
-                    other, other_key = self.places[name]
-                    if not np.array_equal(other.read(other_key), file.read(key)):
+                for name, place in found.items():
+                    if place.shape != shapes[name] or "float" not in info.dtype.name:
+                        stored = f"{info.dtype.name}{list(info.shape)}"
+                        raise UsageError(
+                            f"{file.path}: {key} is {stored}, but config.json needs floats {list(shapes[name])}"
+                        )
+                    other, other_key, _ = self.places.setdefault(name, (file, key, place))
+                    if (other, other_key) != (file, key) and not _are_equal((other, other_key), (file, key)):
                         raise UsageError(f"{file.path}: {key} differs from {other_key} in {other.path.name}")
-                self.places[name] = (file, key)
         if missing := [name for name in shapes if name not in self.places]:
             raise UsageError(f"{folder} lacks {some(missing, 3)}")
 
     def read(self, name: str, shape: tuple[int, ...], box: Box) -> Array:
-        file, key = self.places[name]
-        return file.read(key, box)
+        file, key, place = self.places[name]
+        if place.expert is None:
+            return file.read(key, box)
+        row, column = box.offset
+        return file.read(key, Box((place.expert, place.first_row + row, column), (1, *box.shape)))[0]

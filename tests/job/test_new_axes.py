@@ -117,3 +117,17 @@ def test_the_ranking_turns_to_a_higher_stage_when_nothing_else_fits(capsys):
     flags = "--ranks 17 --model gpt2-124m --shard 17 --seq_len 16 --global_batch_size 17"
     found = best(capsys, f"{flags} --memory 3.5e8")
     assert found["job"]["zero_stage"] == 3 and found["memory"] <= 3.5e8
+
+
+def test_a_given_ep_wins_over_use_moe():
+    assert [job_of(4, f"--model tiny-moe --tp 1 --use_moe {ep}").spread.degree for ep in ("", "--ep 1", "--ep 2")] == [
+        4,
+        1,
+        2,
+    ]
+
+
+def test_the_ranking_asks_a_users_schedule_for_no_other_size(tmp_path, capsys):
+    (tmp_path / "s.py").write_text("def schedule(rank, *_): return [['0F0', '0B0'], ['1F0', '1B0']][rank]")
+    flags = f"--ranks 4 --pp 2 --gradient_accumulation_steps 1 --schedule {tmp_path}/s.py"
+    assert best(capsys, flags)["job"]["pp"] == 2

@@ -1,16 +1,17 @@
 """Loss, gradients and five steps of AdamW against transformers and PyTorch."""
 
+from itertools import cycle
 from types import SimpleNamespace
 
 import pytest
 
 from tests.support import reference
 from tests.support.compare import assert_same_run
-from tests.support.models import ragged_samples, write_samples
+from tests.support.models import CONFIGS, ragged_samples, write_samples
 from tests.support.runs import run_all
 
 # transformers keeps Llama's norms, softmax and rotary angles in float32.
-TOLERANCES = {"gpt2": 1e-9, "gpt2-untied": 1e-9, "llama": 1e-5, "llama-tied": 1e-5, "mixtral": 1e-5}
+TOLERANCES = {name: 1e-9 if name.startswith("gpt2") else 1e-5 for name in CONFIGS if name != "gpt2-deep"}
 SAMPLES = ragged_samples(20, longest=70)  # longer than one tile of queries
 SCHEDULES = ["cosine", "linear", "cosine", "constant_with_warmup", "linear"]
 
@@ -19,7 +20,7 @@ SCHEDULES = ["cosine", "linear", "cosine", "constant_with_warmup", "linear"]
 def options(tmp_path_factory, base):
     data = write_samples(tmp_path_factory.mktemp("long") / "long.jsonl", SAMPLES)
     common = {"data": data, "seq_len": 70, "global_batch_size": 4, "shuffle": False, "warmup_steps": 2}
-    return {m: base(m, **common, lr_scheduler_type=s) for m, s in zip(TOLERANCES, SCHEDULES, strict=True)}
+    return {m: base(m, **common, lr_scheduler_type=s) for m, s in zip(TOLERANCES, cycle(SCHEDULES))}
 
 
 @pytest.fixture(scope="module")

@@ -69,3 +69,29 @@ class Squash(nn.Layer):
 def test_a_layer_just_before_the_loss_may_save_its_output():
     ctx = nn.Context(Ops("float64"))
     assert nn.check_gradients(nn.Sequential(Squash(), nn.VocabParallelCrossEntropy(ctx, 4)), (2, 3, 4), ctx=ctx)
+
+
+class Deferring(nn.Layer):
+    def __init__(self, ctx, fault):
+        self.ops, self.fault, self.scratch = ctx.ops, fault, np.zeros((2, 3, 4))
+        self.gain = ctx.parameter("gain", (4,), mean=1.0)
+
+    def forward(self, x, batch):
+        return x * self.gain.data, x
+
+    def backward(self, x, dy, batch):
+        terms = np.multiply(x, dy, out=self.scratch if self.fault == "reuses an array" else None)
+
+        def add():
+            zero = 0 * self.gain.data if self.fault == "reads the weights" else 0
+            self.ops.add_token_sum(self.gain.grad, terms + zero)
+
+        batch.defer(add)
+        return dy * self.gain.data
+
+
+@pytest.mark.parametrize(("fault", "words"), [("reuses an array", "for gain"), ("reads the weights", "must not read")])
+def test_deferred_work_that_a_schedule_would_break_is_found(fault, words):
+    assert "gain" in nn.check_gradients(Deferring(nn.Context(Ops("float64")), None), (2, 3, 4))
+    with pytest.raises(nn.GradientError, match=words):
+        nn.check_gradients(Deferring(nn.Context(Ops("float64")), fault), (2, 3, 4))

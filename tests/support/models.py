@@ -22,6 +22,37 @@ _LLAMA = {
     "max_position_embeddings": 80,
     "rope_theta": 100.0,
 }
+_WINDOW = {"use_sliding_window": True, "sliding_window": 6}
+_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 20}
+_EXPERTS = {"moe_intermediate_size": 7, "num_experts_per_tok": 2}
+_QWEN3_MOE = {**_LLAMA, **_EXPERTS, "model_type": "qwen3_moe", "num_experts": 5}
+_NEOX = {
+    **_TOKENS,
+    "model_type": "gpt_neox",
+    "num_hidden_layers": 4,
+    "hidden_size": 36,
+    "num_attention_heads": 6,
+    "intermediate_size": 29,
+    "max_position_embeddings": 80,
+    "rotary_pct": 0.7,
+    "rotary_emb_base": 100,
+}
+_DEEPSEEK = {
+    **{key: value for key, value in _LLAMA.items() if key != "head_dim"},
+    **_EXPERTS,
+    "model_type": "deepseek_v3",
+    "num_attention_heads": 6,
+    "q_lora_rank": 10,
+    "kv_lora_rank": 7,
+    "qk_nope_head_dim": 3,
+    "qk_rope_head_dim": 4,
+    "v_head_dim": 5,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 6,
+    "n_shared_experts": 2,
+    "n_group": 3,
+    "topk_group": 2,
+}
 CONFIGS = {
     "gpt2": _GPT2,
     "gpt2-untied": {**_GPT2, "tie_word_embeddings": False, "scale_attn_by_inverse_layer_idx": True},
@@ -40,6 +71,16 @@ CONFIGS = {
     },
     "llama-two-keys": {**_LLAMA, "num_key_value_heads": 2, "attention_bias": True},
     "mixtral": {**_LLAMA, "model_type": "mixtral", "num_local_experts": 4, "intermediate_size": 11},
+    "mistral": {**_LLAMA, "model_type": "mistral", "sliding_window": 5},
+    "qwen2": {**_LLAMA, "model_type": "qwen2", **_WINDOW, "max_window_layers": 2, "rope_scaling": _YARN},
+    "qwen3": {**_LLAMA, "model_type": "qwen3", "num_key_value_heads": 2, "head_dim": 6, "tie_word_embeddings": True},
+    "qwen3-moe": {**_QWEN3_MOE, **_WINDOW, "mlp_only_layers": [1]},
+    "qwen3-moe-normalised": {**_QWEN3_MOE, "norm_topk_prob": True, "decoder_sparse_step": 2, "attention_bias": True},
+    "neox": _NEOX,
+    "neox-serial": {**_NEOX, "use_parallel_residual": False, "hidden_act": "gelu_fast", "tie_word_embeddings": True},
+    "gpt2-erf": {**_GPT2, "activation_function": "gelu"},
+    "deepseek": {**_DEEPSEEK, "rope_scaling": {**_YARN, "mscale": 1.0, "mscale_all_dim": 0.7}, "attention_bias": True},
+    "deepseek-plain": {**_DEEPSEEK, "q_lora_rank": None, "rope_interleave": False, "norm_topk_prob": False},
 }
 
 # Clipping bites, and the decay and the warm-up show.

@@ -22,23 +22,22 @@ def loss_of(model, samples):
     return total / count
 
 
-def as_in_checkpoint(tensors):
-    """transformers stacks Mixtral's experts in memory, and its files have them one by one."""
+def as_in_checkpoint(tensors, family):
+    """transformers stacks the experts in memory, and its files have them one by one."""
+    module, (gate, up, down) = "mlp", ("gate_proj", "up_proj", "down_proj")
+    if family == "mixtral":
+        module, (gate, up, down) = "block_sparse_moe", ("w1", "w3", "w2")
     result = {}
     for name, tensor in tensors.items():
         tensor = tensor.detach().numpy().copy()
         if match := re.fullmatch(r"(.*)\.mlp\.experts\.(gate_up|down)_proj", name):
             for index, expert in enumerate(tensor):
-                halves = (
-                    {"w2": expert}
-                    if match[2] == "down"
-                    else {"w1": expert[: len(expert) // 2], "w3": expert[len(expert) // 2 :]}
-                )
-                result |= {
-                    f"{match[1]}.block_sparse_moe.experts.{index}.{w}.weight": value for w, value in halves.items()
-                }
+                half = len(expert) // 2
+                parts = {down: expert} if match[2] == "down" else {gate: expert[:half], up: expert[half:]}
+                result |= {f"{match[1]}.{module}.experts.{index}.{w}.weight": value for w, value in parts.items()}
         else:
-            result[name.replace(".mlp.gate.", ".block_sparse_moe.gate.")] = tensor
+            name = name.replace("/lm_head.", "/embed_out.") if family == "gpt_neox" else name
+            result[name.replace(".mlp.gate.", f".{module}.gate.")] = tensor
     return result
 
 
@@ -70,4 +69,8 @@ def train(folder, batches, options):
             f"param/{name}": p,
             **{f"{key}/{name}": optimizer.state[p][key] for key in ("exp_avg", "exp_avg_sq")},
         }
-    return metrics, as_in_checkpoint(tensors)
+    for name, bias in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):  # mpar lists it as a weight that gets no gradient
+            tensors |= {f"{kind}/{name}": 0 * bias for kind in ("grad", "exp_avg", "exp_avg_sq")}
+            tensors[f"param/{name}"] = bias
+    return metrics, as_in_checkpoint(tensors, model.config.model_type)

@@ -10,6 +10,16 @@ KERNEL bias_gelu(T* x, const T* bias, T* y, Int width, W linear, W cubic) {
   }
 }
 
+KERNEL bias_erf_gelu(T* x, const T* bias, T* y, Int width, W peak_density) {
+  x += blockIdx.x * width, y += blockIdx.x * width;
+  ALONG_ROW(i, width) {
+    W value = (W)x[i] + (W)bias[i];
+    W cdf = normal_cdf(value);
+    y[i] = (T)(value * cdf);
+    x[i] = (T)(cdf + value * peak_density * exponential(-value * value / 2));
+  }
+}
+
 // A row of x is [gate | up], each `width` long.
 KERNEL swiglu(T* x, const T* bias, T* y, Int width) {
   x += blockIdx.x * 2 * width, y += blockIdx.x * width;

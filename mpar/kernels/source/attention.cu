@@ -1,8 +1,8 @@
-// A block takes one token of qkv [batch, length, width], and turns the pairs in its first `heads` heads.
-KERNEL rotate(T* qkv, const W* cosines, const W* sines, Int length, Int width, Int heads, Int pairs) {
+// A block takes one token of qkv [batch, length, width], and turns the leading pairs of its first `heads` heads.
+KERNEL rotate(T* qkv, const W* cosines, const W* sines, Int length, Int width, Int heads, Int dim, Int pairs) {
   qkv += blockIdx.x * width;
   Int table = blockIdx.x % length * pairs;
-  for (T* head = qkv; head < qkv + heads * 2 * pairs; head += 2 * pairs)
+  for (T* head = qkv; head < qkv + heads * dim; head += dim)
     ALONG_ROW(i, pairs) {
       W first = (W)head[i], second = (W)head[pairs + i], c = cosines[table + i], s = sines[table + i];
       head[i] = (T)(first * c - second * s);

@@ -31,3 +31,13 @@ static inline W exponential(W x) {
 }
 
 static inline W sigmoid(W x) { return 1 / (1 + exponential(-x)); }
+
+// As scaled_erfc in ops/portable.py, with the shorter fit that float32 needs.
+static inline W normal_cdf(W x) {
+  W u = 1 / (1 + (x < 0 ? -x : x) * 0.353553391f), t = 2 * u - 1;
+  W series = -3.047190864e-04f + t * (-3.676436164e-05f + t * 4.428841467e-05f);
+  series = -1.075331088e-02f + t * (-3.243733068e-03f + t * (1.533847044e-03f + t * (4.310400216e-04f + t * series)));
+  series = 5.107913526e-01f + t * (3.435803125e-01f + t * (1.397359458e-01f + t * (1.822174911e-02f + t * series)));
+  W tail = exponential(-x * x / 2) * series * u / 2;
+  return x < 0 ? tail : 1 - tail;
+}

@@ -42,3 +42,4 @@ __device__ inline W block_max(W value) { return across_block<true>(value); }
 __device__ inline W square_root(W x) { return sqrt(x); }
 __device__ inline W exponential(W x) { return exp(x); }
 __device__ inline W sigmoid(W x) { return 1 / (1 + exp(-x)); }
+__device__ inline W normal_cdf(W x) { return erfc(-x * (W)0.7071067811865476) / 2; }

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 from mpar import nn
@@ -36,3 +37,12 @@ def test_a_wrong_word_on_whether_a_gradient_is_partial_is_found(world, sequence_
     with pytest.raises(nn.GradientError) as raised:
         nn.check_gradients(Scale(context(world, sequence_parallel=sequence_parallel), wrong), (2, 5, 6))
     assert list(raised.value.errors) == ["gain"]
+
+
+@pytest.mark.parametrize("mode", ["ring", "ulysses"])
+def test_attention_over_a_split_sequence_passes_from_a_shape_and_from_a_ranks_own_array(world, mode):
+    ctx = nn.Context(Ops("float64", world.device.xp), cp=world.group(), cp_mode=mode)
+    qkv, out = nn.ColumnParallelLinear(ctx, 4, [("qkv", 12)]), nn.RowParallelLinear(ctx, "out", 4, 4)
+    layer = nn.Attention(ctx, "attention", qkv, out, heads=2, rotary=nn.Rotary(ctx.ops, 2, 10.0), window=3)
+    own = np.random.default_rng(world.rank).normal(size=(1, 2, 4))
+    assert nn.check_gradients(layer, (1, 5, 4)).keys() == nn.check_gradients(layer, own).keys()
