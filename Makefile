@@ -4,15 +4,14 @@ VENV ?= .venv
 RANKS ?= 8
 ARGS ?=
 
-# The tests have a venv of their own. Their PyTorch would overwrite a user's NCCL, and their transformers
-# would hold tokenizers at a version that users do not get.
+# The tests have a venv of their own. Their PyTorch would overwrite a user's NCCL.
 DEV := $(VENV)/dev
 
 # nvidia-smi prints "CUDA Version: 12.8" or, from driver 610 on, "CUDA UMD Version: 13.3".
 CUDA_MAJOR := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA[A-Z ]* Version *: *\([0-9][0-9]*\).*/\1/p' | head -n 1)
 CUDA_EXTRA := $(shell if [ 0$(CUDA_MAJOR) -ge 13 ]; then echo cuda13; elif [ 0$(CUDA_MAJOR) -eq 12 ]; then echo cuda12; fi)
 comma := ,
-EXTRAS := hub$(if $(CUDA_EXTRA),$(comma)$(CUDA_EXTRA))
+EXTRAS := hub$(comma)tables$(if $(CUDA_EXTRA),$(comma)$(CUDA_EXTRA))
 ifeq ($(CUDA_EXTRA),)
 ifneq ($(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),)
 $(warning nvidia-smi lists a GPU but no CUDA version of 12 or later, so CuPy is not installed; see docs/gpu.md)

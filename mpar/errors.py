@@ -1,7 +1,9 @@
 """Expected failures. A command prints one of these as a single message, with no traceback."""
 
 import difflib
+import importlib
 from collections.abc import Iterable
+from typing import Any
 
 
 class MparError(Exception):
@@ -71,3 +73,12 @@ def describe(error: MparError | OSError | MemoryError) -> tuple[str, int]:
     message = f"{error.filename}: {error.strerror}" if error.filename else str(error)
     bad_path = FileNotFoundError | FileExistsError | NotADirectoryError | IsADirectoryError | PermissionError
     return message, UsageError.status if isinstance(error, bad_path) else MparError.status
+
+
+def need(module: str, extra: str, what: object) -> Any:
+    """Import a library that only some input needs."""
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        package = module.partition(".")[0]
+        raise UsageError(f"{what} needs `pip install {package}`, which is in mpar's extra `{extra}`") from None

@@ -134,7 +134,12 @@ class Trainer:
         # 4. Clip and update. A step that float16 skips is no update, so it does not move the rate's schedule on.
         options = job.options
         rate = learning_rate(
-            optimizer.updates + 1, job.learning_rate, options.lr_scheduler_type, options.warmup_steps, options.max_steps
+            optimizer.updates + 1,
+            job.learning_rate,
+            options.lr_scheduler_type,
+            options.warmup_steps,
+            options.max_steps,
+            options.min_learning_rate or 0.0,
         )
         with self.span("optimizer"):
             with self.span("optimizer/norm"):

@@ -76,15 +76,17 @@ def main(pack, out, wrap=torch.nn.parallel.DistributedDataParallel, autocast=Non
     manifest, model, inputs, labels = read_pack(pack)
     if len(inputs) % ranks:
         sys.exit(f"the pack's {len(inputs)} samples do not split over {ranks} ranks")
+    packing = {key: value for key, value in load_file(pack / "step-1.safetensors").items() if key == "position_ids"}
     outputs = watch_outputs(model, manifest["keys"])
     runner = wrap(model) if ranks > 1 else model
 
     with torch.autocast("cpu", autocast, enabled=autocast is not None):
-        logits = runner(inputs.chunk(ranks)[rank]).logits
+        positions = {key: value.chunk(ranks)[rank] for key, value in packing.items()}
+        logits = runner(inputs.chunk(ranks)[rank], use_cache=False, **positions).logits
     loss = summed_loss(logits, labels.chunk(ranks)[rank]) / (labels != -100).sum()
     (loss * ranks).backward()  # DDP averages over the ranks, and each rank's loss is already its share
 
-    found = {"input_ids": inputs, "labels": labels, "loss": all_rows(loss[None]).sum()}
+    found = {"input_ids": inputs, "labels": labels, **packing, "loss": all_rows(loss[None]).sum()}
     for name, output in outputs.items():
         found |= {f"act/{name}": all_rows(output), f"dact/{name}": all_rows(output.grad) / ranks}
     parameters = dict(model.named_parameters())

@@ -29,7 +29,7 @@ from mpar.layout.blocks import Box, TensorInfo
 from mpar.layout.params import tensor_shapes
 from mpar.optim.bucket import MOMENTS
 from mpar.sources.export import write_model
-from mpar.sources.hub import TOKENIZER_FILES
+from mpar.sources.hub import COMPANIONS
 from mpar.sources.models import find_model
 from mpar.sources.user_model import is_users
 from mpar.terminal.progress import progress
@@ -95,7 +95,7 @@ def _new_folder(folder: Path) -> Iterator[None]:
 
 
 def _tokenizer_files(reader: Reader) -> dict[str, bytes]:
-    return {name: (reader.path / name).read_bytes() for name in TOKENIZER_FILES if (reader.path / name).exists()}
+    return {name: (reader.path / name).read_bytes() for name in COMPANIONS if (reader.path / name).exists()}
 
 
 def export(reader: Reader, out: Path, optimizer: bool) -> str:

@@ -1,9 +1,9 @@
 """A data set is a numbered list of samples. A sample is its inputs and the token that follows each."""
 
 import bisect
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import Protocol
 
 import numpy as np
 
@@ -12,19 +12,27 @@ from mpar.nn import IGNORE
 from mpar.ops import random
 
 
-class Dataset(Protocol):
+class Dataset(ABC):
     fingerprint: str  # of the contents, so that it survives a move or another encoding
+    is_packed: bool = False  # a sample may hold several documents
 
+    @abstractmethod
     def __len__(self) -> int: ...
 
+    @abstractmethod
     def sample(self, index: int) -> tuple[Array, Array]:
         """Inputs and targets, of one length."""
 
+    @abstractmethod
     def sizes(self, indices: Array) -> Array:
         """[samples, 2]: each one's length and count of targets, without reading it."""
 
+    def positions(self, index: int) -> Array:
+        """Each token's position in its document."""
+        return np.arange(self.sizes(np.array([index]))[0, 0])
 
-class Windows:
+
+class Windows(Dataset):
     """Token streams cut into windows of `seq_len` targets. Neighbours share one token."""
 
     def __init__(self, streams: Sequence[Array], seq_len: int, fingerprint: str) -> None:
@@ -44,7 +52,7 @@ class Windows:
         return np.full((len(indices), 2), self.seq_len)
 
 
-class Synthetic:
+class Synthetic(Dataset):
     """A walk that takes one or two steps at a time round a ring of tokens. The best possible loss is ln 2."""
 
     def __init__(self, vocab: int, seq_len: int, samples: int, use: str) -> None:
@@ -65,18 +73,26 @@ class Synthetic:
         return np.full((len(indices), 2), self.seq_len)
 
 
-class Samples:
-    """Samples of any length, end to end. `index` has a row for each: its start, length and count of targets."""
+class Samples(Dataset):
+    """Samples of any length, end to end. `index` has a row for each: its start, length and count of targets.
 
-    def __init__(self, inputs: Array, targets: Array, index: Array, fingerprint: str) -> None:
+    Positions count up from 0 in each sample, except that `restarts` lists (a token's place in `inputs`, its position).
+    """
+
+    def __init__(self, inputs: Array, targets: Array, index: Array, fingerprint: str, restarts: Array = ()) -> None:
         self.inputs, self.targets, self.index, self.fingerprint = (inputs, targets, index.reshape(-1, 3), fingerprint)
+        self.restarts = np.asarray(restarts, np.int64).reshape(-1, 2)
+        self.is_packed = len(self.restarts) > 0
 
     @staticmethod
-    def from_rows(inputs: Array, targets: Array, lengths: Array, fingerprint: str) -> "Samples":
+    def from_rows(
+        inputs: Array, targets: Array, lengths: Array, fingerprint: str, positions: Array = None
+    ) -> "Samples":
         """From padded [samples, seq] arrays."""
         starts = np.arange(len(inputs)) * inputs.shape[1]
         index = np.stack([starts, lengths, (targets != IGNORE).sum(axis=1)], axis=1)
-        return Samples(inputs.ravel(), targets.ravel(), index, fingerprint)
+        restarts = () if positions is None else np.stack([np.arange(inputs.size), positions.ravel()], axis=1)
+        return Samples(inputs.ravel(), targets.ravel(), index, fingerprint, restarts)
 
     def __len__(self) -> int:
         return len(self.index)
@@ -87,3 +103,31 @@ class Samples:
 
     def sizes(self, indices: Array) -> Array:
         return self.index[indices, 1:]
+
+    def positions(self, index: int) -> Array:
+        start, length, _ = self.index[index].tolist()
+        first, last = (bisect.bisect_left(self.restarts[:, 0], place) for place in (start, start + length))
+        positions = np.arange(length)
+        for place, position in self.restarts[first:last].tolist():
+            positions[place - start :] += position - positions[place - start]
+        return positions
+
+
+class Subset(Dataset):
+    """Some consecutive samples of another data set."""
+
+    def __init__(self, whole: Dataset, part: range) -> None:
+        self.whole, self.part, self.is_packed = whole, part, whole.is_packed
+        self.fingerprint = f"{whole.fingerprint}[{part.start}:{part.stop}]"
+
+    def __len__(self) -> int:
+        return len(self.part)
+
+    def sample(self, index: int) -> tuple[Array, Array]:
+        return self.whole.sample(self.part[index])
+
+    def sizes(self, indices: Array) -> Array:
+        return self.whole.sizes(indices + self.part.start)
+
+    def positions(self, index: int) -> Array:
+        return self.whole.positions(self.part[index])

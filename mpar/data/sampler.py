@@ -51,6 +51,8 @@ class Sampler:
                     inputs[row, :length], targets[row, :length] = data.sample(index)
             place = {"first_row": first, "global_rows": len(ids), "lengths": lengths[rows], "sample_ids": ids[rows]}
             batches.append(MicroBatch(inputs, targets, target_count, loss, step, **place))
+            if data.is_packed:
+                batches[-1].position_ids = _position_ids(data, ids[rows], lengths[rows], shape[1])
         return batches
 
     def _padded_length(self, lengths: Array, rows: slice) -> int:
@@ -58,3 +60,12 @@ class Sampler:
             return self.seq_len
         longest = lengths.max() if self.pad_to == "step" else lengths[rows].max()
         return max(int(longest), self.shortest)
+
+
+def _position_ids(data: Dataset, ids: Array, lengths: Array, padded: int) -> Array:
+    """The padding counts as one more document."""
+    positions = np.arange(padded) - lengths[:, None]
+    for row, (index, length) in enumerate(zip(ids.tolist(), lengths.tolist(), strict=True)):
+        if length:
+            positions[row, :length] = data.positions(index)
+    return positions

@@ -30,6 +30,11 @@ CONVENTIONS = {
     "weights": "Named and oriented as in the model's transformers checkpoint.",
     "dropout": "Masks are mpar's own, so another stack can match only a pack made with dropout 0.",
 }
+PACKED_CONVENTIONS = {
+    "position_ids": "[batch, seq]: each token's position in its document. A document starts wherever this does not "
+    "rise by 1, and a token sees only its own. Give it to transformers with use_cache=False and no attention mask.",
+}
+TOKEN_KEYS = ("input_ids", "labels", "position_ids")  # the last only for packed documents
 
 
 def step_file(folder: Path, step: int) -> Path:

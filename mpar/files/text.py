@@ -1,17 +1,32 @@
-"""Text as people save it: UTF-8 or UTF-16, with or without a BOM, with any line ending."""
+"""Text as people save it: UTF-8 or UTF-16, with or without a BOM, with any line ending, and perhaps compressed."""
 
+import importlib
+import io
 import json
+import lzma
 import os
 import re
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TextIO
+from typing import IO, Any, TextIO
 
-from mpar.errors import UsageError
+from mpar.errors import UsageError, need
 
 MAX_SETTINGS_BYTES = 16 * 2**20  # of a file of options, or a model's config
 MAX_NESTING = 32
+COMPRESSED = {".gz": "gzip", ".bz2": "bz2", ".xz": "lzma", ".zst": "pyarrow"}  # and what reads each
+NOT_TEXT = {
+    b"\x1f\x8b": "gzip; end its name with .gz",
+    b"\x28\xb5\x2f\xfd": "Zstandard; end its name with .zst",
+    b"PAR1\x15": "Parquet; end its name with .parquet",
+    b"\x93NUMPY": "a NumPy array; end its name with .npy",
+    b"PK\x03\x04": "a zip archive, such as .npz, .xlsx, .docx or .pt, which mpar does not read",
+    b"%PDF-": "a PDF, which mpar does not read",
+    b"\x89HDF": "HDF5, which mpar does not read",
+    b"SQLite format 3\0": "an SQLite database, which mpar does not read",
+}
 
 
 def user_path(name: str | Path) -> Path:
@@ -19,25 +34,48 @@ def user_path(name: str | Path) -> Path:
     return Path(os.path.expanduser(name))
 
 
+def unpacked_suffix(path: Path) -> str:
+    """.jsonl for a.jsonl.gz."""
+    return (path.with_suffix("") if path.suffix.lower() in COMPRESSED else path).suffix.lower()
+
+
+def _open_bytes(path: Path) -> IO[bytes]:
+    module = COMPRESSED.get(path.suffix.lower())
+    if module is None:
+        return path.open("rb")
+    if module == "pyarrow":
+        return io.BufferedReader(need("pyarrow", "tables", path).input_stream(path, compression="zstd"))
+    return importlib.import_module(module).open(path, "rb")  # type: ignore[no-any-return]
+
+
 def _encoding(path: Path) -> str:
-    with path.open("rb") as file:
+    with _open_bytes(path) as file:
         head = file.read(4096)
+    for magic, kind in NOT_TEXT.items():
+        if head.startswith(magic):
+            raise UsageError(f"{path} is not text but {kind}")
     encoding = json.detect_encoding(head)
-    if encoding.startswith("utf-32-") or "\0" in head.decode(encoding, "replace"):  # such as an array of token ids
-        raise UsageError(f"{path} holds zero bytes, so it is not text. If it is UTF-16, save it with a BOM")
+    if encoding.startswith("utf-32-") or "\0" in head.decode(encoding, "replace"):
+        raise UsageError(
+            f"{path} holds zero bytes, so it is not text. Token ids go in a .bin or a .npy, and UTF-16 needs a BOM"
+        )
     return encoding
 
 
 @contextmanager
 def open_text(path: Path) -> Iterator[TextIO]:
     """Lines end in \\n, whatever the file has."""
-    encoding = _encoding(path)
     try:
-        with path.open(encoding=encoding) as file:
+        encoding = _encoding(path)
+        with io.TextIOWrapper(_open_bytes(path), encoding) as file:
             yield file
+    except (EOFError, zlib.error, lzma.LZMAError, OSError) as error:
+        if getattr(error, "errno", None) or path.suffix.lower() not in COMPRESSED:
+            raise
+        raise UsageError(f"{path} is truncated, damaged or not compressed as its name says ({error})") from None
     except UnicodeDecodeError as error:
         line = 1
-        with path.open(encoding=encoding, errors="replace") as file:
+        with io.TextIOWrapper(_open_bytes(path), encoding, errors="replace") as file:
             while (text := file.read(2**20)) and "\ufffd" not in text:
                 line += text.count("\n")
         line += text.partition("\ufffd")[0].count("\n")

@@ -13,7 +13,7 @@ from mpar.arrays import SIGNIFICANT_BITS, Array
 from mpar.comm.move import Collection
 from mpar.comm.world import World
 from mpar.data.datasets import Samples
-from mpar.files.pack import MANIFEST, Pack
+from mpar.files.pack import MANIFEST, TOKEN_KEYS, Pack
 from mpar.job.flags import resumed
 from mpar.job.job import make_job
 from mpar.job.options import Options
@@ -82,7 +82,10 @@ def _replay(pack: Pack, model: Model, dtype: str, micro_batch: int, figures: Fig
     job = make_job(replace(options, per_device_train_batch_size=micro_batch, fused_kernels=False), model, ranks=1)
     inputs, labels = (np.concatenate([pack.read(step, key) for step in steps]) for key in ("input_ids", "labels"))
     lengths = np.concatenate([pack.manifest["steps"][str(step)]["lengths"] for step in steps])
-    trainer = Trainer(World(), job, Samples.from_rows(inputs, labels, lengths, ""))
+    positions = None
+    if "position_ids" in pack.keys:
+        positions = np.concatenate([pack.read(step, "position_ids") for step in steps])
+    trainer = Trainer(World(), job, Samples.from_rows(inputs, labels, lengths, "", positions))
     trainer.optimizer.load_weights(StoredWeights(pack.folder / "init", model))
     if trainer.progress.loss_scale:  # a skipped step would say nothing about rounding, so stay clear of overflow
         grads = [key for key in pack.keys if key.startswith(("grad/", "dact/"))]
@@ -138,7 +141,7 @@ def _tolerances(
         if kind == "param":  # master weights are float32 at the least
             adam[name] += figures[f"exp_avg_sq/{name}"]["adam"]
             floors = [error, norm * min(roundoff, 2.0**-24), adam[name]]
-        tolerance = 0.0 if kind in ("input_ids", "labels") else margin * max(floors)
+        tolerance = 0.0 if kind in TOKEN_KEYS else margin * max(floors)
         result[key] = {
             label: float(f"{v:.4g}") for label, v in (("norm", norm), ("error", error), ("tolerance", tolerance))
         }

@@ -89,6 +89,7 @@ def idle_flags(o: Options, model: Model, degrees: Degrees, dtype: DType) -> list
     """A notice for each flag that was given and can do nothing in this job."""
     saving = o.use_async_save or o.save_sharded_model or o.save_total_limit
     resuming = o.resume_from_checkpoint is not None
+    evaluating = o.eval_data or o.eval_fraction
     is_v = o.schedule in SCHEDULES and SCHEDULES[o.schedule].is_v
     cases = [
         (o.sequence_parallel and degrees.tp == 1, "--sequence_parallel", "with tp 1"),
@@ -104,8 +105,9 @@ def idle_flags(o: Options, model: Model, degrees: Degrees, dtype: DType) -> list
             "--router_aux_loss_coef",
             "on routers without balance=ctx.balance",
         ),
-        (o.eval_steps and not o.eval_data, "--eval_steps", "without --eval_data"),
-        (o.max_eval_samples and not o.eval_data, "--max_eval_samples", "without --eval_data"),
+        (o.eval_steps and not evaluating, "--eval_steps", "without --eval_data"),
+        (o.max_eval_samples and not evaluating, "--max_eval_samples", "without --eval_data"),
+        (o.min_learning_rate and o.lr_scheduler_type == "constant", "--min_learning_rate", "on a constant rate"),
         (saving and o.save_steps == 0, "an option for saving", "with --save_steps 0"),
         (o.ignore_load_lr_and_optim and not resuming, "--ignore_load_lr_and_optim", "without --resume"),
         (o.load_sharded_model, "--load_sharded_model", "here: the loader finds sharded weights itself"),

@@ -29,6 +29,7 @@ SHORTHANDS = {
     "sep_parallel_degree": "the same as --cp X --cp_mode ulysses",
     "sharding": "stage1, stage2 or stage3: the same as --zero",
 }
+ALTERNATIVES = {"max_steps": "num_train_epochs", "warmup_steps": "warmup_ratio"}
 NAMES = {spelling: name for name, field in FIELDS.items() for spelling in (name, *field.metadata["aliases"])}
 TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 
@@ -99,11 +100,18 @@ def given_keywords(keywords: Mapping[str, Any]) -> Given:
 
 def _over_config(raw: Mapping[str, Any], where: str, config: str | None) -> Given:
     flags = typed(raw, where)
+    for steps, other in ALTERNATIVES.items():
+        if steps in flags and other in flags:
+            raise UsageError(f"give {where}{steps} or {where}{other}, not both")
     if not config:
         return Given(flags, [])
     path = user_path(config)
-    table = _read_table(path) | {key: flags[key] for key in flags.keys() & {"max_steps"}}  # other keys depend on it
-    ours, notices = translate(table, NAMES.keys() | DTYPE_FLAGS.keys() | SHORTHANDS.keys(), str(path))
+    table = _read_table(path)
+    for pair in ALTERNATIVES.items():  # a flag for either replaces what the file has for both
+        if flags.keys() & pair:
+            table = {key: value for key, value in table.items() if key.strip().replace("-", "_") not in pair}
+    table |= {key: flags[key] for key in flags.keys() & {"max_steps"}}  # other keys depend on it
+    ours, notices = translate(table, NAMES.keys() | DTYPE_FLAGS.keys() | SHORTHANDS.keys(), str(path), flags.keys())
     values = typed(ours, f"{path}: ")
     # A flag also wins where it only switches something off, such as `--bf16 false`.
     overruled = raw.keys() | {"dtype" for flag in raw.keys() & DTYPE_FLAGS if DTYPE_FLAGS[flag] == values.get("dtype")}

@@ -1,14 +1,17 @@
 """A Hugging Face or PaddleNLP trainer's JSON as `--config`.
 
 Keys that mean what an option of mpar's means are honoured. Harmless ones are listed in one notice. Any
-that would change the mathematics are refused, unless they are set to "off".
+that would change the mathematics are refused, unless they are set to "off"; and all of them at once.
 """
 
 import math
+import re
 from collections.abc import Collection, Mapping
+from pathlib import Path
 from typing import Any
 
 from mpar.errors import UsageError, nearest
+from mpar.files.text import user_path
 
 RENAMED = {
     "model_name_or_path": "model",
@@ -29,8 +32,14 @@ RENAMED = {
     "context_parallel_size": "context_parallel_degree",
     "sep_parallel_size": "sep_parallel_degree",
     "expert_model_parallel_size": "expert_parallel_degree",
+    "activation_checkpointing": "recompute",
+    "packing": "pack_documents",
+    "dataset_text_field": "text_column",
+    "min_lr": "min_learning_rate",
     "dataloader_shuffle": "shuffle",
 }
+
+SWITCHED_ON_BY_ANY = ("recompute",)  # transformers has two keys for it, and writes both
 
 # Trainers write these even when the axis is off, as -1 or 1.
 OPTIONAL_DEGREES = ("context_parallel_degree", "context_parallel_size", "expert_parallel_degree")
@@ -50,14 +59,29 @@ HARMLESS = """do_train do_eval do_predict do_export report_to run_name project d
     use_liger_kernel liger_kernel_config eval_do_concat_batches eval_use_gather_object batch_eval_metrics debug
     enable_jit_checkpoint restore_callback_states_from_checkpoint full_determinism length_column_name use_ipex
     include_inputs_for_metrics jit_mode_eval past_index ray_scope use_legacy_prediction_loop
-    torch_empty_cache_steps accelerator_config fp16_backend tpu_metrics_debug mp_parameters fsdp_min_num_params"""
+    torch_empty_cache_steps accelerator_config fp16_backend tpu_metrics_debug mp_parameters fsdp_min_num_params
+    activation_checkpointing_kwargs use_fast_tokenizer trust_remote_code token use_auth_token torch_dtype streaming
+    share_folder skip_warmup dataset_num_proc"""
+# Where those trainers' defaults are not mpar's: the options that would set it, and the difference.
+DEFAULTS = [
+    (
+        {"per_device_train_batch_size", "micro_batch_size", "global_batch_size"},
+        "the batch is 24 in all, not 8 a replica",
+    ),
+    ({"max_steps", "num_train_epochs"}, "the run is 60 steps, not 3 epochs"),
+    ({"seq_len"}, "the sequence is 128 tokens, not 1,024"),
+    ({"seed"}, "the seed is 0, not 42"),
+    ({"save_steps"}, "only the last step is saved, not every 500th"),
+    ({"dropout"}, "dropout is 0, not the rates in the model's config"),
+]
 HARMLESS_PREFIXES = ("dataloader_", "ddp_", "hub_", "push_to_hub_", "torch_compile_", "trackio_", "_")
 
 # Settings that mpar lacks, with the values that mean "off".
 OFF: dict[str, tuple[Any, ...]] = {
     "optim": ("adamw", "adamw_torch", "adamw_torch_fused", "adamw_hf"),
     "average_tokens_across_devices": (True,),
-    "continue_training": (True,),
+    "keep_linebreaks": (True,),
+    "model_revision": ("main",),
     "train_sampling_strategy": ("random",),
     "num_cycles": (0.5,),
     **dict.fromkeys(
@@ -69,14 +93,12 @@ OFF: dict[str, tuple[Any, ...]] = {
             "prefix_tuning",
             "use_peft",
             "deepspeed",
-            "fsdp",
             "adafactor",
             "group_by_length",
-            "min_learning_rate",
+            "fsdp",
             "lr_end",
             "lr_scheduler_kwargs",
             "optim_args",
-            "packing",
             "zero_padding",
             "intokens",
             "load_best_model_at_end",
@@ -85,7 +107,6 @@ OFF: dict[str, tuple[Any, ...]] = {
             "quant_type",
             "load_in_8bit",
             "load_in_4bit",
-            "split",
             "hidden_dropout_prob",
             "attention_probs_dropout_prob",
             "data_seed",
@@ -98,49 +119,142 @@ OFF: dict[str, tuple[Any, ...]] = {
 }
 
 
-def translate(raw: Mapping[str, Any], ours: Collection[str], where: str) -> tuple[dict[str, Any], list[str]]:
-    """The options in `raw` under mpar's names, and notices. `ours` lists those names."""
+def translate(
+    raw: Mapping[str, Any], ours: Collection[str], where: str, flags: Collection[str] = ()
+) -> tuple[dict[str, Any], list[str]]:
+    """The options in `raw` under mpar's names, and notices. `ours` lists those names, and `flags` those given too."""
     table = {key.strip().replace("-", "_"): value for key, value in raw.items() if value is not None}
-    ignored = _derive(table, where)
+    is_a_trainers = bool(table.keys() & {"model_name_or_path", "do_train"})
+    obstacles: list[str] = []
+    ignored: list[str] = []
+    for derive in (_derive_length, _derive_rate, _derive_data, _derive_task, _derive_sharding, _derive_others):
+        try:
+            ignored += derive(table, flags)
+        except UsageError as obstacle:
+            obstacles.append(str(obstacle))
+
     options: dict[str, Any] = {}
     for key, value in table.items():
         if key in ours or key in RENAMED:
             name = RENAMED.get(key, key)
-            if name in options and options[name] != value:
-                raise UsageError(f"{where}: {key} contradicts another key that sets {name}")
+            if name in SWITCHED_ON_BY_ANY and name in options:
+                value = value or options[name]
+            elif name in options and options[name] != value:
+                obstacles.append(f"{key} contradicts another key that sets {name}")
             options[name] = value
         elif key in OFF and value not in OFF[key]:
-            raise UsageError(f"{where}: {key} = {value!r} would change the training, and mpar does not implement it")
+            obstacles.append(f"{key} = {value!r} would change the training, and mpar does not implement it")
         elif key in OFF or key in HARMLESS.split() or key.startswith(HARMLESS_PREFIXES):
             ignored.append(key)
         else:
-            raise UsageError(f"{where}: unknown key {key}{nearest(key, [*ours, *RENAMED])}")
-    return options, [f"{where}: these keys have no effect in mpar: {', '.join(ignored)}"] if ignored else []
+            obstacles.append(f"unknown key {key}{nearest(key, [*ours, *RENAMED])}")
+    if obstacles:
+        raise UsageError(f"{where}: " + "\n  and ".join(obstacles))
+
+    notices = [f"{where}: these keys have no effect in mpar: {', '.join(ignored)}"] if ignored else []
+    given = {*options, *flags}
+    differences = [text for names, text in DEFAULTS if not names & given]
+    if is_a_trainers and differences and "resume_from_checkpoint" not in given:
+        notices.append(
+            f"{where} leaves some keys out, and mpar's defaults are not that trainer's: {'; '.join(differences)}"
+        )
+    return options, notices
 
 
-def _derive(table: dict[str, Any], where: str) -> list[str]:
-    """Rewrite, in place, the keys whose meaning depends on their value or on other keys. Return those dropped."""
+# Each of these rewrites, in place, keys whose meaning depends on their value or on others. It returns those it drops.
+
+
+def _derive_length(table: dict[str, Any], flags: Collection[str]) -> list[str]:
     dropped = []
     if str(table.get("max_steps")) == "-1":
         del table["max_steps"]
-    if table.pop("num_train_epochs", None) is not None:
-        if "max_steps" not in table:
-            raise UsageError(f"{where}: mpar counts steps, not num_train_epochs; set max_steps")
+    if "max_steps" in table and table.pop("num_train_epochs", None) is not None:
         dropped.append("num_train_epochs")  # max_steps overrides it in those trainers too
+    if "decay_steps" in table and table["decay_steps"] == table.get("max_steps"):
+        del table["decay_steps"]
+    for key in ("save_steps", "eval_steps", "logging_steps"):
+        if _is_a_ratio(table.get(key)):
+            table[key] = _share_of_the_steps(table.pop(key), table, key)
+    return dropped
+
+
+def _is_a_ratio(steps: Any) -> bool:
+    return isinstance(steps, float) and 0 < steps < 1
+
+
+def _share_of_the_steps(ratio: Any, table: Mapping[str, Any], key: str) -> int:
+    try:
+        return math.ceil(float(ratio) * float(table["max_steps"]))
+    except (KeyError, TypeError, ValueError, OverflowError):
+        raise UsageError(f"{key} as a ratio must be a number, with max_steps beside it") from None
+
+
+def _derive_rate(table: dict[str, Any], flags: Collection[str]) -> list[str]:
     ratio = table.pop("warmup_ratio", 0)
-    if isinstance(table.get("warmup_steps"), float) and 0 < table["warmup_steps"] < 1:
+    if _is_a_ratio(table.get("warmup_steps")):
         ratio = table.pop("warmup_steps")  # transformers 5's way to give a ratio
-    if ratio and not table.get("warmup_steps"):
+    if table.get("lr_scheduler_type") == "cosine_with_min_lr":
+        table["lr_scheduler_type"], settings = "cosine", table.get("lr_scheduler_kwargs")
+        if isinstance(settings, dict) and list(settings) == ["min_lr"]:
+            table |= table.pop("lr_scheduler_kwargs")
+    if (
+        "model_name_or_path" in table and table.get("lr_scheduler_type") == "constant"
+    ):  # their "constant" has no warm-up
+        return ["the warm-up"] if table.pop("warmup_steps", 0) or ratio else []
+    if ratio and table.get("warmup_steps"):
+        return ["warmup_ratio"]
+    if ratio and "max_steps" in table:
+        table["warmup_steps"] = _share_of_the_steps(ratio, table, "the warm-up")
+    elif ratio:
+        table.pop("warmup_steps", None)
+        table["warmup_ratio"] = ratio
+    return []
+
+
+def _derive_data(table: dict[str, Any], flags: Collection[str]) -> list[str]:
+    shares = {key: table.pop(key) for key in ("validation_split_percentage", "split") if key in table}
+    if not table.pop("continue_training", True) and "model_name_or_path" in table:  # random weights of that shape
+        folder = str(table["model_name_or_path"])
+        if not user_path(folder).is_dir():
+            raise UsageError(f"continue_training = 0 needs the config.json of {folder} in a local folder")
+        table["model_name_or_path"] = str(Path(folder, "config.json"))
+        if (user_path(folder) / "tokenizer.json").exists() and not any(key.startswith("tokenizer") for key in table):
+            table["tokenizer"] = folder
+    if {*table, *flags} & {"validation_file", "eval_data", "eval_fraction"}:
+        return list(shares)
+    for key, value in shares.items():
         try:
-            table["warmup_steps"] = math.ceil(float(ratio) * float(table["max_steps"]))
-        except (KeyError, TypeError, ValueError, OverflowError):
-            raise UsageError(f"{where}: a warm-up ratio must be a number, with max_steps beside it") from None
+            parts = [float(part) for part in re.split("[,/]", str(value or 0))]
+            held_out = parts[0] / 100 if key != "split" else sum(parts[1:]) / (sum(parts) or 1)
+        except ValueError:
+            raise UsageError(
+                f"{key} = {value!r} is not {'a number' if key != 'split' else 'such as 949,50,1'}"
+            ) from None
+        table["eval_fraction"] = held_out
+    return []
+
+
+def _derive_task(table: dict[str, Any], flags: Collection[str]) -> list[str]:
+    """Scripts obey do_train. A Trainer does not read it, and false is what TrainingArguments writes by default."""
+    if table.get("do_train", True) not in (False, "false", "False") or "max_steps" in flags:
+        return []
+    is_default = "accelerator_config" in table and (not table.get("do_eval") or table.get("eval_strategy") != "no")
+    if is_default:
+        del table["do_train"]
+        return ["do_train (false, as TrainingArguments writes it; --max_steps 0 only evaluates)"]
+    if not table.pop("do_eval", False):
+        raise UsageError("do_train is false and do_eval is not true, so there is nothing to do")
+    del table["do_train"]
+    table["max_steps"] = 0
+    if not {*table, *flags} & {"validation_file", "eval_data", "eval_fraction"}:
+        table["eval_fraction"] = 0.05  # as run_clm.py holds out
+    return ["num_train_epochs"] if table.pop("num_train_epochs", None) else []
+
+
+def _derive_others(table: dict[str, Any], flags: Collection[str]) -> list[str]:
+    dropped = []
     if table.pop("overwrite_output_dir", False):  # it deletes nothing there, so here it takes the flag
         dropped.append("overwrite_output_dir")
-    if "model_name_or_path" in table and table.get("lr_scheduler_type") == "constant" and table.pop("warmup_steps", 0):
-        dropped.append("the warm-up")  # their "constant" has none
-    if "sharding" in table:
-        _derive_sharding(table, where)
     for key in OPTIONAL_DEGREES:
         if str(table.get(key)) in ("-1", "1"):
             del table[key]
@@ -160,15 +274,15 @@ def _derive(table: dict[str, Any], where: str) -> list[str]:
     return dropped
 
 
-def _derive_sharding(table: dict[str, Any], where: str) -> None:
+def _derive_sharding(table: dict[str, Any], flags: Collection[str]) -> list[str]:
     """PaddleNLP's `sharding` is a stage, and perhaps "offload", as words or as a list."""
-    value = table.pop("sharding")
+    value = table.pop("sharding", "")
     words = (" ".join(map(str, value)) if isinstance(value, list) else str(value)).lower().replace(",", " ").split()
     stages = [word for word in words if word != "offload"]
     if not words:
-        return
+        return []
     if stages not in (["stage1"], ["stage2"], ["stage3"]):
-        raise UsageError(f"{where}: sharding = {value!r}: expected stage1, stage2 or stage3, and perhaps offload")
+        raise UsageError(f"sharding = {value!r}: expected stage1, stage2 or stage3, and perhaps offload")
     if "offload" in words:
         table["tensorwise_offload_optimizer"] = True  # a key that contradicts this is then refused
     if stages != ["stage1"] or "zero" in table:
@@ -177,3 +291,4 @@ def _derive_sharding(table: dict[str, Any], where: str) -> None:
     if str(table.get(degree, -1)) == "-1":
         table.pop(degree, None)
         table["shard_all_replicas"] = True
+    return []

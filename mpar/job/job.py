@@ -222,6 +222,8 @@ def make_job(options: Options, model: Model, ranks: int, *, pretrained: bool = F
     split = fit.fit_split(options.pp_split, model.layers, degrees.pp, len(schedule.placement))
     default_rate = 5e-5 if pretrained else 1e-3
     learning_rate = default_rate if options.learning_rate is None else options.learning_rate
+    if (options.min_learning_rate or 0) > learning_rate:
+        raise UsageError(f"--min_learning_rate {options.min_learning_rate} is above the peak rate, {learning_rate}")
     if model.asked_balance and not options.router_aux_loss_coef:
         notices.append(
             "the model's config turns on a balance loss, and this run has none. For mpar's, which is taken for each "

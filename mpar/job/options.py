@@ -10,7 +10,12 @@ from mpar.pipeline.schedule import SCHEDULES
 DTYPES = ("float32", "float64", "bfloat16", "float16")
 AXIS_SPELLINGS = {axis: axis for axis in ("dp", "sharding", "pp", "tp", "cp")}
 AXIS_SPELLINGS |= {"shard": "sharding", "mp": "tp", "sep": "cp"}
-NEWER_AXES = ("context_parallel_degree", "cp_mode", "expert_parallel_degree", "zero")  # recorded only where in use
+NEWER_AXES = ("context_parallel_degree", "cp_mode", "expert_parallel_degree", "zero")
+RECORDED_IF_SET = (
+    *NEWER_AXES,
+    *("pack_documents", "text_column", "token_dtype", "eval_fraction"),
+    *("num_train_epochs", "warmup_ratio", "min_learning_rate"),
+)
 
 # Past these, even working out what a job needs would take minutes or gigabytes.
 MAX_RANKS = 2**16
@@ -80,7 +85,7 @@ class Options:
     )
     router_aux_loss_coef: float = option("model", 0.0, "weight of the experts' balance loss", least=0)
 
-    data: str = option("data", "pydoc", "text, JSON Lines, .npy or .bin, a folder of one kind, pydoc or synthetic")
+    data: str = option("data", "pydoc", "text, JSON, CSV, Parquet, .npy or .bin; a folder; pydoc; synthetic")
     tokenizer: str | None = option(
         "data", None, "a tokenizer.json, its folder, a hub id, or bytes (default: the model's)"
     )
@@ -99,7 +104,7 @@ class Options:
     eval_steps: int | None = option("data", None, "evaluate every N steps, and always after the last", least=1)
     max_eval_samples: int | None = option("data", None, "evaluate on only the first N samples", least=1)
 
-    max_steps: int = option("optimizer", 60, "steps in the whole run", least=1)
+    max_steps: int = option("optimizer", 60, "steps in the whole run; 0 only evaluates", least=0)
     learning_rate: float | None = option(
         "optimizer", None, "the peak rate (default: 1e-3 from random weights, 5e-5 from loaded ones)", "lr", least=0
     )
@@ -173,7 +178,18 @@ class Options:
         least=1,
         most=3,
     )
+    pack_documents: bool = option("data", False, "put several documents in a sample; none sees or predicts another")
+    text_column: str | None = option("data", None, "the field of each row that has its text (default: text)")
+    token_dtype: str | None = option(
+        "data", None, "of a .bin that does not say", choices=("uint16", "uint32", "int32", "int64", "uint8")
+    )
+    eval_fraction: float | None = option(
+        "data", None, "hold out this last part of the data for the evaluation loss", least=0, below=1
+    )
+    num_train_epochs: float | None = option("optimizer", None, "in place of --max_steps", least=1e-9, most=2**20)
+    warmup_ratio: float | None = option("optimizer", None, "in place of --warmup_steps", least=0, most=1)
+    min_learning_rate: float | None = option("optimizer", None, "where the rate's decay ends (default: 0)", least=0)
 
     def recorded(self) -> dict[str, Any]:
         """For a checkpoint, a pack or a summary."""
-        return {name: value for name, value in asdict(self).items() if value is not None or name not in NEWER_AXES}
+        return {name: value for name, value in asdict(self).items() if value or name not in RECORDED_IF_SET}

@@ -102,7 +102,7 @@ class AttentionOps(Primitives):
         self, qkv: Array, heads: Heads, scale: float, noise: Noise | None, mask: Mask | None = None
     ) -> tuple[Array, Any]:
         """qkv: [batch, seq, fused heads] -> [batch, seq, query heads * dim]."""
-        mask = mask or causal_mask(*qkv.shape[:2], self.xp)
+        mask = mask or causal_mask(len(qkv), qkv.shape[1], self.xp)
         out, softmax = self.attend(*heads.split(qkv), heads, mask, scale, noise)
         return out, (qkv, mask, out, softmax)
 

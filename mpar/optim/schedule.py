@@ -8,15 +8,15 @@ import numpy as np
 from mpar.ops import portable
 
 
-def learning_rate(step: int, peak: float, kind: str, warmup: int, total: int) -> float:
-    """For step 1, 2, .., as transformers' schedulers give it: a warm-up starts from zero."""
+def learning_rate(step: int, peak: float, kind: str, warmup: int, total: int, floor: float = 0.0) -> float:
+    """For step 1, 2, .., as transformers' schedulers give it: a warm-up starts from zero, a decay ends at `floor`."""
     done = step - 1
     if done < warmup:
         return peak * (done / warmup)
     progress = min((done - warmup) / max(total - warmup, 1), 1.0)
     if kind == "cosine":
-        return peak * 0.5 * (1 + float(portable.sin_cos(np.array([math.pi * progress]))[1][0]))
-    return peak * (1 - progress) if kind == "linear" else peak
+        return floor + (peak - floor) * 0.5 * (1 + float(portable.sin_cos(np.array([math.pi * progress]))[1][0]))
+    return floor + (peak - floor) * (1 - progress) if kind == "linear" else peak
 
 
 @dataclass

@@ -36,6 +36,32 @@ def timer_line(timers: Mapping[str, float]) -> str:
     return "ms: " + " | ".join(f"{name} {seconds * 1000:.1f}" for name, seconds in timers.items())
 
 
+def _data_line(run: Run) -> str:
+    job, samples = run.trainer.job, len(run.trainer.data)
+    words = [f"{job.options.data}: {samples:,} samples", *run.data_details]
+    if job.options.data != "synthetic" and job.options.max_steps:
+        words.append(f"{job.options.max_steps * job.global_batch / samples:.3g} epochs")
+    return "; ".join(words)
+
+
+def introduction(run: Run) -> str:
+    trainer = run.trainer
+    job, world, lines = trainer.job, trainer.world, job_lines(trainer.job)
+    layout = lines.pop("layout")
+    if run.picked_layout and world.size > 1:
+        layout += " (picked by mpar)"
+    lines["data"] = _data_line(run)
+    lines["device"] = f"{world.device.description}; {trainer.ops.description}"
+    if isinstance(trainer.ops, FusedOps):
+        lines["ops"] = "kernels run in place of the plain ops in mpar/ops; --fused_kernels false runs those"
+    if run.resume:
+        lines["resume"] = f"{run.resume.folder}, " + (
+            f"after step {trainer.progress.step}" if trainer.progress.step else "weights only"
+        )
+    lines["layout"] = f"{layout}; connected in {trainer.connect_seconds * 1000:.0f} ms"
+    return labelled(lines, mesh_lines(job) if world.size > 1 else (), run.notices)
+
+
 class Console(Observer):
     """For rank 0."""
 
@@ -45,20 +71,8 @@ class Console(Observer):
         self._last_line = self._first_step = 0.0
 
     def run_started(self, trainer: Trainer) -> None:
-        job, world, lines = trainer.job, trainer.world, job_lines(trainer.job)
-        layout = lines.pop("layout")
-        if self.run.picked_layout and world.size > 1:
-            layout += " (picked by mpar)"
-        lines["data"] = f"{job.options.data}: {len(trainer.data):,} samples"
-        lines["device"] = f"{world.device.description}; {trainer.ops.description}"
-        if isinstance(trainer.ops, FusedOps):
-            lines["ops"] = "kernels run in place of the plain ops in mpar/ops; --fused_kernels false runs those"
-        if self.run.resume:
-            lines["resume"] = f"{self.run.resume.folder}, " + (
-                f"after step {trainer.progress.step}" if trainer.progress.step else "weights only"
-            )
-        lines["layout"] = f"{layout}; connected in {trainer.connect_seconds * 1000:.0f} ms"
-        print(labelled(lines, mesh_lines(job) if world.size > 1 else (), self.run.notices), flush=True)
+        job = trainer.job
+        print(introduction(self.run), flush=True)
         self._first_step, self._last_line = trainer.progress.step + 1, time.monotonic()
         if on_terminal():
             from tqdm import tqdm

@@ -11,6 +11,7 @@ from mpar.job.describe import job_lines
 from mpar.job.flags import Given
 from mpar.run.checks import NumberChecker
 from mpar.run.console import Console
+from mpar.run.evaluation import evaluate_only
 from mpar.run.output import claim_output_dir, writable_folder
 from mpar.run.recorder import PackWriter
 from mpar.run.records import Records, TensorBoard, complete_records
@@ -30,6 +31,10 @@ def run_observed(world: World, given: Given, locks: FolderLocks, extra: Sequence
     run = set_up(world, given)
     trainer = run.trainer
     step = trainer.progress.step
+    if not trainer.job.options.max_steps:
+        _start_trace(run)
+        evaluate_only(run, locks)
+        return run
     if step >= trainer.last_step:
         world.say(f"nothing to do: the checkpoint is at step {step}, and the run ends at {trainer.last_step}")
         complete_records(run, locks)
@@ -73,7 +78,7 @@ def _attach_optional_observers(run: Run) -> Timers | None:
             writable_folder(user_path(options.logging_dir))
             trainer.observers.append(TensorBoard(options.logging_dir))
     if options.golden:
-        pack = PackWriter(trainer, user_path(options.golden), run.tokenizer.files)
+        pack = PackWriter(trainer, user_path(options.golden), run.companions)
         trainer.observers.append(pack)
         world.say(f"pack    {pack.folder}: about {size_text(pack.nbytes)} for {trainer.last_step} step(s)")
     return timers

@@ -14,7 +14,16 @@ from mpar.arrays import Array, checksum, to_host, widened
 from mpar.comm.move import Collection
 from mpar.comm.values import together
 from mpar.errors import UsageError
-from mpar.files.pack import CONVENTIONS, FORMAT, FORMAT_VERSION, MANIFEST, step_file, write_manifest
+from mpar.files.pack import (
+    CONVENTIONS,
+    FORMAT,
+    FORMAT_VERSION,
+    MANIFEST,
+    PACKED_CONVENTIONS,
+    TOKEN_KEYS,
+    step_file,
+    write_manifest,
+)
 from mpar.files.tensors import write_tensors
 from mpar.job.dry.costs import one_sequence
 from mpar.job.job import Job
@@ -27,11 +36,11 @@ from mpar.terminal.tables import size_text
 from mpar.trainer import Observer, Trainer
 
 
-def execution_order(job: Job) -> list[str]:
+def execution_order(job: Job, is_packed: bool) -> list[str]:
     modules = list(observed_layers(job.model.units(nn.Context())))
     weights = list(tensor_shapes(job.model.specs))
     return [
-        *("input_ids", "labels"),
+        *(TOKEN_KEYS if is_packed else TOKEN_KEYS[:2]),
         *(f"act/{module}" for module in modules),
         "loss",
         *(f"dact/{module}" for module in reversed(modules)),
@@ -54,7 +63,7 @@ class Recorder(Observer):
     """After each step, calls `take` on every rank with that step's tensors. 16-bit values are widened."""
 
     def __init__(self, trainer: Trainer) -> None:
-        self.job, self.keys = trainer.job, execution_order(trainer.job)
+        self.job, self.keys = trainer.job, execution_order(trainer.job, trainer.data.is_packed)
         self._shards: list[Shard] = []
 
     def take(self, trainer: Trainer, metrics: dict[str, Any], tensors: Collection) -> None: ...
@@ -65,8 +74,9 @@ class Recorder(Observer):
 
     def gradients_ready(self, trainer: Trainer, batches: Sequence[nn.MicroBatch]) -> None:
         for batch in (part.whole or part for part in batches):
-            for name, array in (("input_ids", batch.inputs), ("labels", batch.targets)):
-                self._shards.append(Shard(name, (batch.global_rows, batch.length), (batch.first_row, 0), array))
+            for name, array in zip(TOKEN_KEYS, (batch.inputs, batch.targets, batch.position_ids), strict=True):
+                if array is not None:
+                    self._shards.append(Shard(name, (batch.global_rows, batch.length), (batch.first_row, 0), array))
             self._shards.append(Shard("lengths", (batch.global_rows,), (batch.first_row,), batch.lengths))
         grads = trainer.optimizer.shards("grad", "grad/", once=True)
         self._shards += [shard._replace(data=_unscaled(shard.data, batches[0].grad_scale)) for shard in grads]
@@ -150,7 +160,8 @@ class PackWriter(Recorder):
     def run_finished(self, trainer: Trainer) -> None:
         if trainer.world.rank == 0:
             head = {"format": FORMAT, "format_version": FORMAT_VERSION, "mpar_version": __version__}
-            run = {"options": self.job.options.recorded(), "layout": self.job.layout(), "conventions": CONVENTIONS}
+            conventions = CONVENTIONS | (PACKED_CONVENTIONS if trainer.data.is_packed else {})
+            run = {"options": self.job.options.recorded(), "layout": self.job.layout(), "conventions": conventions}
             write_manifest(self.folder, head | run | {"keys": self.keys, "steps": self.steps, "tolerances": {}})
 
 

@@ -66,6 +66,8 @@ class Resume:
     def options(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """`given`, with the omitted model, data and optimizer options taken from the checkpoint."""
         taken = dict(self.saved)
+        if "eval_data" in given or "eval_fraction" in given:  # either replaces the other
+            taken = {name: value for name, value in taken.items() if name not in ("eval_data", "eval_fraction")}
         if given.get("exact"):
             del taken["dtype"]
         elif given.get("dtype", "float64") != "float64":
@@ -90,6 +92,8 @@ class Resume:
         if fingerprint != self.index.run["data_fingerprint"]:
             notices.append("the data has changed since the checkpoint; its place in the sample order is kept")
         paths = ("model", "data", "tokenizer", "eval_data")
+        if not job.options.max_steps:  # it only evaluates
+            return notices
         changed = [name for name, value in self.saved.items() if name not in paths and now[name] != value]
         if changed:
             words = ", ".join(f"{name} {self.saved[name]} -> {now[name]}" for name in changed)

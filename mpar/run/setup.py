@@ -7,6 +7,7 @@ import contextlib
 import hashlib
 import json
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from mpar.comm.values import broadcast_json, together
@@ -20,9 +21,11 @@ from mpar.job.options import Options
 from mpar.models.source import RandomWeights
 from mpar.ops.exact import ExactOps
 from mpar.run.budget import ExactBudget
+from mpar.run.inputs import read_inputs, with_steps
 from mpar.run.memory import check_memory
 from mpar.run.resume import Resume, new_run_id
-from mpar.sources.data import BUILT_IN, open_dataset
+from mpar.sources.data import BUILT_IN
+from mpar.sources.hub import GENERATION_FILE
 from mpar.sources.models import ModelSource, StoredWeights, find_model
 from mpar.sources.tokenizer import BYTES, Tokenizer, find_tokenizer
 from mpar.trainer import Trainer
@@ -36,6 +39,8 @@ class Run:
     run_id: str
     picked_layout: bool
     notices: list[str]
+    data_details: list[str]
+    companions: dict[str, bytes]  # the small files that go with the weights into checkpoints and exports
     summary: dict[str, Any] = field(default_factory=dict)  # on rank 0, what summary.json holds
 
     def absolute_paths(self) -> dict[str, str]:
@@ -67,10 +72,11 @@ def set_up(world: World, given: Given) -> Run:
         job = _job(options, source, world.size, resume)
         work = " | ".join(" ".join(map(str, order)) for order in job.schedule.orders)  # which runs the checker
         stored = StoredWeights(source.folder, job.model) if source.folder and not resume else None
-        data = open_dataset(options.data, tokenizer, job.model.vocab, job.seq_len)
-        eval_data = None
-        if options.eval_data:
-            eval_data = open_dataset(options.eval_data, tokenizer, job.model.vocab, job.seq_len, for_eval=True)
+        inputs = read_inputs(job, tokenizer, has_weights=bool(source.folder))
+        data, eval_data = inputs.data, inputs.eval_data
+        job = with_steps(job, len(data))
+        notices += inputs.notices
+        companions = tokenizer.files | _generation_settings(resume.folder if resume else source.folder)
     fingerprints = {f"{options.data} is not the same data": data.fingerprint}
     if eval_data:
         fingerprints[f"{options.eval_data} is not the same data"] = eval_data.fingerprint
@@ -82,8 +88,6 @@ def set_up(world: World, given: Given) -> Run:
         for (complaint, here), there in zip(fingerprints.items(), first, strict=True):
             if here != there:
                 raise UsageError(f"{complaint} here as on rank 0")
-    if eval_data and eval_data.fingerprint == data.fingerprint:
-        notices.append("--eval_data is the training data, so its loss cannot show overfitting")
     if not options.skip_memory_check:
         notices += check_memory(world, job)
 
@@ -99,7 +103,14 @@ def set_up(world: World, given: Given) -> Run:
         trainer.optimizer.load_weights(stored or RandomWeights(job.model.specs, options.seed))
     run_id = resume.index.run["run_id"] if resume and trainer.progress.step else new_id
     is_picked = not fit.layout_is_given(options) and not job.schedule.name.lower().endswith(".csv")
-    return Run(trainer, tokenizer, resume, run_id, is_picked, [*job.notices, *notices])
+    return Run(trainer, tokenizer, resume, run_id, is_picked, [*job.notices, *notices], inputs.details, companions)
+
+
+def _generation_settings(folder: Path | None) -> dict[str, bytes]:
+    """They have the model's stop tokens."""
+    if folder is None or not (folder / GENERATION_FILE).exists():
+        return {}
+    return {GENERATION_FILE: (folder / GENERATION_FILE).read_bytes()}
 
 
 def _model(options: Options, is_given: bool, resume: Resume | None, notices: list[str]) -> ModelSource:

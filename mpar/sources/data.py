@@ -1,130 +1,239 @@
 """From what `--data` names to a data set. Every token is checked here, before training starts."""
 
 import hashlib
-import tokenize
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
 
 from mpar.arrays import Array
-from mpar.data.datasets import Dataset, Synthetic, Windows
-from mpar.errors import UsageError
-from mpar.files.text import open_text, user_path
-from mpar.sources.jsonl import check_ids, read_jsonl
-from mpar.sources.prepared import prepare
+from mpar.data.datasets import Dataset, Samples, Synthetic, Windows
+from mpar.errors import UsageError, some
+from mpar.files.text import COMPRESSED, open_text, unpacked_suffix, user_path
+from mpar.sources.documents import EMPTY, HOW, IGNORED, USED, Document, RowReader, check_ids, special_tokens
+from mpar.sources.folders import data_files
+from mpar.sources.prepared import Prepared, Report, prepare
+from mpar.sources.rows import READERS, read_rows
+from mpar.sources.samples import COLUMNS, Limits, columns_of
+from mpar.sources.streams import Stream, open_stream
 from mpar.sources.tokenizer import BATCH_CHARACTERS, Tokenizer
 
 BUILT_IN = ("pydoc", "synthetic")
-KINDS = {".jsonl": "JSON Lines", ".ndjson": "JSON Lines", ".json": "JSON Lines", ".npy": "tokens", ".bin": "tokens"}
-
-# llm.c's files start with 256 int32: a magic number, a version and the count of tokens. nanoGPT's have no header.
-LLMC_TYPES = {20240520: "<u2", 20240801: "<u4"}
-LLMC_HEADER_BYTES = 1024
+KINDS = dict.fromkeys(READERS, "rows") | {".npy": "tokens", ".bin": "tokens"}
+SLAB_TOKENS = 2**22
 
 
-def open_dataset(name: str, tokenizer: Tokenizer, vocab: int, seq_len: int, *, for_eval: bool = False) -> Dataset:
+@dataclass(frozen=True)
+class Reading:
+    """How to read data."""
+
+    tokenizer: Tokenizer
+    limits: Limits
+    is_packing: bool = False
+    text_column: str | None = None
+    token_dtype: str | None = None
+
+
+@dataclass
+class Source:
+    """A data set, and what is to be said of how it was read."""
+
+    data: Dataset
+    kind: str  # "synthetic", "text", "rows" or "tokens"
+    paths: Sequence[Path] = ()
+    details: list[str] = field(default_factory=list)
+    notices: list[str] = field(default_factory=list)
+    is_tokenised: bool = False  # by the run's tokenizer
+
+
+def open_source(name: str, how: Reading, *, for_eval: bool = False, held_out: Collection[Path] = ()) -> Source:
     if name == "synthetic":
-        return Synthetic(vocab, seq_len, *((64, "eval") if for_eval else (2**30, "train")))
+        count, use = (64, "eval") if for_eval else (2**30, "train")
+        return Source(Synthetic(how.limits.vocab, how.limits.seq_len, count, use), name)
     if name == "pydoc":
         from pydoc_data.topics import topics
 
-        return _text_windows(name, [], lambda _: (topics[key] for key in sorted(topics)), tokenizer, vocab, seq_len)
-    paths = _files(user_path(name))
-    kinds = {KINDS.get(path.suffix.lower(), "text"): path for path in paths}
+        texts = [topics[key] for key in sorted(topics)]
+        return _from_text(name, [], lambda _: ([text] for text in texts), how, hash_of=texts)
+    paths, notices = data_files(user_path(name), held_out)
+    kinds = {KINDS.get(unpacked_suffix(path), "text"): path for path in paths}
     if len(kinds) > 1:
         mix = " and ".join(f"{kind} ({path.name})" for kind, path in kinds.items())
         raise UsageError(f"{name} mixes {mix}; name one file, or a folder with one kind")
-    if "text" in kinds:
-        return _text_windows(name, paths, lambda advance: _blocks(paths, advance), tokenizer, vocab, seq_len)
-    if "tokens" in kinds:
-        return _token_windows(name, paths, vocab, seq_len)
-    samples = read_jsonl(paths, tokenizer, vocab, seq_len)
-    if not samples.index[:, 2].any():
-        raise UsageError(f"{name} has no sample with a target: that takes two tokens, the second with a label")
-    return samples
-
-
-def _files(path: Path) -> list[Path]:
-    if not path.exists():
-        raise UsageError(f"the data file {path} does not exist")
-    if not path.is_dir() and not path.is_file():
-        raise UsageError(f"{path} is not a regular file, and every rank has to read the data")
-    inside = (p for p in path.rglob("*") if not any(part.startswith(".") for part in p.relative_to(path).parts))
-    files = [p for p in (sorted(inside) if path.is_dir() else [path]) if p.is_file() and p.stat().st_size]
-    if not files:
-        raise UsageError(f"{path} is empty")
-    return files
-
-
-def _blocks(paths: Sequence[Path], advance: Callable[[int], object]) -> Iterator[str]:
     for path in paths:
-        with open_text(path) as file:
-            while block := file.read(BATCH_CHARACTERS):
-                yield block
-                advance(len(block))
+        if path.suffix.lower() in COMPRESSED and unpacked_suffix(path) in (
+            ".npy",
+            ".bin",
+            ".parquet",
+            ".arrow",
+            ".tar",
+        ):
+            raise UsageError(f"{path} is not text, so mpar cannot read it compressed; unpack it first")
+    if "text" in kinds:
+        source = _from_text(name, paths, lambda report: (_blocks(path, report) for path in paths), how)
+    else:
+        source = (_from_tokens if "tokens" in kinds else _from_rows)(name, paths, how)
+    if user_path(name).is_dir():
+        source.details.insert(0, f"{len(paths)} file(s): {some((path.name for path in paths), 3)}")
+    source.notices[:0] = notices
+    if isinstance(source.data, Windows) and len(source.data.streams) > 1:
+        short = [
+            path.name for path, ids in zip(paths, source.data.streams, strict=True) if len(ids) <= how.limits.seq_len
+        ]
+        if short:
+            source.notices.append(f"{name}: left out as shorter than one sample: {some(short, 5)}")
+    return source
 
 
-def _text_windows(
+def _blocks(path: Path, report: Report) -> Iterator[str]:
+    with open_text(path) as file:
+        while block := file.read(BATCH_CHARACTERS):
+            yield block
+            report.advance(len(block))
+
+
+def _is_slow(paths: Sequence[Path], how: Reading) -> bool:
+    """A tokenizer takes seconds to load, and a small file that is compressed may be a large one."""
+    return bool(how.tokenizer.path) or any(path.suffix.lower() in (*COMPRESSED, ".parquet") for path in paths)
+
+
+def _from_text(
     name: str,
     paths: Sequence[Path],
-    blocks: Callable[[Callable[[int], object]], Iterable[str]],
-    tokenizer: Tokenizer,
-    vocab: int,
-    seq_len: int,
-) -> Windows:
-    def build(advance: Callable[[int], object]) -> Iterator[tuple[str, Array]]:
-        where, count = f"{name} (tokenised with {tokenizer.path or 'bytes as tokens'})", 0
-        for ids in tokenizer.encode_stream(blocks(advance)):
+    texts: Callable[[Report], Iterable[Iterable[str]]],
+    how: Reading,
+    hash_of: Sequence[str] = (),
+) -> Source:
+    """`texts` gives each document as blocks of text. `hash_of` stands for the files, if there are none."""
+    tokenizer, vocab = how.tokenizer, how.limits.vocab
+    where = f"{name} (tokenised with {tokenizer.path or 'bytes as tokens'})"
+    settings = ["text", hashlib.sha256("".join(hash_of).encode()).hexdigest()]
+
+    def documents(report: Report) -> Iterator[Document]:
+        before, after, words = special_tokens(tokenizer, is_packing=True)
+        report.facts[HOW + words] += 1
+        for blocks in texts(report):
+            has_begun = False
+            for piece in chain([before], tokenizer.encode_stream(blocks), [after]):
+                ids = np.array(piece, np.int64)
+                yield Document(ids, ids, where, continues=has_begun)
+                has_begun |= len(ids) > 0
+
+    def stream(report: Report) -> Iterator[tuple[str, Array]]:
+        count = 0
+        for ids in tokenizer.encode_stream(block for blocks in texts(report) for block in blocks):
             check_ids(ids, vocab, where, count)
             count += len(ids)
             yield "tokens", ids
 
-    dtype = "u1" if not tokenizer.path else "<u2" if vocab <= 2**16 else "<u4"
-    columns, fingerprint = prepare(paths, ["text", tokenizer.identity, vocab], {"tokens": dtype}, build)
-    return _windows(name, [columns["tokens"]], seq_len, fingerprint)
+    if how.is_packing:
+        return _from_documents(name, "text", paths, settings, documents, how)
+    dtypes = {"tokens": "u1" if not tokenizer.path else "<u2" if vocab <= 2**16 else "<u4"}
+    found = prepare(paths, [*settings, tokenizer.identity, vocab], dtypes, stream, is_slow=_is_slow(paths, how))
+    source = Source(_windows(name, [found.columns["tokens"]], found, how), "text", paths, is_tokenised=True)
+    source.details.append("no special tokens")
+    if len(paths) > 1:
+        source.notices.append(f"{name}: the files are joined with no BOS or EOS; --pack_documents keeps them apart")
+    return source
 
 
-def _token_windows(name: str, paths: Sequence[Path], vocab: int, seq_len: int) -> Windows:
-    """The files are mapped as they are. All that is prepared is a check of the ids, and a digest."""
-    streams = [_map_tokens(path) for path in paths]
+def _from_rows(name: str, paths: Sequence[Path], how: Reading) -> Source:
+    def documents(report: Report) -> Iterator[Document]:
+        reader = RowReader(how.tokenizer, how.text_column, how.is_packing, report)
+        return reader.documents(row for path in paths for row in read_rows(path))
 
-    def build(advance: Callable[[int], object]) -> Iterator[tuple[str, Array]]:
-        for path, stream in zip(paths, streams, strict=True):
-            for first in range(0, len(stream), 2**22):  # read, not mapped: pages that are touched count as memory
-                ids = np.fromfile(
-                    path, stream.dtype, min(2**22, len(stream) - first), offset=stream.offset + first * stream.itemsize
-                )
-                check_ids(ids, vocab, str(path), first)
+    return _from_documents(name, "rows", paths, ["rows", how.text_column], documents, how)
+
+
+def _from_documents(
+    name: str,
+    kind: str,
+    paths: Sequence[Path],
+    settings: Sequence[str | None],
+    documents: Callable[[Report], Iterable[Document]],
+    how: Reading,
+) -> Source:
+    def build(report: Report) -> Iterator[tuple[str, Array]]:
+        return columns_of(documents(report), how.limits, how.is_packing)
+
+    key = [*settings, how.tokenizer.identity, how.limits, how.is_packing]
+    columns, fingerprint, facts = prepare(paths, key, COLUMNS, build, is_slow=_is_slow(paths, how))
+    samples = Samples(columns["inputs"], columns["targets"], columns["index"], fingerprint, columns["restarts"])
+    if not samples.index[:, 2].any():
+        raise UsageError(
+            f"{name} has no sample with a target: that takes two tokens, the second with a label or in an answer"
+        )
+
+    def details(of_kind: str) -> list[str]:
+        return [fact.removeprefix(of_kind) for fact in facts if fact.startswith(of_kind)]
+
+    source = Source(samples, kind, paths, is_tokenised=kind != "tokens" and bool(details(HOW)))
+    if used := details(USED):
+        source.details.append(f"column{'s' if len(used) > 1 else ''} {', '.join(used)}")
+    source.details += details(HOW)
+    if samples.is_packed:
+        source.details.append("packed documents")
+    if ignored := details(IGNORED):
+        source.notices.append(f"{name}: these fields are ignored: {some(ignored, 20)}")
+    if facts.get(EMPTY):
+        source.notices.append(f"{name}: {facts[EMPTY]:,} row(s) have no target, and teach nothing")
+    return source
+
+
+def _from_tokens(name: str, paths: Sequence[Path], how: Reading) -> Source:
+    """Unless they are to be packed, the files are mapped as they are. All that is prepared is a check and a digest."""
+    vocab = how.limits.vocab
+    streams = [open_stream(path, vocab, how.token_dtype) for path in paths]
+    types = [stream.tokens.dtype.name for stream in streams]
+
+    def digests(report: Report) -> Iterator[tuple[str, Array]]:
+        for stream in streams:
+            for first in range(0, len(stream.tokens), SLAB_TOKENS):
+                ids = stream.read(first, SLAB_TOKENS)
+                check_ids(ids, vocab, str(stream.path), first)
                 yield "digests", np.frombuffer(hashlib.sha256(ids.astype("<u4").data).digest(), np.uint8)
-                advance(ids.nbytes)
+                report.advance(ids.nbytes)
 
-    return _windows(name, streams, seq_len, prepare(paths, ["tokens", vocab], {"digests": "u1"}, build).fingerprint)
+    def documents(report: Report) -> Iterator[Document]:
+        return (document for stream in streams for document in _documents_in(stream, how.tokenizer, report))
 
-
-def _map_tokens(path: Path) -> Array:
-    size = path.stat().st_size
-    if path.suffix.lower() == ".npy":
-        try:
-            stream = np.lib.format.open_memmap(path, "r")
-        except (ValueError, SyntaxError, tokenize.TokenError) as error:
-            raise UsageError(f"{path} is truncated, or not a .npy file of integers ({error})") from None
-        if stream.dtype.kind not in "iu" or stream.ndim != 1:
-            raise UsageError(f"{path} holds {stream.dtype}{list(stream.shape)}; a token stream is a flat integer array")
-        return stream
-    head = np.fromfile(path, "<i4", 3).tolist()
-    if len(head) == 3 and head[0] in LLMC_TYPES:
-        dtype = np.dtype(LLMC_TYPES[head[0]])
-        if size != LLMC_HEADER_BYTES + head[2] * dtype.itemsize or not head[2]:
-            raise UsageError(f"{path}: its llm.c header promises {head[2]} tokens, but the file has {size} bytes")
-        return np.memmap(path, dtype, "r", LLMC_HEADER_BYTES)
-    if size % 2:
-        raise UsageError(f"{path} has an odd number of bytes, so it is not a stream of uint16 tokens")
-    return np.memmap(path, "<u2", "r")
+    if how.is_packing:
+        indexes = [stream.path.with_suffix(".idx") for stream in streams if stream.document_lengths is not None]
+        source = _from_documents(name, "tokens", [*paths, *indexes], ["tokens", *types], documents, how)
+    else:
+        found = prepare(paths, ["tokens", vocab, types], {"digests": "u1"}, digests)
+        source = Source(_windows(name, [stream.tokens for stream in streams], found, how), "tokens", paths)
+    source.details.insert(0, f"{' and '.join(dict.fromkeys(types))} tokens")
+    return source
 
 
-def _windows(name: str, streams: Sequence[Array], seq_len: int, fingerprint: str) -> Windows:
-    windows = Windows(streams, seq_len, fingerprint)
+def _documents_in(stream: Stream, tokenizer: Tokenizer, report: Report) -> Iterator[Document]:
+    """They end where Megatron's index says, or else after each EOS."""
+    if stream.document_lengths is None and not tokenizer.eos:
+        raise UsageError(
+            f"--pack_documents needs to know where those of {stream.path} end: give a --tokenizer with an EOS"
+        )
+    ends = None if stream.document_lengths is None else np.cumsum(stream.document_lengths)
+    report.facts[HOW + ("documents as the .idx gives them" if ends is not None else "a document ends at each EOS")] += 1
+    continues = False
+    for first in range(0, len(stream.tokens), SLAB_TOKENS):
+        ids = stream.read(first, SLAB_TOKENS).astype(np.int64)
+        if ends is None:
+            cuts = np.flatnonzero(ids == tokenizer.eos[0]) + 1
+        else:
+            cuts = ends[(first < ends) & (ends <= first + len(ids))] - first
+        pieces = np.split(ids, cuts)
+        for number, piece in enumerate(pieces):
+            yield Document(piece, piece, str(stream.path), continues=continues and number == 0)
+        continues = len(pieces[-1]) > 0
+        report.advance(len(ids) * stream.tokens.itemsize)
+
+
+def _windows(name: str, streams: Sequence[Array], prepared: Prepared, how: Reading) -> Windows:
+    seq_len = how.limits.seq_len
+    windows = Windows(streams, seq_len, prepared.fingerprint)
     if not len(windows):
         longest = max(len(stream) for stream in streams)
         raise UsageError(f"{name} is too short: it has {longest} tokens, and --seq_len {seq_len} needs {seq_len + 1}")

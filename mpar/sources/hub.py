@@ -9,8 +9,22 @@ from mpar.comm.activity import file_work
 from mpar.errors import UsageError
 from mpar.files.tensors import TensorFile
 
-TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
-MODEL_FILES = ("config.json", "model*.safetensors", "model.safetensors.index.json")
+TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "vocab.json",
+    "merges.txt",
+    "tokenizer.model",
+)
+GENERATION_FILE = "generation_config.json"
+# transformers may choose a tokenizer's class by the model beside it. A checkpoint keeps that model's type in this file.
+OWNER_FILE = "tokenizer_owner.json"
+COMPANIONS = (*TOKENIZER_FILES, GENERATION_FILE, OWNER_FILE)
+MODEL_FILES = ("config.json", GENERATION_FILE, "model*.safetensors", "model.safetensors.index.json")
 
 
 def looks_like_hub_id(name: str) -> bool:
@@ -44,7 +58,7 @@ def _damaged_files(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
         try:
             if path.suffix == ".json":
                 json.loads(path.read_bytes())
-            else:
+            elif path.suffix == ".safetensors":
                 TensorFile(path)
         except (OSError, ValueError, UsageError):
             damaged.append(path)

@@ -3,6 +3,7 @@
 import hashlib
 import io
 import json
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -17,25 +18,41 @@ from mpar.files.durable import replacing, write_text
 from mpar.terminal.progress import progress
 
 CACHE_FROM_BYTES = 4 * 2**20  # smaller inputs are prepared in memory, by each rank
-VERSION = 2  # of what builders write, and of the record
+VERSION = 3  # of what builders write, and of the record
 
-# A builder yields (column, values) to append, and reports the bytes of input it has got through.
-Builder: TypeAlias = Callable[[Callable[[int], object]], Iterator[tuple[str, Array]]]
+
+class Report:
+    """What a builder tells as it goes: the bytes of input that it has got through, and what it has met in them."""
+
+    def __init__(self, advance: Callable[[int], object]) -> None:
+        self.advance = advance
+        self.facts: Counter[str] = Counter()
+
+
+Builder: TypeAlias = Callable[[Report], Iterator[tuple[str, Array]]]  # it yields (column, values) to append
 
 
 class Prepared(NamedTuple):
     columns: dict[str, Array]
     fingerprint: str
+    facts: dict[str, int]
 
 
-def prepare(paths: Sequence[Path], settings: Any, dtypes: Mapping[str, str], build: Builder) -> Prepared:
-    """Columns of the given types, built from `paths`. `settings` is all else that the result depends on."""
+def prepare(
+    paths: Sequence[Path], settings: Any, dtypes: Mapping[str, str], build: Builder, *, is_slow: bool = False
+) -> Prepared:
+    """Columns of the given types, built from `paths`. `settings` is all else that the result depends on.
+
+    With `is_slow`, even small input is prepared by one process for all.
+    """
     total = sum(path.stat().st_size for path in paths)
-    if total < CACHE_FROM_BYTES:
-        buffers = {column: io.BytesIO() for column in dtypes}
-        fingerprint = _write(build(lambda done: None), buffers, dtypes)
-        return Prepared({c: np.frombuffer(buffer.getvalue(), dtypes[c]) for c, buffer in buffers.items()}, fingerprint)
+    if total < CACHE_FROM_BYTES and not is_slow:
+        buffers, report = {column: io.BytesIO() for column in dtypes}, Report(lambda done: None)
+        fingerprint = _write(build(report), buffers, dtypes)
+        columns = {column: np.frombuffer(buffer.getvalue(), dtypes[column]) for column, buffer in buffers.items()}
+        return Prepared(columns, fingerprint, report.facts)
 
+    name = paths[0].name if paths else "the data"
     inputs = [(str(path.resolve()), *_stamp(path)) for path in paths]
     stem = cache_folder() / hashlib.sha256(json.dumps([VERSION, inputs, settings]).encode()).hexdigest()[:32]
     record, files = stem.with_suffix(".json"), {column: stem.with_suffix(f".{column}") for column in dtypes}
@@ -44,25 +61,23 @@ def prepare(paths: Sequence[Path], settings: Any, dtypes: Mapping[str, str], bui
     from filelock import FileLock
 
     lock = FileLock(stem.with_suffix(".lock"))  # the first to get here builds, and the others find it done
-    with file_work.awaiting(f"another process to prepare {paths[0].name}", stem.parent, drafts):
+    with file_work.awaiting(f"another process to prepare {name}", stem.parent, drafts):
         lock.acquire()
     with ExitStack() as held:
         held.callback(lock.release)
-        fingerprint = _recorded_fingerprint(record, files)
-        if not fingerprint:
+        found = _recorded(record, files)
+        if not found:
             for leftover in stem.parent.glob(drafts):
                 leftover.unlink()
             with ExitStack() as stack:
                 outputs = {column: stack.enter_context(replacing(path)) for column, path in files.items()}
-                advance = stack.enter_context(progress(f"preparing {paths[0].name}", total))
-                fingerprint = _write(build(advance), outputs, dtypes)
-            write_text(
-                record, json.dumps({"fingerprint": fingerprint, "seal": _seal(fingerprint, files), "inputs": inputs})
-            )
+                report = Report(stack.enter_context(progress(f"preparing {name}", total)))
+                found = (_write(build(report), outputs, dtypes), dict(report.facts))
+            write_text(record, json.dumps({"found": found, "seal": _seal(found, files), "inputs": inputs}))
     columns = {
         c: np.memmap(p, dtypes[c], "r") if p.stat().st_size else np.empty(0, dtypes[c]) for c, p in files.items()
     }
-    return Prepared(columns, fingerprint)
+    return Prepared(columns, *found)
 
 
 def _stamp(path: Path) -> tuple[int, int, int]:
@@ -71,17 +86,18 @@ def _stamp(path: Path) -> tuple[int, int, int]:
     return stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
 
 
-def _seal(fingerprint: str, files: Mapping[str, Path]) -> str:
-    return hashlib.sha256(json.dumps([fingerprint, [_stamp(path) for path in files.values()]]).encode()).hexdigest()
+def _seal(found: object, files: Mapping[str, Path]) -> str:
+    return hashlib.sha256(json.dumps([found, [_stamp(path) for path in files.values()]]).encode()).hexdigest()
 
 
-def _recorded_fingerprint(record: Path, files: Mapping[str, Path]) -> str:
-    """Empty unless the record and its files are all as they were written."""
+def _recorded(record: Path, files: Mapping[str, Path]) -> tuple[str, dict[str, int]] | None:
+    """The fingerprint and the facts, if the record and its files are all as they were written."""
     try:
-        found = json.loads(record.read_bytes())
-        return str(found["fingerprint"]) if found["seal"] == _seal(found["fingerprint"], files) else ""
+        saved = json.loads(record.read_bytes())
+        fingerprint, facts = saved["found"]
+        return (fingerprint, facts) if saved["seal"] == _seal(saved["found"], files) else None
     except (OSError, ValueError, KeyError, TypeError):
-        return ""
+        return None
 
 
 def _write(pieces: Iterator[tuple[str, Array]], outputs: Mapping[str, BinaryIO], dtypes: Mapping[str, str]) -> str:
@@ -90,4 +106,5 @@ def _write(pieces: Iterator[tuple[str, Array]], outputs: Mapping[str, BinaryIO],
         data = raw_bytes(values.astype(dtypes[column], copy=False))
         outputs[column].write(data)
         digests[column].update(data)
-    return hashlib.sha256(b"".join(digest.digest() for digest in digests.values())).hexdigest()
+    used = [digest.digest() for column, digest in digests.items() if outputs[column].tell()]
+    return hashlib.sha256(b"".join(used)).hexdigest()

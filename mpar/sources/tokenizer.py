@@ -1,17 +1,20 @@
-"""Text to token ids: its UTF-8 bytes, or a Hugging Face tokenizer.json."""
+"""Text to token ids: its UTF-8 bytes, or whatever transformers' AutoTokenizer makes of a tokenizer's files."""
 
 import hashlib
+import json
+import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cached_property, partial
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from mpar.arrays import Array
-from mpar.errors import UsageError
-from mpar.files.text import user_path
+from mpar.errors import UsageError, need
+from mpar.files.text import read_json, user_path
 from mpar.sources import hub
 
 BYTES = "bytes"
@@ -26,35 +29,80 @@ class Tokenizer:
         # What checkpoints and exports carry. It is read now, as it may lie in a checkpoint that gets removed.
         self.files: dict[str, bytes] = {}
         if path:
-            beside = (path.with_name(name) for name in hub.TOKENIZER_FILES[1:])
+            beside = (path.with_name(name) for name in (*hub.TOKENIZER_FILES[1:], hub.OWNER_FILE))
             self.files = {"tokenizer.json": path.read_bytes(), **{p.name: p.read_bytes() for p in beside if p.exists()}}
+            if path.with_name("tokenizer_config.json").exists():
+                read_json(path.with_name("tokenizer_config.json"))  # an export rewrites it, so it must be sound
+            if path.name == "tokenizer.json" and path.with_name("config.json").exists():
+                config = read_json(path.with_name("config.json"))
+                owner = {key: config[key] for key in ("model_type", "tokenizer_class") if config.get(key)}
+                self.files[hub.OWNER_FILE] = json.dumps(owner).encode()
 
     @cached_property
     def identity(self) -> str:
-        return hashlib.sha256(self.files["tokenizer.json"]).hexdigest() if self.path else BYTES
+        if not self.path:
+            return BYTES
+        return hashlib.sha256(repr(sorted(self.files.items())).encode()).hexdigest()
 
     @cached_property
-    def _encode_batch(self) -> Callable[..., list[Any]]:
-        """The library's function, with whatever padding or truncation the file asks for turned off."""
-        try:
-            import tokenizers
-        except ImportError:
-            raise UsageError(f"{self.path} needs `pip install tokenizers`; --tokenizer bytes does not") from None
-        try:
-            backend: Any = tokenizers.Tokenizer.from_str(self.files["tokenizer.json"].decode("utf-8-sig"))
-            if not tokenizers.__version__.startswith("0."):
-                return partial(backend.compile().encode_batch, padding=None, truncation=None)
-        except Exception as error:  # the library raises nothing more specific
-            raise UsageError(f"{self.path} is not a tokenizer.json ({error})") from None
-        backend.no_truncation()  # version 0 stays in use, as transformers 5 requires it
-        backend.no_padding()
-        return partial(backend.encode_batch_fast)
+    def auto(self) -> Any:
+        """transformers' tokenizer. It is slow to import, so only the process that tokenises comes here."""
+        os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # such as that PyTorch is not installed
+        transformers = need("transformers", "hub", f"{self.path} (unlike --tokenizer bytes)")
+        with tempfile.TemporaryDirectory() as folder:
+            for name, content in self.files.items():
+                is_json = name.endswith(".json")
+                content = content.decode(json.detect_encoding(content), "replace").encode() if is_json else content
+                Path(folder, "config.json" if name == hub.OWNER_FILE else name).write_bytes(content)
+            owner = json.loads(self.files.get(hub.OWNER_FILE, b"{}")).get("model_type")
+            is_named = b'"tokenizer_class"' in self.files.get("tokenizer_config.json", b"")
+            is_known = is_named or owner in transformers.CONFIG_MAPPING
+            if owner not in transformers.CONFIG_MAPPING:
+                Path(folder, "config.json").unlink(missing_ok=True)
+            loader = transformers.AutoTokenizer if is_known else transformers.PreTrainedTokenizerFast
+            try:
+                auto = loader.from_pretrained(folder, trust_remote_code=False)
+                auto.backend_tokenizer.no_truncation()
+                auto.backend_tokenizer.no_padding()
+            except Exception as error:  # the libraries raise nothing more specific
+                raise UsageError(f"{self.path} is not a tokenizer that transformers can load ({error})") from None
+        return auto
 
     def encode(self, texts: Sequence[str], special_tokens: bool) -> list[Array]:
         if not self.path:
             return [np.frombuffer(text.encode(), np.uint8) for text in texts]
-        encodings = self._encode_batch(list(texts), add_special_tokens=special_tokens)
+        if not texts:
+            return []
+        encodings = self.auto.backend_tokenizer.encode_batch_fast(list(texts), add_special_tokens=special_tokens)
         return [np.array(encoding.ids, np.int32) for encoding in encodings]
+
+    def encode_with_ends(self, text: str, special_tokens: bool) -> tuple[Array, Array]:
+        """Also the character at which each token ends."""
+        if not self.path:
+            lengths = [len(character.encode()) for character in text]
+            return np.frombuffer(text.encode(), np.uint8), np.repeat(np.arange(1, len(text) + 1), lengths)
+        encoding = self.auto.backend_tokenizer.encode(text, add_special_tokens=special_tokens)
+        return np.array(encoding.ids, np.int32), np.maximum.accumulate([0, *(end for _, end in encoding.offsets)])[1:]
+
+    @cached_property
+    def before_and_after(self) -> tuple[list[int], list[int]]:
+        """The special tokens that it puts around every text."""
+        if not self.path:
+            return [], []
+        encoding = self.auto.backend_tokenizer.encode("a")
+        is_added = encoding.special_tokens_mask
+        first = is_added.index(0) if 0 in is_added else len(is_added)
+        return encoding.ids[:first], [
+            token for token, added in zip(encoding.ids[first:], is_added[first:], strict=True) if added
+        ]
+
+    @cached_property
+    def eos(self) -> list[int]:
+        """One id, or none."""
+        return [self.auto.eos_token_id] if self.path and self.auto.eos_token_id is not None else []
+
+    def spelled(self, ids: Sequence[int]) -> str:
+        return "".join(self.auto.convert_ids_to_tokens(list(ids))) if ids else "nothing"
 
     @cached_property
     def _adds_a_space(self) -> bool:
@@ -87,7 +135,9 @@ def find_tokenizer(name: str | None, model_folder: Path | None) -> Tokenizer:
         return Tokenizer()
     path = user_path(name)
     if not path.exists() and hub.looks_like_hub_id(name):
-        path = hub.hub_folder(name, hub.TOKENIZER_FILES, lambda folder: (folder / "tokenizer.json").exists())
+        path = hub.hub_folder(
+            name, (*hub.TOKENIZER_FILES, "config.json"), lambda folder: (folder / "tokenizer.json").exists()
+        )
     path = path / "tokenizer.json" if path.is_dir() else path
     if not path.is_file():
         raise UsageError(f"--tokenizer: there is no {path}")

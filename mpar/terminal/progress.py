@@ -34,6 +34,8 @@ def progress(label: str, total_bytes: int) -> Iterator[Callable[[int], object]]:
         done += nbytes
         if time.monotonic() > due:
             due = time.monotonic() + LINE_SECONDS
-            print(f"{label}: {done / max(total_bytes, 1):.0%} of {size_text(total_bytes)}", file=sys.stderr, flush=True)
+            share = f"{done / max(total_bytes, 1):.0%} of {size_text(total_bytes)}"
+            is_unpacking = done > total_bytes
+            print(f"{label}: {size_text(done) if is_unpacking else share}", file=sys.stderr, flush=True)
 
     yield advance

@@ -145,7 +145,8 @@ def test_a_config_file_means_the_same_however_it_was_saved(tmp_path, name, encod
         ('{"sharding": "stage4"}', "expected stage1, stage2 or stage3"),
         ('{"label_smoothing_factor": 0.1}', "would change the training"),
         ('{"optim": "adafactor"}', "would change the training"),
-        ('{"num_train_epochs": 3, "max_steps": -1}', "set max_steps"),
+        ('{"do_train": false}', "nothing to do"),
+        ('{"lora": true, "maxsteps": 1, "save_steps": 0.5}', "save_steps as a ratio.*\n.*lora.*\n.*maxsteps"),
     ],
     ids=lambda value: value[:24],
 )
@@ -175,7 +176,8 @@ def test_another_trainers_json(tmp_path):
         32,
         5,
     )
-    (notice,) = read_flags(["--config", str(tmp_path / "theirs.json")]).notices
+    notice, defaults = read_flags(["--config", str(tmp_path / "theirs.json")]).notices
+    assert "the seed is 0, not 42" in defaults and "epochs" not in defaults
     assert notice.endswith("no effect in mpar: do_train, lora, dataloader_num_workers")
 
 

@@ -10,7 +10,8 @@ from mpar.data.sampler import sample_order
 from mpar.errors import UsageError
 from mpar.sources import prepared as cache
 from mpar.sources import tokenizer as tokenizer_module
-from mpar.sources.data import open_dataset
+from mpar.sources.data import Reading, open_source
+from mpar.sources.samples import Limits
 from mpar.sources.tokenizer import Tokenizer, find_tokenizer
 
 TEXT = "Déjà vu — 書く.\n\nA second line, long enough for a few windows.\n"
@@ -18,7 +19,7 @@ SAVED_AS = [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-16
 
 
 def read(path, vocab=256, seq_len=8, tokenizer=None):
-    return open_dataset(str(path), tokenizer or Tokenizer(), vocab, seq_len)
+    return open_source(str(path), Reading(tokenizer or Tokenizer(), Limits(vocab, seq_len, 1000))).data
 
 
 def contents(data):
@@ -78,7 +79,7 @@ def test_token_streams_in_every_form_are_mapped_and_agree(tmp_path):
         ("a.jsonl", b'{"input_ids": [1, 2], "labels": [1, 999]}', "labels: token 2 has id 999"),
         ("a.jsonl", b'{"input_ids": [1, -1]}', "has id -1"),
         ("a.jsonl", b'{"input_ids": [1.5, 2]}', "whole numbers"),
-        ("a.jsonl", b'{"input_ids": [1, 2], "attention_mask": [0, 1]}', "padding at the end"),
+        ("a.jsonl", b'{"input_ids": [1, 2, 3], "attention_mask": [1, 0, 1]}', "padding at the ends"),
         ("a.jsonl", b'{"input_ids": [1,1,1,1,1,1,1,1,1]}', "9 tokens do not fit --seq_len 8"),
         ("a.jsonl", b'{"input_ids": [1]}', "no sample with a target"),
         ("a.bin", b"odd", "odd number of bytes"),

@@ -7,6 +7,7 @@ from mpar.sources.models import find_model
 from mpar.sources.tokenizer import find_tokenizer
 
 GPT2, SMOLLM = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"
+INSTRUCT, PYTHIA = "HuggingFaceTB/SmolLM2-135M-Instruct", "EleutherAI/pythia-70m"
 
 
 def real_model(name, length):

@@ -1,0 +1,144 @@
+"""Files of rows, read in bounded memory: JSON Lines, a JSON array, CSV, Parquet and Arrow."""
+
+import csv
+import json
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple, TextIO
+
+from mpar.errors import UsageError, need
+from mpar.files.text import open_text, parse_json, unpacked_suffix
+
+MAX_ROW_CHARACTERS = 2**24
+TABLE_ROWS = 256  # taken from Parquet or Arrow at a time
+
+
+class Row(NamedTuple):
+    where: str
+    fields: dict[str, Any]
+    size: int  # about how many bytes it took
+
+
+def read_rows(path: Path) -> Iterator[Row]:
+    return READERS[unpacked_suffix(path)](path)
+
+
+def _json(path: Path) -> Iterator[Row]:
+    with open_text(path) as file:
+        is_array = file.read(4096).lstrip().startswith("[")
+    with open_text(path) as file:
+        yield from (_json_array if is_array else _json_lines)(file, path)
+
+
+def _too_long(where: str) -> UsageError:
+    return UsageError(f"{where} is longer than {MAX_ROW_CHARACTERS:,} characters, the limit")
+
+
+def _json_lines(file: TextIO, path: Path) -> Iterator[Row]:
+    for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""), start=1):
+        if len(line) > MAX_ROW_CHARACTERS:
+            raise _too_long(f"{path}, line {number}")
+        if text := line.lstrip("\ufeff").strip():  # files that were joined keep their BOMs
+            if text == "{":
+                raise UsageError(
+                    f"{path}, line {number}: an object over several lines; mpar reads one a line, or an array"
+                )
+            yield Row(f"{path}, line {number}", parse_json(text, path, number), len(line))
+
+
+def _json_array(file: TextIO, path: Path) -> Iterator[Row]:
+    """The standard library can only read it whole, so its items are cut off the front one by one."""
+    decoder, text, number, expected = json.JSONDecoder(), "", 0, "["
+    while True:
+        where = f"{path}, item {number + 1}"
+        while not (text := text.lstrip()) and (text := file.read(2**14)):
+            pass
+        if expected == "end":
+            if text:
+                raise UsageError(f"{path}: there is more after the array's end")
+            return
+        if not text or text[0] not in expected:
+            found = repr(text[:20]) if text else "the end of the file"
+            raise UsageError(f"{where}: not an array of objects: expected {' or '.join(expected)}, and found {found}")
+        if text[0] != "{":
+            text, expected = text[1:], {"[": "{]", ",": "{", "]": "end"}[text[0]]
+            continue
+        while True:
+            try:
+                end = decoder.raw_decode(text)[1]
+                break
+            except (json.JSONDecodeError, RecursionError) as error:
+                more = file.read(max(len(text), 2**14)) if len(text) <= MAX_ROW_CHARACTERS else ""
+                if not more:
+                    limit = f", or is longer than {MAX_ROW_CHARACTERS:,} characters" * (len(text) > MAX_ROW_CHARACTERS)
+                    raise UsageError(
+                        f"{where} is not JSON ({getattr(error, 'msg', 'nested too deeply')}){limit}"
+                    ) from None
+                text += more
+        number += 1
+        yield Row(where, parse_json(text[:end], Path(where)), end)
+        text, expected = text[end:], ",]"
+
+
+def _csv(path: Path) -> Iterator[Row]:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
+    with open_text(path) as file:
+        lines = iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), "")
+        skipped, header = 0, ""
+        for header in lines:
+            if header.strip(" ,;\t\n") and not header.startswith("sep="):  # Excel's hint
+                break
+            skipped += 1
+        delimiter = max("\t,;" if unpacked_suffix(path) == ".tsv" else ",;\t", key=header.count)
+        names = [name.strip() for name in next(csv.reader([header], delimiter=delimiter))]
+        if repeated := [name for name in names if name and names.count(name) > 1]:
+            raise UsageError(f"{path}: its header has the column {repeated[0]} twice")
+        reader = csv.reader(lines, delimiter=delimiter, strict=True)
+        try:
+            for cells in reader:
+                where = f"{path}, line {skipped + 1 + reader.line_num}"
+                if not any(cell.strip() for cell in cells):
+                    continue
+                if len(cells) < len([name for name in names if name]) or any(cells[len(names) :]):
+                    raise UsageError(
+                        f"{where} has {len(cells)} cells, and the header has {len(names)}; "
+                        f"text with {delimiter!r} or a line break in it must be in quotes"
+                    )
+                pairs = enumerate(zip(names, cells, strict=False), start=1)
+                fields = {name or f"column {column}": cell for column, (name, cell) in pairs if name or cell}
+                yield Row(where, fields, sum(map(len, cells)) + len(cells))
+        except csv.Error as error:
+            raise UsageError(f"{path}, line {skipped + 1 + reader.line_num}: not CSV: {error}") from None
+
+
+def _table(path: Path) -> Iterator[Row]:
+    arrow, number = need("pyarrow", "tables", path), 0
+    try:
+        for batch in _batches(path, arrow):
+            for start in range(0, len(batch), TABLE_ROWS):
+                part = batch.slice(start, TABLE_ROWS)
+                size = part.nbytes // len(part)
+                for fields in part.to_pylist():
+                    number += 1
+                    yield Row(f"{path}, row {number}", fields, size)
+    except (arrow.ArrowException, OSError) as error:
+        raise UsageError(f"{path} is truncated, damaged, or not what its name says ({error})") from None
+
+
+def _batches(path: Path, arrow: Any) -> Iterator[Any]:
+    with path.open("rb") as file:
+        if path.suffix.lower() == ".parquet":
+            table = need("pyarrow.parquet", "tables", path).ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+            yield from table.iter_batches(TABLE_ROWS, use_threads=False)
+        elif file.peek(6).startswith(b"ARROW1"):
+            reader = arrow.ipc.open_file(file)
+            yield from map(reader.get_batch, range(reader.num_record_batches))
+        else:  # as the library `datasets` saves
+            yield from arrow.ipc.open_stream(file)
+
+
+READERS: dict[str, Callable[[Path], Iterator[Row]]] = {
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), _json),
+    **dict.fromkeys((".csv", ".tsv"), _csv),
+    **dict.fromkeys((".parquet", ".arrow"), _table),
+}
