@@ -41,7 +41,7 @@ def read_inputs(job: Job, tokenizer: Tokenizer, has_weights: bool) -> Inputs:
     if is_bytes_by_default and job.model.vocab > BYTE_VALUES:
         wrong = "is not what these weights were trained on" if has_weights else "leaves most of them unused"
         inputs.notices.append(
-            f"no tokenizer.json came with the model, so the text's tokens are its UTF-8 bytes. With a vocabulary of "
+            f"the model came with no tokenizer, so the text's tokens are its UTF-8 bytes. With a vocabulary of "
             f"{job.model.vocab:,} ids, that {wrong}; name one with --tokenizer"
         )
     if source.kind == "synthetic" and (options.eval_fraction or options.num_train_epochs):

@@ -28,8 +28,8 @@ def checked_messages(value: Any, where: str) -> Messages:
 def encode_chat(tokenizer: Tokenizer, messages: Messages, first: int, tools: Any, where: str) -> tuple[Array, Array]:
     """The ids, and which of them belong to an assistant's message from number `first` on."""
     if not has_template(tokenizer):
-        name = tokenizer.path or "bytes as tokens"
-        raise UsageError(f"{where} is a conversation, and {name} has no chat template; name a --tokenizer that has")
+        name = tokenizer.path or "the tokenizer `bytes`"
+        raise UsageError(f"{where} is a conversation, and {name} has no chat template; name a --tokenizer with one")
 
     def apply(part: Messages, **settings: Any) -> Any:
         try:

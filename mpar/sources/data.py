@@ -206,6 +206,11 @@ def _from_tokens(name: str, paths: Sequence[Path], how: Reading) -> Source:
         found = prepare(paths, ["tokens", vocab, types], {"digests": "u1"}, digests)
         source = Source(_windows(name, [stream.tokens for stream in streams], found, how), "tokens", paths)
     source.details.insert(0, f"{' and '.join(dict.fromkeys(types))} tokens")
+    for stream in streams:
+        if stream.document_lengths is None and stream.path.with_suffix(".idx").exists():
+            source.notices.append(
+                f"{stream.path.with_suffix('.idx')} is ignored: it says nothing of {stream.path.name}"
+            )
     return source
 
 

@@ -46,7 +46,7 @@ def _in_folder(folder: Path, for_evaluation: Collection[Path]) -> tuple[list[Pat
 
     shared = [path for path in files if path.resolve() in for_evaluation]
     if 0 < len(shared) < len(files):
-        left_out["in --eval_data"] = {str(path.relative_to(folder)): None for path in shared}
+        left_out["evaluation data"] = {str(path.relative_to(folder)): None for path in shared}
         files = [path for path in files if path not in shared]
     notices = [f"{folder}: left out as {reason}: {some(names, 5)}" for reason, names in left_out.items()]
     names = [str(path.relative_to(folder)) for path in files]

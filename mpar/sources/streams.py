@@ -33,11 +33,11 @@ class Stream(NamedTuple):
 
 
 def open_stream(path: Path, vocab: int, token_dtype: str | None) -> Stream:
-    head = np.fromfile(path, "<i4", 3).tolist()
+    head, index = np.fromfile(path, "<i4", 3).tolist(), path.with_suffix(".idx")
     if path.suffix.lower() == ".npy":
         stream = _npy(path)
-    elif path.with_suffix(".idx").exists():
-        stream = _megatron(path, path.with_suffix(".idx"))
+    elif index.exists() and index.stat().st_size >= IDX_HEADER.size:
+        stream = _megatron(path, index)
     elif len(head) == 3 and head[0] in LLMC_TYPES:
         stream = _llmc(path, np.dtype(LLMC_TYPES[head[0]]), head[2])
     else:
@@ -66,7 +66,7 @@ def _llmc(path: Path, dtype: np.dtype[np.generic], count: int) -> Stream:
 
 
 def _megatron(path: Path, index: Path) -> Stream:
-    header = np.fromfile(index, np.uint8, IDX_HEADER.size).tobytes().ljust(IDX_HEADER.size, b"\0")
+    header = np.fromfile(index, np.uint8, IDX_HEADER.size).tobytes()
     magic, version, code, sequences, boundaries = IDX_HEADER.unpack(header)
     is_whole = index.stat().st_size >= IDX_HEADER.size + 12 * sequences + 8 * boundaries
     if (magic, version) != (IDX_MAGIC, 1) or code not in IDX_TYPES or not is_whole:
