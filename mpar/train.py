@@ -19,7 +19,7 @@ from mpar.terminal.cli import Parser, run_command, wants_help
 if TYPE_CHECKING:  # NumPy may load only after `launch.join` has shared out the cores, hence the late imports
     from mpar.comm.world import World
     from mpar.run.setup import Run
-    from mpar.trainer import Observer
+    from mpar.trainer import Observer, Trainer
 
 
 def read_flags(argv: Sequence[str] | None) -> Given:
@@ -35,13 +35,19 @@ def hang_timeout_in(read: Callable[[], Given]) -> float:
     return HANG_TIMEOUT
 
 
-def train(world: "World", given: Given, extra: Sequence["Observer"] = (), keep_output: bool = True) -> "Run":
+def train(
+    world: "World",
+    given: Given,
+    extra: Sequence["Observer"] = (),
+    keep_output: bool = True,
+    start: "Callable[[Trainer], None] | None" = None,
+) -> "Run":
     """Without `keep_output` there is no output folder: no metrics, summary or checkpoint."""
     from mpar.checkpoint.lock import FolderLocks
     from mpar.run.observed import run_observed
 
     with stop_request.listening() if keep_output else nullcontext(), FolderLocks(world.host) as locks:
-        return run_observed(world, given, locks, extra, keep_output)
+        return run_observed(world, given, locks, extra, keep_output, start)
 
 
 class Result(NamedTuple):

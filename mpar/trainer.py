@@ -99,7 +99,15 @@ class Trainer:
         self.pipeline = Pipeline(chunks, len(job.chunks), link, self.optimizer.stage)
         self.schedule = job.schedule.steps[axes.pp.rank]
         replica = replica_index(job.mesh, world.rank)
-        self.sampler = Sampler(job.seq_len, job.micro_batch, replica, job.degrees.replicas, job.pad_to, job.shortest)
+        self.sampler = Sampler(
+            job.seq_len,
+            job.micro_batch,
+            replica,
+            job.degrees.replicas,
+            job.pad_to,
+            job.shortest,
+            job.options.loss_group_size,
+        )
 
         self.progress = Progress(loss_scale=LossScale() if job.dtype == np.float16 else None)
         self.observers: list[Observer] = []
@@ -179,7 +187,7 @@ class Trainer:
             loss = self.ops.xp.zeros(1, np.float64)
             batches = self._micro_batches(data, samples, 0, loss)
             for batch in batches:
-                batch.training = False
+                batch.training, batch.row_divisors = False, None
             self.pipeline.run(schedule, batches)
             total += self._total(loss, "sum the evaluation loss") * batches[0].target_count
             targets += batches[0].target_count

@@ -131,3 +131,27 @@ class Subset(Dataset):
 
     def positions(self, index: int) -> Array:
         return self.whole.positions(self.part[index])
+
+
+class UnevenTargets(Dataset):
+    """Another data set with some of each sample's first targets hidden, as a prompt's are."""
+
+    def __init__(self, whole: Dataset) -> None:
+        self.whole, self.is_packed, self.fingerprint = whole, whole.is_packed, f"{whole.fingerprint} uneven"
+
+    def __len__(self) -> int:
+        return len(self.whole)
+
+    def sample(self, index: int) -> tuple[Array, Array]:
+        inputs, targets = self.whole.sample(index)
+        targets, places = targets.astype(np.int64), np.flatnonzero(targets.astype(np.int64) != IGNORE)
+        hidden = int(random.bits(random.key("uneven"), np.array([index]))[0]) % max(len(places), 1)
+        targets[places[:hidden]] = IGNORE
+        return inputs, targets
+
+    def sizes(self, indices: Array) -> Array:
+        samples = (self.sample(index)[1] for index in indices.tolist())
+        return np.array([(len(targets), np.count_nonzero(targets != IGNORE)) for targets in samples])
+
+    def positions(self, index: int) -> Array:
+        return self.whole.positions(index)

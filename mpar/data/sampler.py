@@ -35,6 +35,7 @@ class Sampler:
     replicas: int
     pad_to: str  # "run": seq_len; "step": the step's longest sample; "message": the micro-batch's
     shortest: int = 1  # a micro-batch is padded to at least this
+    loss_group: int | None = None  # rows, if the loss is a mean of their means
 
     def micro_batches(self, data: Dataset, ids: Array, step: int, loss: Array) -> list[MicroBatch]:
         """This replica's part of the global batch `ids`. NO_SAMPLE stands for a row of padding."""
@@ -51,6 +52,9 @@ class Sampler:
                     inputs[row, :length], targets[row, :length] = data.sample(index)
             place = {"first_row": first, "global_rows": len(ids), "lengths": lengths[rows], "sample_ids": ids[rows]}
             batches.append(MicroBatch(inputs, targets, target_count, loss, step, **place))
+            if self.loss_group:
+                counts = np.maximum(sizes[:, 1].reshape(-1, self.loss_group).sum(axis=1), 1)
+                batches[-1].row_divisors = np.repeat(counts * len(counts), self.loss_group)[rows]
             if data.is_packed:
                 batches[-1].position_ids = _position_ids(data, ids[rows], lengths[rows], shape[1])
         return batches

@@ -12,6 +12,7 @@ from mpar.files.text import read_versioned
 
 FORMAT, FORMAT_VERSION = "mpar-golden", 1
 MANIFEST = "manifest.json"
+MOMENTS_FILE = "init/optimizer.safetensors"  # only in a pack that starts from a later step
 
 CONVENTIONS = {
     "input_ids": "[batch, seq]. Short samples are padded at the end with token 0. Use no attention mask.",

@@ -1,1 +1,5 @@
-"""Golden packs: everything that a training step computes, whole, for checking another stack against."""
+"""Golden packs: everything that a step computes, for checking another stack against."""
+
+from mpar.golden.dump import Dump, Reference
+
+__all__ = ["Dump", "Reference"]

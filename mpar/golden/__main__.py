@@ -1,6 +1,6 @@
 """Write a golden pack, or compare another stack's tensors with one.
 
-python -m mpar.golden write pack --model tiny-llama
+python -m mpar.golden write pack --thorough --model tiny-llama
 python -m mpar.golden compare pack candidate.safetensors
 """
 
@@ -19,6 +19,10 @@ from mpar.terminal.cli import Parser, run_command, wants_help
 from mpar.train import hang_timeout_in, train
 
 
+def _step(word: str) -> int | str:
+    return word if word == "all" else int(word)
+
+
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = Parser("mpar golden", __doc__)
     write = parser.command(
@@ -30,9 +34,15 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     add_options(write)
     compare = parser.command("compare", "name the first tensor that rounding cannot explain")
     compare.add_argument("pack", type=Path, metavar="PACK")
-    compare.add_argument("candidate", type=Path, metavar="CANDIDATE", help="a pack, .safetensors, .npz or a checkpoint")
+    compare.add_argument(
+        "candidate",
+        type=Path,
+        nargs="+",
+        metavar="CANDIDATE",
+        help="a file for each step, a dump, a pack or a checkpoint",
+    )
     compare.add_argument("--dtype", choices=DTYPES, help="the precision in which the candidate was computed")
-    compare.add_argument("--step", type=int, default=1)
+    compare.add_argument("--step", type=_step, metavar="N|all", help="default: a dump's own steps, or else 1")
     compare.add_argument("--model", metavar="FILE.py", help="a user's own model, if tolerances have to be measured")
     compare.add_argument("--strict", action="store_true", help="need every key of each kind that the candidate has")
     compare.add_argument("--json", action="store_true")
@@ -44,19 +54,16 @@ def _write(argv: Sequence[str]) -> int:
         from mpar.comm.values import together
         from mpar.files.pack import Pack, write_manifest
         from mpar.golden.tolerance import measure
+        from mpar.golden.writing import pack_run
 
         with together(world.host, "read the flags"):
             arguments = _parse(argv)
             given = given_options(arguments)
             if given.values.get("golden", arguments.folder) != arguments.folder:
                 raise UsageError(f"--golden names another folder than {arguments.folder}; leave it out")
-        defaults = {"dtype": "float64", "max_steps": 1}
-        if not {"per_device_train_batch_size", "gradient_accumulation_steps"} & given.values.keys():
-            defaults["global_batch_size"] = 4 * world.size
         keep_output = any(name.startswith(("save_", "output_dir")) for name in given.values)
-        run = train(
-            world, given._replace(values=defaults | given.values | {"golden": arguments.folder}), (), keep_output
-        )
+        given, start = pack_run(world, given)
+        run = train(world, given._replace(values=given.values | {"golden": arguments.folder}), (), keep_output, start)
     if world.rank == 0:
         pack = Pack(user_path(arguments.folder))
         for dtype in arguments.tolerances:

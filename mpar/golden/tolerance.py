@@ -4,22 +4,18 @@ import gc
 import math
 import statistics
 from collections import defaultdict
-from dataclasses import replace
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from mpar.arrays import SIGNIFICANT_BITS, Array
 from mpar.comm.move import Collection
-from mpar.comm.world import World
-from mpar.data.datasets import Samples
-from mpar.files.pack import MANIFEST, TOKEN_KEYS, Pack
-from mpar.job.flags import resumed
-from mpar.job.job import make_job
+from mpar.files.pack import TOKEN_KEYS, Pack
+from mpar.golden.rerun import start_of, trainer_for
 from mpar.job.options import Options
 from mpar.nn import Model
 from mpar.run.recorder import Recorder
-from mpar.sources.models import StoredWeights, find_model
+from mpar.sources.models import find_model
 from mpar.trainer import Trainer
 
 # Other stacks order their sums differently and round in more places. 16-bit errors vary less from one
@@ -51,6 +47,19 @@ def distance(a: Array, b: Array | None = None) -> float:
     return math.sqrt(total)
 
 
+def update_error(mean_error: float, square: Array, options: Options, updates: int) -> float:
+    """What an error in Adam's first moment could do to its update, at a rate of 1. `square` is the second moment.
+
+    Where a gradient is near zero, Adam turns its rounding error into a large part of a step.
+    """
+    live = square[square > 0]
+    if not live.size:
+        return 0.0
+    noise = mean_error / math.sqrt(live.size) / (1 - options.adam_beta1 ** max(updates, 1))
+    size = np.sqrt(live / (1 - options.adam_beta2 ** max(updates, 1))) + options.adam_epsilon
+    return distance(np.minimum(noise / size, 2))
+
+
 class _Errors(Recorder):
     """Raises each figure to what this run shows."""
 
@@ -59,7 +68,8 @@ class _Errors(Recorder):
         self.pack, self.figures, self.factor = pack, figures, factor
 
     def take(self, trainer: Trainer, metrics: dict[str, Any], tensors: Collection) -> None:
-        step, options = metrics["step"], trainer.job.options
+        step = metrics["step"] - start_of(self.pack)[0]
+        options, updates = trainer.job.options, trainer.optimizer.updates
         figures = self.figures.setdefault(str(step), {})
         for key in self.keys:
             reference = self.pack.read(step, key)
@@ -67,26 +77,15 @@ class _Errors(Recorder):
                 figures[key] = {"norm": distance(reference), "error": 0.0, "size": reference.size, "adam": 0.0}
             figures[key]["error"] = max(figures[key]["error"], self.factor * distance(tensors.whole(key), reference))
             kind, _, name = key.partition("/")
-            if kind == "exp_avg_sq" and (live := reference[reference > 0]).size:
-                # Where a gradient is near zero, Adam turns its rounding error into a large part of a step.
-                noise = figures[f"exp_avg/{name}"]["error"] / math.sqrt(live.size) / (1 - options.adam_beta1**step)
-                size = np.sqrt(live / (1 - options.adam_beta2**step)) + options.adam_epsilon
-                figures[key]["adam"] = metrics["learning_rate"] * distance(np.minimum(noise / size, 2))
+            if kind == "exp_avg_sq":
+                error = figures[f"exp_avg/{name}"]["error"]
+                figures[key]["adam"] = metrics["learning_rate"] * update_error(error, reference, options, updates)
 
 
 def _replay(pack: Pack, model: Model, dtype: str, micro_batch: int, figures: Figures, factor: float = 1.0) -> None:
     gc.collect()  # the last run's buffers are large, and held in cycles
     steps = range(1, len(pack.manifest["steps"]) + 1)
-    options = Options(**resumed(pack.options, str(pack.folder / MANIFEST)))
-    options = replace(options, dtype=dtype, exact=False, shuffle=False, golden=str(pack.folder), stop_after=steps[-1])
-    job = make_job(replace(options, per_device_train_batch_size=micro_batch, fused_kernels=False), model, ranks=1)
-    inputs, labels = (np.concatenate([pack.read(step, key) for step in steps]) for key in ("input_ids", "labels"))
-    lengths = np.concatenate([pack.manifest["steps"][str(step)]["lengths"] for step in steps])
-    positions = None
-    if "position_ids" in pack.keys:
-        positions = np.concatenate([pack.read(step, "position_ids") for step in steps])
-    trainer = Trainer(World(), job, Samples.from_rows(inputs, labels, lengths, "", positions))
-    trainer.optimizer.load_weights(StoredWeights(pack.folder / "init", model))
+    trainer = trainer_for(pack, model, dtype, micro_batch)
     if trainer.progress.loss_scale:  # a skipped step would say nothing about rounding, so stay clear of overflow
         grads = [key for key in pack.keys if key.startswith(("grad/", "dact/"))]
         largest = max(np.abs(pack.read(step, key)).max() for step in steps for key in grads)

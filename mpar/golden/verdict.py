@@ -23,6 +23,18 @@ class Verdict:
     hint: str = ""
     strays: list[str] = field(default_factory=list)  # unknown keys that may be absent ones under other names
     strict: bool = False
+    cause: str | None = None
+    explanation: str | None = None  # the cause in words; or, with no cause, those that the tensors cannot tell apart
+    blind_spots: list[str] = field(default_factory=list)
+    steps: list[int] = field(default_factory=list)  # those compared, of which `step` is the last
+    restarted: bool = False  # the step agrees when taken from the candidate's own last state, and not otherwise
+    # For each key whose copies are not the same bits: two of the ranks, and their distance as a share of the tolerance.
+    replicas: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+    @property
+    def drifted(self) -> list[str]:
+        """The keys whose copies differ by more than rounding."""
+        return [key for key, found in self.replicas.items() if found["share"] > 1]
 
     @property
     def differing(self) -> list[str]:
@@ -42,7 +54,7 @@ class Verdict:
     @property
     def ok(self) -> bool:
         is_covered = bool(self.tensors) and not self.strays and not (self.strict and self.gaps)
-        return is_covered and self.first_difference is None
+        return is_covered and self.first_difference is None and not self.drifted
 
     @property
     def unresolved(self) -> list[str]:
@@ -76,6 +88,8 @@ class Verdict:
                 f"FAIL: {self.first_difference} is the first difference that {self.dtype} rounding cannot explain"
             )
             details = self._difference(self.first_difference) | {"in all": f"{len(self.differing)} of {count} differ"}
+        elif self.drifted:
+            headline, details = f"FAIL: replicas differ, though the first copies of {count} agree", {}
         elif self.strays:
             headline = f"FAIL: {len(self.strays)} of the candidate's tensors were not compared, though {count} agree"
             details = {"because": f"the pack has no {some(self.strays, 2)}; use its names, or leave these out"}
@@ -84,13 +98,26 @@ class Verdict:
             details = {"it lacks": some(self.gaps, 4)}
         else:
             headline, details = f"PASS: {count} agree to within {self.dtype} rounding", self._margins()
+        if self.replicas:
+            keys = self.drifted or list(self.replicas)
+            ranks, size = self.replicas[keys[0]]["ranks"], "by more than" if self.drifted else "within"
+            details["replicas"] = (
+                f"{len(keys)} differ, {size} rounding; first {keys[0]}, on ranks {ranks[0]} and {ranks[1]}"
+            )
+        if len(self.steps) > 1:
+            details["earlier"] = f"step(s) {some(self.steps[:-1], 8)} passed"
+        if self.restarted:
+            details["taken from"] = f"the candidate's own state after step {self.step - 1}"
         if self.tensors and self.absent:
             details["covered"] = ", ".join(f"{kind} {n}/{total}" for kind, (n, total) in self.coverage.items() if n)
         if self.absent:
             details["absent"] = f"{len(self.absent)} of the pack's keys: {some(self.absent, 4)}"
         if self.unknown:
             details["unknown"] = f"{len(self.unknown)} of the candidate's keys: {some(self.unknown, 4)}{self.hint}"
-        return "\n".join([headline, *(f"  {label:12}{line}" for label, line in details.items())])
+        lines = [headline, *(f"  {label:12}{line}" for label, line in details.items())]
+        for number, spot in enumerate(self.blind_spots if self.ok else ()):
+            lines.append(f"  {'' if number else 'blind to':12}{spot}")
+        return "\n".join(lines)
 
     def _difference(self, key: str) -> dict[str, str]:
         found, keys = self.tensors[key], list(self.tensors)
@@ -98,7 +125,8 @@ class Verdict:
         before = keys.index(key)
         return {
             "size": size if math.isfinite(found["share"]) else "beyond any tolerance",
-            "looks like": str(self.looks_like),
+            **({"cause": str(self.explanation)} if self.cause else {"looks like": str(self.looks_like)}),
+            **({"or": self.explanation} if self.explanation and not self.cause else {}),
             "before it": f"{before} agree" + (f", the last being {keys[before - 1]}" if before else ""),
         }
 

@@ -14,7 +14,7 @@ import numpy as np
 from mpar.arrays import DType, dtype_named, is_half, widened
 from mpar.comm.axes import Axes
 from mpar.comm.group import Group
-from mpar.errors import UsageError, some
+from mpar.errors import UsageError, either, some
 from mpar.job import fit
 from mpar.job.features import Features, choose_features, idle_flags
 from mpar.job.options import MAX_BATCH, MAX_MICRO_BATCHES, MAX_RANKS, Options
@@ -161,6 +161,11 @@ class Job:
                 found[spec.name] += (index,)
         return found
 
+    def decays(self, spec: ParamSpec) -> bool:
+        if self.options.decay_tensors == "linear":
+            return spec.decays and 0 not in self._users[spec.name]  # unit 0 is the embedding
+        return spec.decays or self.options.decay_tensors == "all"
+
     def experts_at(self, at: PerAxis) -> range:
         return shard_range(self.model.experts, self.spread.degree, self.spread.rank(at))
 
@@ -184,6 +189,7 @@ class Job:
             itemsize=self.dtype.itemsize,
             limit=self.options.bucket_bytes,
             zero=self.zero,
+            decays=self.decays,
             users=[self._users[spec.name] for spec in specs] if self.zero > 1 else (),
         )
 
@@ -217,6 +223,10 @@ def make_job(options: Options, model: Model, ranks: int, *, pretrained: bool = F
         raise UsageError(
             f"a step may have {MAX_BATCH:,} samples and {MAX_MICRO_BATCHES:,} micro-batches on each replica, not "
             f"{degrees.replicas} replicas x {micro_batches:,} micro-batches x {micro_batch:,}"
+        )
+    if (total := micro_batch * micro_batches * degrees.replicas) % (options.loss_group_size or 1):
+        raise UsageError(
+            f"--loss_group_size must divide the global batch of {total}; use {either(fit.divisors(total))}"
         )
     schedule = fit_schedule(options, own, degrees.pp, micro_batches)
     split = fit.fit_split(options.pp_split, model.layers, degrees.pp, len(schedule.placement))

@@ -15,6 +15,7 @@ RECORDED_IF_SET = (
     *NEWER_AXES,
     *("pack_documents", "text_column", "token_dtype", "eval_fraction"),
     *("num_train_epochs", "warmup_ratio", "min_learning_rate"),
+    *("loss_group_size", "decay_tensors", "clip_epsilon", "thorough"),
 )
 
 # Past these, even working out what a job needs would take minutes or gigabytes.
@@ -22,6 +23,9 @@ MAX_RANKS = 2**16
 MAX_BATCH = 2**24  # samples in a step
 MAX_MICRO_BATCHES = 2**20  # in a step, on each replica
 MAX_SEQ_LEN = 2**24
+
+# What --thorough changes among the defaults. It also hides some targets, and draws biases and gains at random.
+THOROUGH = {"max_steps": 3, "weight_decay": 0.1, "max_grad_norm": 0.1, "learning_rate": 0.003}
 
 # The words of the three option strings.
 WORDS = {
@@ -189,7 +193,16 @@ class Options:
     num_train_epochs: float | None = option("optimizer", None, "in place of --max_steps", least=1e-9, most=2**20)
     warmup_ratio: float | None = option("optimizer", None, "in place of --warmup_steps", least=0, most=1)
     min_learning_rate: float | None = option("optimizer", None, "where the rate's decay ends (default: 0)", least=0)
+    loss_group_size: int | None = option(
+        "optimizer", None, "make the loss a mean of means, over groups of N samples (default: one mean)", least=1
+    )
+    decay_tensors: str | None = option(
+        "optimizer", None, "those that decay; linear leaves out embeddings", choices=("matrices", "linear", "all")
+    )
+    clip_epsilon: float | None = option("optimizer", None, "added to the norm in the clip (default: 1e-6)", least=0)
+    thorough: bool = option("data", False, "for a golden pack: uneven targets, decay, a clip that bites, 3 steps")
 
     def recorded(self) -> dict[str, Any]:
         """For a checkpoint, a pack or a summary."""
-        return {name: value for name, value in asdict(self).items() if value or name not in RECORDED_IF_SET}
+        unset = {name for name in RECORDED_IF_SET if getattr(self, name) is None or getattr(self, name) is False}
+        return {name: value for name, value in asdict(self).items() if name not in unset}

@@ -11,7 +11,7 @@ The members of a bucket are alike in every way that matters after backward (thei
 so the reduction, the norm and AdamW each treat a bucket as one array.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -60,14 +60,11 @@ class BucketLayout:
     degrees: PerAxis
     zero: int = 1  # the ZeRO stage
     units: tuple[int, ...] = ()  # beyond ZeRO-1, those that use it
+    decays: bool = False
 
     @property
     def size(self) -> int:
         return self.offsets[-1]
-
-    @property
-    def decays(self) -> bool:
-        return self.specs[0].decays
 
     def owned(self, at: PerAxis) -> range:
         """The elements that the rank `at` updates and keeps optimizer state for."""
@@ -97,6 +94,7 @@ def plan_buckets(
     limit: int,
     zero: int = 1,
     users: Sequence[tuple[int, ...]] = (),
+    decays: Callable[[ParamSpec], bool] = lambda spec: spec.decays,
 ) -> list[BucketLayout]:
     """The buckets of one rank's parameters. Beyond ZeRO-1, `users` says for each which units use it."""
     # Room is made for the largest share, so that all tp ranks get the same owners and offsets.
@@ -108,9 +106,9 @@ def plan_buckets(
         if "pp" in sharing.copies:  # a tied weight goes by itself, so that its buffer is the same on each of its stages
             keys.append(spec.name)
         elif zero > 1:  # a buffer comes and goes with its unit
-            keys.append((sharing, spec.decays, users[index]))
+            keys.append((sharing, decays(spec), users[index]))
         else:
-            keys.append((sharing, spec.decays, owners[index]))
+            keys.append((sharing, decays(spec), owners[index]))
 
     buckets = []
     for members in group_by_size([size * itemsize for size in sizes], keys, limit):
@@ -120,7 +118,7 @@ def plan_buckets(
         held = tuple(specs[index] for index in members)
         stage = zero if sharing.shards > 1 else 1  # an expert may have no other holder to share with
         units = users[members[0]] if stage > 1 else ()
-        buckets.append(BucketLayout(sharing, held, tuple(offsets), owner, degrees, stage, units))
+        buckets.append(BucketLayout(sharing, held, tuple(offsets), owner, degrees, stage, units, decays(held[0])))
     return buckets
 
 

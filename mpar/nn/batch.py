@@ -36,6 +36,7 @@ class MicroBatch:
     cut_runs: Runs = ()
     # [batch, seq], if documents are packed: each token's position in its own document.
     position_ids: Array = None
+    row_divisors: Array = None  # [batch]: in place of `target_count`, if the loss is a mean of means
     masks: dict[Hashable, Any] = field(default_factory=dict, repr=False)  # attention's, made once for all layers
     _deferred: list[Callable[[], None]] | None = None
 

@@ -31,8 +31,9 @@ class VocabParallelCrossEntropy(Layer):
         total = ops.collapse(tp.all_reduce(partial, why="sum the softmax's denominator"))
         target = tp.all_reduce(ops.target_logit(logits, columns), why="fetch the target's logit")
 
-        has_target = (batch.targets != IGNORE).reshape(-1, 1)
-        weight = ops.xp.asarray((has_target / max(batch.target_count, 1)).astype(ops.wide_dtype))
+        has_target = batch.targets != IGNORE
+        divisor = max(batch.target_count, 1) if batch.row_divisors is None else batch.row_divisors[:, None]
+        weight = ops.xp.asarray((has_target / divisor).reshape(-1, 1).astype(ops.wide_dtype))
         if tp.rank == 0:  # every tp rank has the same losses, and they count once
             losses = ops.log(total) + (peak - target)
             ops.add_loss(batch.loss, losses * weight, batch.target_count)

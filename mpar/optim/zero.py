@@ -41,9 +41,14 @@ class OptimizerOptions:
     overlap: bool = False
     release_grads: bool = False
     sync: frozenset[str] = frozenset()  # of "grad", "param" and "moment": what tp rank 0 imposes on its peers
+    clip_epsilon: float = 1e-6
 
     def grad_dtype(self, dtype: DType) -> DType:
         return widened(dtype) if self.master_grad else dtype
+
+
+def clip_factor(norm: float, limit: float, epsilon: float) -> float:
+    return limit / (norm + epsilon) if limit and norm + epsilon > limit else 1.0
 
 
 class ZeroAdamW:
@@ -90,7 +95,7 @@ class ZeroAdamW:
         """The gradients are `grad_scale` times too large; `norm` is their true norm."""
         options, span = self.options, self.axes.world.monitor.span
         self.updates += 1
-        clip = min(1.0, options.max_grad_norm / (norm + 1e-6)) if options.max_grad_norm else 1.0
+        clip = clip_factor(norm, options.max_grad_norm, options.clip_epsilon)
         step = AdamStep(
             grad_factor=clip / grad_scale,
             keep=1.0,

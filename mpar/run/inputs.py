@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 
-from mpar.data.datasets import Dataset, Subset
+from mpar.data.datasets import Dataset, Subset, UnevenTargets
 from mpar.errors import UsageError
 from mpar.job.job import Job
 from mpar.job.options import Options
@@ -57,6 +57,9 @@ def read_inputs(job: Job, tokenizer: Tokenizer, has_weights: bool) -> Inputs:
         inputs.details.append(f"{count - kept:,} more held out")
     elif held_out and held_out.data.fingerprint == source.data.fingerprint and options.max_steps:
         inputs.notices.append("--eval_data is the training data, so its loss cannot show overfitting")
+    if options.thorough:
+        inputs.data = UnevenTargets(inputs.data)
+        inputs.details.append("some targets hidden")
     if not options.max_steps and not inputs.eval_data:
         raise UsageError("--max_steps 0 only evaluates, so it needs --eval_data or --eval_fraction")
     return inputs

@@ -1,6 +1,6 @@
 """A whole run: set it up, take its folders, attach the observers that the options ask for, and train."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from mpar.checkpoint.lock import FolderLocks
 from mpar.comm.values import together
@@ -20,15 +20,22 @@ from mpar.run.setup import Run, set_up
 from mpar.run.timers import Timers
 from mpar.terminal.tables import size_text
 from mpar.trace import record
-from mpar.trainer import Observer
+from mpar.trainer import Observer, Trainer
 
 WRITTEN_FOLDERS = ("output_dir", "golden", "trace")
 
 
-def run_observed(world: World, given: Given, locks: FolderLocks, extra: Sequence[Observer], keep_output: bool) -> Run:
+def run_observed(
+    world: World,
+    given: Given,
+    locks: FolderLocks,
+    extra: Sequence[Observer],
+    keep_output: bool,
+    start: Callable[[Trainer], None] | None = None,
+) -> Run:
     folders = [user_path(given.values[name]) for name in WRITTEN_FOLDERS if name in given.values]
     locks.take(*folders)  # before anything is read from them; those that are still to be made are taken later
-    run = set_up(world, given)
+    run = set_up(world, given, start)
     trainer = run.trainer
     step = trainer.progress.step
     if not trainer.job.options.max_steps:
@@ -80,7 +87,7 @@ def _attach_optional_observers(run: Run) -> Timers | None:
     if options.golden:
         pack = PackWriter(trainer, user_path(options.golden), run.companions)
         trainer.observers.append(pack)
-        world.say(f"pack    {pack.folder}: about {size_text(pack.nbytes)} for {trainer.last_step} step(s)")
+        world.say(f"pack    {pack.folder}: about {size_text(pack.nbytes)} for {trainer.last_step - pack.start} step(s)")
     return timers
 
 

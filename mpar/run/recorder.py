@@ -19,6 +19,7 @@ from mpar.files.pack import (
     FORMAT,
     FORMAT_VERSION,
     MANIFEST,
+    MOMENTS_FILE,
     PACKED_CONVENTIONS,
     TOKEN_KEYS,
     step_file,
@@ -100,11 +101,11 @@ class PackWriter(Recorder):
     def __init__(self, trainer: Trainer, folder: Path, tokenizer_files: Mapping[str, bytes] | None = None) -> None:
         super().__init__(trainer)
         self.folder, self.tokenizer_files = folder, tokenizer_files or {}
-        self.nbytes = pack_bytes(self.job, trainer.last_step)
+        self.start = trainer.progress.step  # the pack counts its steps from here
+        self.updates = trainer.optimizer.updates
+        self.nbytes = pack_bytes(self.job, trainer.last_step - self.start)
         self.steps: dict[str, Any] = {}
         with together(trainer.world.host, "make the pack's folder"):
-            if trainer.progress.step:
-                raise UsageError("a pack starts from step 1; add --ignore_load_lr_and_optim to take only the weights")
             if trainer.world.rank == 0:
                 self._make_folder(self.nbytes)
 
@@ -141,6 +142,16 @@ class PackWriter(Recorder):
             write_model(folder, config, infos, lambda name: read(name).astype(dtype, copy=False), files)
 
         _on_rank_0(weights, infos, write)
+        if self.start:
+            self._write_moments(trainer)
+        elif trainer.world.rank == 0:
+            (self.folder / MOMENTS_FILE).unlink(missing_ok=True)
+
+    def _write_moments(self, trainer: Trainer) -> None:
+        shards = [shard for what in MOMENTS for shard in trainer.optimizer.shards(what, f"{what}/", once=True)]
+        moments = Collection(trainer.world.host, shards)
+        infos = dict(sorted(moments.tensors.items()))
+        _on_rank_0(moments, infos, lambda read: write_tensors(self.folder / MOMENTS_FILE, infos, read))
 
     def take(self, trainer: Trainer, metrics: dict[str, Any], tensors: Collection) -> None:
         infos, lengths = {key: tensors.tensors[key] for key in self.keys}, tensors.whole("lengths")
@@ -151,18 +162,37 @@ class PackWriter(Recorder):
                 checksums[key] = checksum(array := read(key))
                 return array
 
-            write_tensors(step_file(self.folder, metrics["step"]), infos, checked)
+            write_tensors(step_file(self.folder, metrics["step"] - self.start), infos, checked)
             entry = {"learning_rate": metrics["learning_rate"], "lengths": lengths.tolist(), "checksums": checksums}
-            self.steps[str(metrics["step"])] = entry
+            self.steps[str(metrics["step"] - self.start)] = entry
 
         _on_rank_0(tensors, infos, write)
 
     def run_finished(self, trainer: Trainer) -> None:
         if trainer.world.rank == 0:
             head = {"format": FORMAT, "format_version": FORMAT_VERSION, "mpar_version": __version__}
-            conventions = CONVENTIONS | (PACKED_CONVENTIONS if trainer.data.is_packed else {})
-            run = {"options": self.job.options.recorded(), "layout": self.job.layout(), "conventions": conventions}
+            conventions = CONVENTIONS | (PACKED_CONVENTIONS if trainer.data.is_packed else {}) | _chosen(self.job)
+            run: dict[str, Any] = {
+                "options": self.job.options.recorded(),
+                "layout": self.job.layout(),
+                "conventions": conventions,
+            }
+            if self.start:
+                run["start"] = {"step": self.start, "adam_updates": self.updates}
             write_manifest(self.folder, head | run | {"keys": self.keys, "steps": self.steps, "tolerances": {}})
+
+
+def _chosen(job: Job) -> dict[str, str]:
+    """The conventions that options have changed."""
+    options, found = job.options, {}
+    if size := options.loss_group_size:
+        found["loss"] = f"The mean, over groups of {size} consecutive samples, of each group's mean cross-entropy."
+    if options.clip_epsilon is not None:
+        found["grad_norm"] = CONVENTIONS["grad_norm"].replace("1e-6", f"{options.clip_epsilon:g}")
+    if options.decay_tensors in ("linear", "all"):
+        which = "all tensors" if options.decay_tensors == "all" else "matrices other than the embeddings"
+        found["param"] = f"The weights after the step. Weight decay applies to {which}."
+    return found
 
 
 def _on_rank_0(tensors: Collection, keys: Mapping[str, Any], write: Callable[[Callable[[str], Array]], None]) -> None:

@@ -6,6 +6,7 @@ Whatever can be wrong with the input is found here, by all ranks together, befor
 import contextlib
 import hashlib
 import json
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ from mpar.files.text import user_path
 from mpar.job import fit
 from mpar.job.flags import Given
 from mpar.job.job import Job, make_job
-from mpar.job.options import Options
+from mpar.job.options import THOROUGH, Options
 from mpar.models.source import RandomWeights
 from mpar.ops.exact import ExactOps
 from mpar.run.budget import ExactBudget
@@ -51,11 +52,13 @@ class Run:
         return paths | {"tokenizer": str(self.tokenizer.path.absolute()) if self.tokenizer.path else BYTES}
 
 
-def set_up(world: World, given: Given) -> Run:
+def set_up(world: World, given: Given, start: Callable[[Trainer], None] | None = None) -> Run:
+    """`start` may give a new run another stack's moments and step count."""
     everyone, notices = world.host, list(given.notices)
     resume = Resume.find(everyone, given.values)
     with together(everyone, "read the options"):
-        options = Options(**(resume.options(given.values) if resume else given.values))
+        defaults = THOROUGH if given.values.get("thorough") else {}
+        options = Options(**(resume.options(given.values) if resume else defaults | given.values))
     world.configure(device=options.device, comm=options.comm, hang_timeout=options.hang_timeout, check=options.check)
     if options.offload_optimizer and not world.device.is_gpu:
         notices.append("--offload_optimizer has no effect on the CPU")
@@ -100,7 +103,10 @@ def set_up(world: World, given: Given) -> Run:
             notices.append(f"accumulating {job.micro_batches} micro-batches, to keep the checkpoint's global batch")
         notices += resume.changes(job, data.fingerprint) if trainer.progress.step else []
     else:
-        trainer.optimizer.load_weights(stored or RandomWeights(job.model.specs, options.seed))
+        specs = [replace(spec, std=spec.std or 0.1) if options.thorough else spec for spec in job.model.specs]
+        trainer.optimizer.load_weights(stored or RandomWeights(specs, options.seed))
+        if start:
+            start(trainer)
     run_id = resume.index.run["run_id"] if resume and trainer.progress.step else new_id
     is_picked = not fit.layout_is_given(options) and not job.schedule.name.lower().endswith(".csv")
     return Run(trainer, tokenizer, resume, run_id, is_picked, [*job.notices, *notices], inputs.details, companions)

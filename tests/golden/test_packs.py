@@ -162,8 +162,8 @@ def edit(path, change):
         ("c.safetensors", lambda b: b[:-9], "c.safetensors is truncated"),
         (
             "c.safetensors",
-            lambda b: b.replace(b"[4,9,61]", b"[9,4,61]"),
-            "c.safetensors: act/lm_head has shape [9, 4, 61]",
+            lambda b: b.replace(b"[4,9,61]", b"[6,6,61]"),
+            "c.safetensors: act/lm_head has shape [6, 6, 61]",
         ),
     ],
     ids=lambda value: value[:30] if isinstance(value, str) else "",

@@ -1,0 +1,204 @@
+"""What a stack with a given fault would have computed from a pack. The update is plain AdamW in float64."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from mpar.arrays import Array
+from mpar.files.pack import Pack
+from mpar.files.tensors import TensorFile
+from mpar.golden.keys import kind_of
+from mpar.golden.rerun import initial_moments, pack_options, start_of, trainer_for
+from mpar.layout.blocks import Shard
+from mpar.models.families import model_from_config
+from mpar.nn import MicroBatch, Model
+from mpar.optim.bucket import MOMENTS
+from mpar.optim.zero import clip_factor
+from mpar.trainer import Observer, Trainer
+
+Values = dict[str, Array]  # by the pack's keys
+Squares = Mapping[str, float]  # each gradient's squared norm, by its weight's name
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How a step is taken. A hypothesis changes some part of the pack's own."""
+
+    # Forward and backward.
+    loss_group: int | None
+    balance: float
+    config: tuple[tuple[str, Any], ...]  # changes to the model's
+    scale: float
+    tied: str  # the terms of a tied table's gradient: "both", "embedding" or "head"
+    # The clip.
+    norms: Callable[[Squares], Mapping[str, float]] | None  # that each tensor is clipped by, if not the whole norm
+    counts_lost_term: bool  # the norm has the tied term that the gradient lacks
+    limit: float
+    clip_epsilon: float
+    clip_ratio: float
+    # The update.
+    rate_ratio: float
+    beta1: float
+    beta2: float
+    epsilon: float
+    decay: float
+    decayed: frozenset[str]
+    decay_is_coupled: bool  # added to the gradient, as Adam has it
+    frozen: frozenset[str]
+    extra_updates: float  # added to the count in the bias correction
+
+
+class _Keeper(Observer):
+    """On one rank and one micro-batch, every activation is whole."""
+
+    def __init__(self) -> None:
+        self.values: Values = {}
+
+    def see(self, batch: MicroBatch, activation: Shard) -> None:
+        self.values[activation.name] = activation.data.copy()
+
+    def gradients_ready(self, trainer: Trainer, batches: Sequence[MicroBatch]) -> None:
+        for shard in trainer.optimizer.shards("grad", "grad/"):
+            self.values.setdefault(shard.name, np.zeros(shard.shape))[shard.box.slices] = shard.data
+
+
+class Replayer:
+    """`model` is None for a user's own that has not been named. Then forward and backward cannot run again."""
+
+    def __init__(self, pack: Pack, model: Model | None) -> None:
+        self.pack, self.model, self.options = pack, model, pack_options(pack)
+        self._initial = TensorFile(pack.folder / "init" / "model.safetensors").read
+        self.names = [key.removeprefix("param/") for key in pack.keys if kind_of(key) == "param"]
+        self.shapes = {name: pack.step(1).tensors[f"param/{name}"].shape for name in self.names}
+        self._read: dict[tuple[int, str], Array] = {}
+
+    def read(self, step: int, key: str) -> Array:
+        """Step 0 is the state that the pack starts from."""
+        if (step, key) not in self._read:
+            kind, _, name = key.partition("/")
+            if step:
+                values = self.pack.read(step, key)
+            else:
+                values = self._initial(name) if kind == "param" else self._moments.get(key, np.zeros(self.shapes[name]))
+            self._read[step, key] = values.astype(np.float64)
+        return self._read[step, key]
+
+    @cached_property
+    def _moments(self) -> Values:
+        return initial_moments(self.pack)
+
+    @cached_property
+    def embeddings(self) -> list[str]:
+        """The matrices that come before the first block."""
+        leading = self.names[: next((n for n, name in enumerate(self.names) if block_of(name) is not None), 1)]
+        return [name for name in leading if len(self.shapes[name]) > 1]
+
+    @property
+    def is_tied(self) -> bool:
+        return "act/lm_head" in self.pack.keys and len(self.shapes[self.names[-1]]) == 1
+
+    @cached_property
+    def own(self) -> Recipe:
+        options = self.options
+        decayed = {name for name in self.names if len(self.shapes[name]) > 1 or options.decay_tensors == "all"}
+        return Recipe(
+            loss_group=options.loss_group_size,
+            balance=options.router_aux_loss_coef,
+            config=(),
+            scale=1.0,
+            tied="both",
+            norms=None,
+            counts_lost_term=False,
+            limit=options.max_grad_norm,
+            clip_epsilon=1e-6 if options.clip_epsilon is None else options.clip_epsilon,
+            clip_ratio=1.0,
+            rate_ratio=1.0,
+            beta1=options.adam_beta1,
+            beta2=options.adam_beta2,
+            epsilon=options.adam_epsilon,
+            decay=options.weight_decay,
+            decayed=frozenset(decayed - set(self.embeddings if options.decay_tensors == "linear" else ())),
+            decay_is_coupled=False,
+            frozen=frozenset(),
+            extra_updates=0,
+        )
+
+    def rate(self, step: int) -> float:
+        return float(self.pack.manifest["steps"][str(step)]["learning_rate"])
+
+    def replay(self, recipe: Recipe, steps: range, state: Values | None = None) -> Values:
+        """The last step's tensors, from `state` or the pack's own before the first. Any it lacks are the pack's."""
+        keys = [f"{kind}/{name}" for kind in ("param", *MOMENTS) for name in self.names]
+        values = {key: self.read(steps[0] - 1, key) for key in keys} | (state or {})
+        has_own_loss = recipe.loss_group == self.own.loss_group and recipe.balance == self.own.balance
+        is_as_in_pack = has_own_loss and not recipe.config and not state
+        with np.errstate(all="ignore"):
+            for step in steps:
+                if step == steps[0] and is_as_in_pack:
+                    values |= {f"grad/{name}": self.read(step, f"grad/{name}") for name in self.names}
+                else:
+                    values |= self._forward_and_backward(recipe, step, values)
+                self._update(recipe, step, values)
+        return values
+
+    def _forward_and_backward(self, recipe: Recipe, step: int, state: Values) -> Values:
+        assert self.model
+        model = self.model
+        if recipe.config:
+            model = model_from_config({**model.config, **dict(recipe.config)}, "the pack's config")
+        batch, keeper = self.pack.options["global_batch_size"], _Keeper()
+        changes = {"loss_group_size": recipe.loss_group, "router_aux_loss_coef": recipe.balance}
+        trainer = trainer_for(self.pack, model, "float64", batch, **changes)
+        for shard in trainer.optimizer.shards("master", "param/"):
+            shard.data[...] = state[shard.name][shard.box.slices]
+        trainer.progress.step += step - 1
+        trainer.progress.samples = (step - 1) * batch
+        trainer.observers.append(keeper)
+        loss = trainer.step()["loss"]
+        return keeper.values | {"loss": np.array(loss)}
+
+    def _update(self, recipe: Recipe, step: int, values: Values) -> None:
+        def latest(key: str) -> Array:
+            return values[key] if key in values else self.read(step, key)
+
+        lost = 0.0
+        if recipe.tied != "both":
+            key, final_norm = f"grad/{self.names[0]}", self.pack.keys[self.pack.keys.index("act/lm_head") - 1]
+            head = np.tensordot(latest("dact/lm_head"), latest(final_norm), ((0, 1), (0, 1)))
+            terms = {"head": head, "embedding": values[key] - head}
+            values[key] = terms.pop(recipe.tied)
+            lost = sum(float(np.vdot(term, term)) for term in terms.values()) * recipe.counts_lost_term
+        if recipe.scale != 1:
+            for key in self.pack.keys:
+                if kind_of(key) in ("loss", "dact", "grad"):
+                    values[key] = recipe.scale * latest(key)
+
+        squares = {name: float(np.vdot(values[f"grad/{name}"], values[f"grad/{name}"])) for name in self.names}
+        whole = math.sqrt(sum(squares.values()) + lost)
+        norms = recipe.norms(squares) if recipe.norms else dict.fromkeys(self.names, whole)
+        values["grad_norm"] = np.array(norms[self.names[0]])
+        updates = start_of(self.pack)[1] + step + recipe.extra_updates
+        rate = self.rate(step) * recipe.rate_ratio
+        for name in self.names:
+            if name in recipe.frozen:
+                values[f"grad/{name}"] = np.zeros(self.shapes[name])
+                continue
+            weight, decay = values[f"param/{name}"], recipe.decay if name in recipe.decayed else 0.0
+            clip = clip_factor(norms[name], recipe.limit, recipe.clip_epsilon) * recipe.clip_ratio
+            grad = values[f"grad/{name}"] * clip
+            if recipe.decay_is_coupled:
+                grad, decay = grad + decay * weight, 0.0
+            mean = recipe.beta1 * values[f"exp_avg/{name}"] + (1 - recipe.beta1) * grad
+            square = recipe.beta2 * values[f"exp_avg_sq/{name}"] + (1 - recipe.beta2) * grad * grad
+            size = np.sqrt(square / (1 - recipe.beta2**updates)) + recipe.epsilon
+            values[f"param/{name}"] = weight * (1 - rate * decay) - rate * mean / (1 - recipe.beta1**updates) / size
+            values[f"exp_avg/{name}"], values[f"exp_avg_sq/{name}"] = mean, square
+
+
+def block_of(name: str) -> int | None:
+    """The first number among the words of a weight's name."""
+    return next((int(word) for word in name.split(".") if word.isdecimal()), None)

@@ -1,0 +1,55 @@
+"""A pack's run again, on one rank: its batches, its options, and the state that it starts from."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from mpar.arrays import Array
+from mpar.comm.world import World
+from mpar.data.datasets import Samples
+from mpar.files.pack import MANIFEST, MOMENTS_FILE, TOKEN_KEYS, Pack
+from mpar.files.tensors import TensorFile
+from mpar.job.flags import resumed
+from mpar.job.job import make_job
+from mpar.job.options import Options
+from mpar.nn import Model
+from mpar.optim.bucket import MOMENTS
+from mpar.sources.models import StoredWeights
+from mpar.trainer import Trainer
+
+
+def start_of(pack: Pack) -> tuple[int, int]:
+    """The steps, and Adam's updates, that came before the pack's first."""
+    start = pack.manifest.get("start", {})
+    return start.get("step", 0), start.get("adam_updates", 0)
+
+
+def initial_moments(pack: Pack) -> dict[str, Array]:
+    if "start" not in pack.manifest:
+        return {}
+    file = TensorFile(pack.folder / MOMENTS_FILE)
+    return {key: file.read(key) for key in file.tensors}
+
+
+def pack_options(pack: Pack) -> Options:
+    return Options(**resumed(pack.options, str(pack.folder / MANIFEST)))
+
+
+def trainer_for(pack: Pack, model: Model, dtype: str, micro_batch: int, **changes: Any) -> Trainer:
+    """Ready for the pack's first step, with the plain ops. `changes` are to its options."""
+    steps, (step, updates) = range(1, len(pack.manifest["steps"]) + 1), start_of(pack)
+    changes |= {"dtype": dtype, "exact": False, "fused_kernels": False, "shuffle": False, "golden": str(pack.folder)}
+    changes |= {"stop_after": step + len(steps), "per_device_train_batch_size": micro_batch}
+    job = make_job(replace(pack_options(pack), **changes), model, ranks=1)
+    inputs, labels, positions = (
+        np.concatenate([pack.read(n, key) for n in steps]) if key in pack.keys else None for key in TOKEN_KEYS
+    )
+    lengths = np.concatenate([pack.manifest["steps"][str(n)]["lengths"] for n in steps])
+    trainer = Trainer(World(), job, Samples.from_rows(inputs, labels, lengths, "", positions))
+    trainer.optimizer.load_weights(StoredWeights(pack.folder / "init", model))
+    trainer.progress.step, trainer.optimizer.updates = step, updates
+    if moments := initial_moments(pack):
+        for shard in (shard for what in MOMENTS for shard in trainer.optimizer.shards(what, f"{what}/")):
+            shard.data[...] = moments[shard.name][shard.box.slices]
+    return trainer

@@ -1,0 +1,132 @@
+"""Planted faults get the right cause or none, and honest runs raise no alarm."""
+
+import json
+
+import pytest
+import torch
+
+from mpar.golden.compare import compare
+from tests.support import faulty_torch, launch
+from tests.support.models import CONFIGS
+
+MODELS = {
+    "llama": {**CONFIGS["llama-tied"], "rope_scaling": None},
+    "gpt2": {**CONFIGS["gpt2"], "attn_pdrop": 0},
+    "mixtral": CONFIGS["mixtral"] | {"num_hidden_layers": 2},
+}
+
+
+def write(folder, model, *flags, tolerances=("float32",)):
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(MODELS[model]))
+    words = ["--thorough", "--model", folder / "config.json", "--data", "synthetic", "--seq_len", 12, *flags]
+    launch.python(None, "-m", "mpar.golden", "write", folder / "pack", *words, "--tolerances", *tolerances)
+    return folder / "pack"
+
+
+@pytest.fixture(scope="module")
+def pack(tmp_path_factory):
+    return write(tmp_path_factory.mktemp("thorough"), "llama", tolerances=("float32", "bfloat16", "float16"))
+
+
+def in_layers(*layers):
+    return lambda name, p: "embed" in name or any(f"layers.{layer}." in name for layer in layers)
+
+
+FAULTS = [
+    ({"scale": 4}, "gradient_scale", "4 times too large"),
+    ({"scale": 0.5}, "gradient_scale", "2 times too small"),
+    ({"scale": 1.07}, "gradient_scale", "1.07 times"),
+    ({"micro_batch": 2}, "mean_of_means", "of 2 sample"),
+    ({"micro_batch": 1}, "mean_of_means", "of 1 sample"),
+    ({"tied": "embedding"}, "tied_gradient", "lacks the head's"),
+    ({"tied": "head"}, "tied_gradient", "lacks the embedding's"),
+    ({"counts": in_layers(0, 1)}, "clip_norm", "that of layers 0 to 1 with the embedding alone"),
+    ({"counts": lambda name, p: 1 + ("embed" in name)}, "clip_norm", "tied model.embed_tokens.weight counted twice"),
+    ({"counts": lambda name, p: 4 if p.ndim == 1 else 1}, "clip_norm", "counted 4 times"),
+    ({"limit": 0.25}, "clip_norm", "to a norm of 0.25, not 0.1"),
+    ({"limit": 1e9}, "clip_norm", "did not clip"),
+    ({"each_alone": True}, "clip_norm", "each tensor by its own norm"),
+    ({"rate": lambda step: step.learning_rate * 1.1}, "learning_rate", "0.0033, where the pack's is 0.003"),
+    ({"rate": lambda step: 0.003}, "learning_rate", "0.003, which is step 1's"),
+    ({"decays": lambda name, p: True}, "weight_decay", "--decay_tensors all"),
+    ({"decays": lambda name, p: p.ndim > 1 and "embed" not in name}, "weight_decay", "--decay_tensors linear"),
+    ({"decays": lambda name, p: p.ndim > 1 or name == "model.norm.weight"}, "weight_decay", "decays model.norm.weight"),
+    ({"decay": 0.01}, "weight_decay", "decay is 0.01"),
+    ({"optimizer": torch.optim.Adam}, "weight_decay", "adds the decay to the gradient"),
+    ({"betas": (0.95, 0.999)}, "adam_beta1", "beta1 is 0.95"),
+    ({"betas": (0.9, 0.95)}, "adam_beta2", "beta2 is 0.95"),
+    ({"eps": 1e-6}, "adam_epsilon", "1e-06"),
+    ({"skips": lambda name: "layers.2.mlp" in name}, "not_updated", "model.layers.2.mlp.gate_proj.weight"),
+    ({"config": {"rms_norm_eps": 1e-5}}, "norm_epsilon", "1e-05"),
+    ({"autocast": torch.bfloat16}, "precision", "--dtype bfloat16"),
+]
+
+
+@pytest.mark.parametrize(("fault", "cause", "words"), FAULTS, ids=[words for _, _, words in FAULTS])
+def test_a_planted_fault_is_named_and_fewer_tensors_never_give_a_wrong_cause(pack, tmp_path, fault, cause, words):
+    verdict = compare(pack, faulty_torch.run(pack, tmp_path / "all", **fault))
+    assert (verdict.ok, verdict.cause) == (False, cause) and words in verdict.explanation, verdict.text()
+    for kinds in (("param", "exp_avg", "exp_avg_sq"), ("param",), ("grad",), ("loss", "grad_norm")):
+        fewer = compare(pack, faulty_torch.run(pack, tmp_path / kinds[-1], kinds=kinds, **fault))
+        assert fewer.cause in (cause, None), (kinds, fewer.text())
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        {"config": {"rope_parameters": {"rope_type": "default", "rope_theta": 110.0}}},
+        {"config": {"hidden_act": "gelu"}},
+        {"scale": 2, "betas": (0.8, 0.999)},
+    ],
+)
+def test_a_fault_that_no_hypothesis_replays_gets_no_cause(pack, tmp_path, fault):
+    verdict = compare(pack, faulty_torch.run(pack, tmp_path, **fault))
+    assert not verdict.ok and verdict.cause is None and "looks like" in verdict.text(), verdict.text()
+
+
+def test_the_first_step_that_fails_is_blamed_and_a_late_step_alone_is_enough(pack, tmp_path):
+    verdict = compare(pack, faulty_torch.run(pack, tmp_path / "a", rate=lambda step: 0.003))
+    assert (verdict.step, verdict.steps) == (2, [1, 2])
+    assert compare(pack, faulty_torch.run(pack, tmp_path / "b", steps=[2], betas=(0.9, 0.95))).cause == "adam_beta2"
+    (file,) = faulty_torch.run(pack, tmp_path / "c", steps=[2]).iterdir()
+    assert compare(pack, file).cause == "wrong_step" and compare(pack, file, step=2).ok
+
+
+def test_another_balance_coefficient_is_solved_for(tmp_path):
+    packs = [write(tmp_path / weight, "mixtral", "--router_aux_loss_coef", weight) for weight in ("0.01", "0.04")]
+    verdict = compare(*packs, dtype="float32")
+    assert verdict.cause == "balance_loss" and "0.04, 4 times the pack's" in verdict.explanation
+
+
+def test_honest_conventions_are_options(tmp_path):
+    pack = write(tmp_path, "gpt2", "--loss_group_size", 2, "--decay_tensors", "linear", "--clip_epsilon", 0)
+    decays = lambda name, p: p.ndim > 1 and ".h." in name  # noqa: E731
+    verdict = compare(pack, faulty_torch.run(pack, tmp_path / "a", micro_batch=2, decays=decays, clip_epsilon=0))
+    assert verdict.ok and verdict.steps == [1, 2, 3], verdict.text()
+    assert "one mean over all" in compare(pack, faulty_torch.run(pack, tmp_path / "b", decays=decays)).explanation
+
+
+def test_a_pass_lists_its_blind_spots(pack, fixtures, tmp_path):
+    thorough = compare(pack, faulty_torch.run(pack, tmp_path / "all"))
+    assert thorough.ok and [spot.split(",")[0] for spot in thorough.blind_spots] == ["packed documents", "dropout"]
+    assert (
+        "the candidate has no weights" in compare(pack, faulty_torch.run(pack, tmp_path / "g", kinds=["grad"])).text()
+    )
+    launch.python(None, "-m", "mpar.golden", "write", tmp_path / "plain", "--seq_len", 4, "--tolerances", "float64")
+    said = " ".join(compare(tmp_path / "plain", tmp_path / "plain").json()["blind_spots"])
+    assert all(words in said for words in ("mean of means", "which tensors decay", "ones and zeros", "one step"))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("model", ["llama", "gpt2"])
+@pytest.mark.parametrize("seed", range(7))
+def test_honest_runs_raise_no_alarm(tmp_path, model, seed):
+    pack = write(tmp_path, model, "--seed", seed, tolerances=("float32", "bfloat16"))
+    for dtype, settings in (
+        ("float32", {}),
+        ("float32", {"clip_epsilon": 0}),  # as optax clips
+        ("bfloat16", {"autocast": torch.bfloat16}),
+    ):
+        verdict = compare(pack, faulty_torch.run(pack, tmp_path / "dump", **settings), dtype=dtype)
+        assert verdict.ok and verdict.steps == [1, 2, 3], verdict.text()
