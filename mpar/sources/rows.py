@@ -3,6 +3,7 @@
 import csv
 import json
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
@@ -90,10 +91,13 @@ def _csv(path: Path) -> Iterator[Row]:
                 break
             skipped += 1
         delimiter = max("\t,;" if unpacked_suffix(path) == ".tsv" else ",;\t", key=header.count)
-        names = [name.strip() for name in next(csv.reader([header], delimiter=delimiter))]
+        # If the header has a space after every separator, such a space is no part of a cell.
+        is_spaced = 0 < header.count(f"{delimiter} ") == header.count(delimiter)
+        read = partial(csv.reader, delimiter=delimiter, skipinitialspace=is_spaced)
+        names = [name.strip() for name in next(read([header]))]
         if repeated := [name for name in names if name and names.count(name) > 1]:
             raise UsageError(f"{path}: its header has the column {repeated[0]} twice")
-        reader = csv.reader(lines, delimiter=delimiter, strict=True)
+        reader = read(lines, strict=True)
         try:
             for cells in reader:
                 where = f"{path}, line {skipped + 1 + reader.line_num}"

@@ -17,6 +17,7 @@ from mpar.errors import UsageError
 from mpar.sources import data as data_module
 from mpar.sources import tokenizer as tokenizer_module
 from mpar.sources.data import Reading, open_source
+from mpar.sources.rows import read_rows
 from mpar.sources.samples import Limits
 from mpar.sources.tokenizer import Tokenizer, find_tokenizer
 from tests.support.models import write_samples
@@ -249,3 +250,11 @@ def test_ids_are_autotokenizers_where_its_config_adds_to_tokenizer_json(tmp_path
     path = write_samples(tmp_path / "a.jsonl", [{"text": SENTENCES[0]}])
     assert rows(read(path, find_tokenizer(None, tmp_path)))[0][0] == expected
     assert max(expected) == len(transformers.AutoTokenizer.from_pretrained(tmp_path)) - 1  # the added one
+
+
+def test_spaces_after_separators_are_text_unless_the_header_has_them(tmp_path):
+    path = tmp_path / "a.csv"
+    path.write_text('id, text\n1, "yes, and no"\n2, plain\n')
+    assert [row[1]["text"] for row in read_rows(path)] == ["yes, and no", "plain"]
+    path.write_text("id,text\n1,  indented\n")
+    assert [row[1]["text"] for row in read_rows(path)] == ["  indented"]
