@@ -200,8 +200,9 @@ def test_going_back_sets_later_checkpoints_aside_and_never_removes_the_source(tm
 
 def test_a_refused_command_changes_nothing_in_the_output_folder(tmp_path, whole):
     shutil.copytree(whole, out := tmp_path / "out")
-    done = launch.train(None, out, resume=out / "checkpoint-2", golden=tmp_path / "pack", status=2)
-    assert "a pack starts from step 1" in done.stderr and complete_steps(out) == [2, 4]
+    (tmp_path / "step-7.safetensors").write_text("theirs")
+    done = launch.train(None, out, resume=out / "checkpoint-2", golden=tmp_path, status=2)
+    assert "already holds step-7.safetensors" in done.stderr and complete_steps(out) == [2, 4]
     for flag in ("trace", "logging_dir"):
         done = launch.train(None, out, overwrite_output_dir=True, status=2, **{flag: out / "summary.json"}, **QUICK)
         assert "summary.json" in done.stderr and complete_steps(out) == [2, 4]

@@ -199,7 +199,7 @@ sys.exit(train.main(sys.argv[4:]))
     [
         (signal.SIGUSR1, "mpar.comm.launch.start_mpi", 0),
         (signal.SIGUSR1, "mpar.comm.launch.share_cores", 0),
-        (signal.SIGUSR1, "mpar.run.setup.open_dataset", 3),
+        (signal.SIGUSR1, "mpar.run.setup.read_inputs", 3),
         (signal.SIGTERM, "mpar.optim.zero.fill", 0),
     ],
 )
@@ -210,7 +210,7 @@ def test_a_signal_before_the_first_step_is_kept(tmp_path, number, where, seconds
 
 
 def test_sigterm_does_not_wait_for_a_long_load(tmp_path):
-    words = (int(signal.SIGTERM), "mpar.run.setup.open_dataset", 3600)
+    words = (int(signal.SIGTERM), "mpar.run.setup.read_inputs", 3600)
     done = launch.script(2, tmp_path, SIGNAL_WHILE_LOADING, *words, status=128 + signal.SIGTERM, timeout=40)
     assert "SIGTERM came" in report(done)
 

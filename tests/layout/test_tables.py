@@ -90,7 +90,8 @@ def test_uneven_shares(tables):
 
 def test_layers_per_stage(tables):
     for case in tables["pipeline_uniform_segments"]["cases"]:
-        assert [0, *(part.stop for part in fit_split((), case["items"], case["stages"], 1))] == case["bounds"]
+        parts = fit_split((), case["items"], pp=case["stages"], parts=case["stages"])
+        assert [0, *(part.stop for part in parts)] == case["bounds"]
 
 
 def test_1f1b_order(tables):

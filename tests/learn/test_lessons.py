@@ -14,11 +14,11 @@ COLLECTIVES = {
 BUGS = {
     "bias-before-sum": ("act/transformer.h.0.attn", "such as a bias"),
     "padded-vocabulary": ("loss", "a factor of 1.00"),
-    "mean-of-means": ("loss", "a factor of"),
+    "mean-of-means": ("loss", "its loss is a mean of means"),
     "reduced-copy": ("dact/transformer.ln_f", "the last being dact/lm_head"),
     "unsummed-norm-grads": ("grad/transformer.ln_f.bias", "the last being dact/transformer.wte"),
     "tied-weights": ("grad/transformer.wte.weight", "only rows"),
-    "double-counted-norm": ("grad_norm", "a factor of 1."),
+    "double-counted-norm": ("grad_norm", "it clipped by a norm of"),
     "expert-divisor": (
         "grad/model.layers.1.block_sparse_moe.experts.3.w2.weight",
         "factor of 2, which is the dp degree",

@@ -72,7 +72,7 @@ def combinations(count):
     return found
 
 
-CASES = LAYOUTS + combinations(16)
+CASES = LAYOUTS + combinations(24)
 
 
 @pytest.fixture(scope="module")
