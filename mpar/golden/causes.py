@@ -207,11 +207,12 @@ def weight_decay(case: Evidence) -> Iterator[Guess]:
     ):
         yield Guess("weight_decay", f"{words}; if that is meant, use --decay_tensors {flag}", {"decayed": decayed})
     wrong = [key.removeprefix("param/") for key in case.differing if key.startswith("param/")]
-    extra, spared = [name for name in wrong if name not in own.decayed], [name for name in wrong if name in own.decayed]
-    words = " and ".join(
-        [f"it decays {some(extra, 3)}"] * bool(extra) + [f"it does not decay {some(spared, 3)}"] * bool(spared)
-    )
-    yield Guess("weight_decay", words, {"decayed": own.decayed ^ set(wrong)})
+    phrases = []
+    if extra := [name for name in wrong if name not in own.decayed]:
+        phrases.append(f"it decays {some(extra, 3)}")
+    if spared := [name for name in wrong if name in own.decayed]:
+        phrases.append(f"it does not decay {some(spared, 3)}")
+    yield Guess("weight_decay", " and ".join(phrases), {"decayed": own.decayed ^ set(wrong)})
     for decayed, which in ((own.decayed, ""), (everything, ", on every tensor")):
         say = f"its weight decay is {{:.3g}}{which}, where the pack's is {own.decay:g}".format
         yield from _solved(case, "weight_decay", own.decay or 0.01, partial(_decaying, decayed), say)

@@ -46,7 +46,11 @@ def ways_to_count(replayer: Replayer) -> Iterator[tuple[str, Norms]]:
         if len(stage) == len(names):
             continue
         layers = f"layer {low}" if low == high else f"layers {low} to {high}"
-        ends = " with the embedding" if low == 0 else " with the head" if high == last else ""
+        ends = ""
+        if low == 0:
+            ends = " with the embedding"
+        elif high == last:
+            ends = " with the head"
         yield f"that of {layers}{ends} alone", _counting(stage, 1, others=0)
         if replayer.is_tied and high == last:
             yield f"that of {layers} with the tied head alone", _counting({*stage, table}, 1, others=0)

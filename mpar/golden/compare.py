@@ -107,7 +107,11 @@ class _Comparison:
     """Of one step."""
 
     def __init__(self, pack: Pack, file: Tensors, step: int, dtype: str, model: Model | None) -> None:
-        self.pack, self.file, self.step, self.dtype, self.model = pack, file, step, dtype, model
+        self.pack = pack
+        self.file = file
+        self.step = step
+        self.dtype = dtype
+        self.model = model
         self.infos = pack.step(step).tensors
         self.restarted: Mapping[str, Array] = {}  # in place of the pack's tensors
         if lacking := [key for key in pack.keys if key not in self.infos]:
@@ -222,9 +226,6 @@ class _Comparison:
                 return {guess.cause: guess.words for guess in guesses}
         return {}
 
-    def _errors(self, found: Mapping[str, Array], step: int) -> dict[str, float]:
-        return {key: distance(array, self.pack.read(step, key)) for key, array in found.items()}
-
     def _another_step(self, found: Mapping[str, Array]) -> dict[str, str]:
         for step in map(int, self.pack.manifest["steps"]):
             figures = self._figures(self.dtype, step)
@@ -234,7 +235,7 @@ class _Comparison:
 
     def _precision(self, found: Mapping[str, Array]) -> dict[str, str]:
         """A small fault passes in a lower precision too. So the errors must be of that rounding's size everywhere."""
-        errors = self._errors(found, self.step)
+        errors = {key: distance(array, self.pack.read(self.step, key)) for key, array in found.items()}
         for dtype in ("float32", "float16", "bfloat16"):
             if SIGNIFICANT_BITS[dtype] >= SIGNIFICANT_BITS[self.dtype] or dtype not in self.pack.manifest["tolerances"]:
                 continue

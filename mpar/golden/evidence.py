@@ -55,20 +55,23 @@ class Evidence:
             # A stack may log the right loss or norm and not use it, and may keep the moments of a weight that it skips.
             if key not in self.differing and (kind in ("loss", "grad_norm", "dact") or name in frozen):
                 continue
-            guess, norm = values.get(key, self.expected(key)), distance(self.expected(key))
-            growth = max(1.0, distance(guess) / norm) if norm else 1.0
-            tolerance = self.tolerances[key] * growth
+            guess = values.get(key, self.expected(key))
+            tolerance = self.tolerances[key] * max(1.0, self._growth(key, guess))
             if kind == "param":
                 tolerance = max(tolerance, self._update_tolerance(name, values))
             if not distance(self.found[key], guess) <= tolerance:
                 return False
         return True
 
+    def _growth(self, key: str, guess: Array) -> float:
+        """A replayed tensor's norm over the pack's. Its rounding grows with it."""
+        norm = distance(self.expected(key))
+        return distance(guess) / norm if norm else 1.0
+
     def _update_tolerance(self, name: str, values: Values) -> float:
         """A weight's tolerance depends on where its gradient is near zero, and the replay's gradient may be another."""
         mean, square = f"exp_avg/{name}", f"exp_avg_sq/{name}"
-        norm = distance(self.expected(mean))
-        mean_tolerance = self.tolerances[mean] * (distance(values[mean]) / norm if norm else 1.0)
+        mean_tolerance = self.tolerances[mean] * self._growth(mean, values[mean])
         updates = start_of(self.replayer.pack)[1] + self.step
         error = update_error(mean_tolerance, values[square], self.replayer.options, updates)
         return self.replayer.rate(self.step) * error
