@@ -41,7 +41,7 @@ endef
 # Two files at a time. One BLAS thread each, as idle ones spin.
 PYTEST := $(RUN_DEV) OMP_NUM_THREADS=1 python -m pytest -n 2 --dist loadfile
 
-.PHONY: run test test-all lint bench kernels gpu-check wheels clean
+.PHONY: run test test-all lint bench stacks kernels gpu-check wheels clean
 
 run: $(INSTALLED)
 	$(RUN) mpirun -n $(RANKS) "$(BIN)/python" -m mpar.train $(ARGS)
@@ -60,6 +60,10 @@ lint: $(DEV)/.installed
 
 bench: $(DEV)/.installed
 	$(RUN_DEV) python tools/bench.py $(ARGS)
+
+# Each stack gets a venv of its own, in $(VENV)/stacks. Together they take about 6 GB.
+stacks: $(INSTALLED)
+	$(RUN) python -m tools.stacks --venvs "$(VENV)/stacks" $(ARGS)
 
 # This installs nothing from the network. It takes the venv of `make run` if there is one, and else PYTHON as it is.
 gpu-check:

@@ -1,0 +1,79 @@
+"""Another stack, as its folder's stack.toml describes it: how it is installed and launched, and its layouts."""
+
+import os
+import shlex
+import subprocess
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+HERE = Path(__file__).parent
+ROOT = HERE.parents[1]
+TIME_LIMIT = 600  # seconds, for one run of a driver
+
+# Nothing is reported anywhere, and the ranks meet on the loopback interface.
+ENVIRONMENT = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"}
+
+
+@dataclass
+class Layout:
+    name: str
+    ranks: int = 1
+    flags: str = ""  # for the driver, after PACK and DUMP
+    driver: str = "driver.py"
+    model: str = "llama"  # a file in models/
+    pack: str = ""  # more flags for `mpar golden write --thorough`
+    dtype: str = "float32"
+    # A layout that is known to differ from its pack says why, in one of these two.
+    fault: str = ""
+    convention: str = ""
+    cause: str | None = None  # what `compare` then names
+
+
+@dataclass
+class Stack:
+    folder: Path
+    name: str
+    install: list[str]  # the arguments of each `pip install`, in order
+    launcher: str = ""  # Python's arguments before the driver, with {ranks}
+    environment: dict[str, str] = field(default_factory=dict)
+    layouts: list[Layout] = field(default_factory=list)
+
+    @classmethod
+    def read(cls, name: str) -> "Stack":
+        settings = tomllib.loads((HERE / name / "stack.toml").read_text())
+        layouts = [Layout(**entry) for entry in settings.pop("layout")]
+        return cls(HERE / name, layouts=layouts, **settings)
+
+    def python(self, venvs: Path) -> Path:
+        """The Python of this stack's own venv, which is made on first use and again when the pins change."""
+        venv = venvs.absolute() / self.folder.name
+        python, stamp = venv / "bin" / "python", venv / ".installed"
+        if stamp.exists() and stamp.read_text() == repr(self.install):
+            return python
+        subprocess.run([sys.executable, "-m", "venv", venv], check=True)
+        for arguments in (*self.install, shlex.join(["-e", str(ROOT)])):
+            command = [python, "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
+            subprocess.run(command + shlex.split(arguments), check=True, env=os.environ | self.environment)
+        stamp.write_text(repr(self.install))
+        return python
+
+    def run(self, python: Path, layout: Layout, pack: Path, dump: Path) -> None:
+        """Take the pack through the layout. The stack's own output goes to a log beside the dump."""
+        launcher = shlex.split(self.launcher.format(ranks=layout.ranks))
+        command = [python, *launcher, self.folder / layout.driver, pack, dump, *shlex.split(layout.flags)]
+        environment = os.environ | ENVIRONMENT | self.environment
+        environment["PATH"] = f"{python.parent}{os.pathsep}{environment['PATH']}"
+        with open(dump.with_suffix(".log"), "w") as log:
+            # `timeout` signals the whole process group, so no rank outlives it.
+            limited = ["timeout", "--kill-after=10", str(TIME_LIMIT), *command]
+            subprocess.run(limited, env=environment, cwd=dump.parent, stdout=log, stderr=log, check=True)
+
+
+def all_names() -> list[str]:
+    return sorted(path.parent.name for path in HERE.glob("*/stack.toml"))
