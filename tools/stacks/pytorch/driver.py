@@ -2,6 +2,7 @@
 
 import argparse
 import os
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -29,6 +30,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--pp", type=int, default=1)
     parser.add_argument("--schedule", default="1F1B", help="PyTorch's name for it")
     parser.add_argument("--fsdp", action="store_true", help="the data replicas use FSDP2, and not DDP")
+    parser.add_argument("--keep_gathered", action="store_true", help="FSDP2 does not reshard after forward")
     parser.add_argument("--zero", action="store_true", help="ZeroRedundancyOptimizer")
     parser.add_argument("--bfloat16", action="store_true", help="FSDP2's mixed precision")
     return parser.parse_args()
@@ -40,9 +42,12 @@ def parallelize(chunk: Chunk, mesh: DeviceMesh, flags: argparse.Namespace) -> to
         for layer in layers:
             split_over_tp(layer, mesh["tp"])
     if flags.fsdp:
-        policy = MixedPrecisionPolicy(torch.bfloat16 if flags.bfloat16 else None, reduce_dtype=torch.float32)
+        policy = MixedPrecisionPolicy(
+            torch.bfloat16 if flags.bfloat16 else None, torch.float32, output_dtype=torch.float32
+        )
+        reshards = False if flags.keep_gathered else None  # None is its default
         for module in (*layers, chunk):
-            fully_shard(module, mesh=mesh["dp"], mp_policy=policy)
+            fully_shard(module, mesh=mesh["dp"], mp_policy=policy, reshard_after_forward=reshards)
     elif mesh["dp"].size() > 1:
         return DistributedDataParallel(chunk, process_group=mesh.get_group("dp"))
     return chunk
@@ -59,11 +64,24 @@ def own_chunks(mesh: DeviceMesh, schedule: str) -> tuple[list[int], int]:
     return [stage, stage + stages], 2 * stages
 
 
+def make_stage(
+    chunk: torch.nn.Module, index: int, count: int, pack: Reference, config: Any, mesh: DeviceMesh
+) -> PipelineStage:
+    """A stage is told its shapes. Left to find them, it makes a trial backward, after which DDP fails an assertion."""
+    rows = pack.options["global_batch_size"] // mesh["dp"].size() // MICRO_BATCHES
+    tokens = torch.zeros(rows, pack.options["seq_len"], dtype=torch.int64)
+    hidden = torch.zeros(*tokens.shape, config.hidden_size, requires_grad=True)
+    logits = torch.zeros(*tokens.shape, config.vocab_size, requires_grad=True)
+    arriving = tokens if index == 0 else hidden
+    leaving = logits if index == count - 1 else hidden
+    return PipelineStage(chunk, index, count, torch.device("cpu"), arriving, leaving, group=mesh.get_group("pp"))
+
+
 def gradient_norm(model: torch.nn.Module, mesh: DeviceMesh) -> torch.Tensor:
     """PyTorch's own clip knows neither pipelines nor a mixture of DTensors and plain tensors."""
     squares = torch.zeros(())
-    for parameter in model.parameters():
-        norm = torch.linalg.vector_norm(parameter.grad)
+    for grad in (parameter.grad for parameter in model.parameters() if parameter.grad is not None):
+        norm = torch.linalg.vector_norm(grad)
         if isinstance(norm, DTensor):
             norm = norm.full_tensor()
         squares += norm**2
@@ -94,10 +112,7 @@ def main() -> None:
         summed = torch.nn.functional.cross_entropy(logits.flatten(0, 1).float(), labels.flatten(), reduction="sum")
         return summed * MICRO_BATCHES * replicas / targets
 
-    stages = [
-        PipelineStage(chunk, index, count, torch.device("cpu"), group=mesh.get_group("pp"))
-        for chunk, index in zip(chunks, indices, strict=True)
-    ]
+    stages = [make_stage(chunk, n, count, pack, llama.config, mesh) for chunk, n in zip(chunks, indices, strict=True)]
     schedule_class = get_schedule_class(flags.schedule)
     schedule = schedule_class(stages if len(stages) > 1 else stages[0], MICRO_BATCHES, scaled_loss)
 
