@@ -109,7 +109,7 @@ def main() -> None:
 
     def scaled_loss(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
         """PyTorch averages over micro-batches and replicas. Scaled so, that gives one mean over all the targets."""
-        summed = torch.nn.functional.cross_entropy(logits.flatten(0, 1).float(), labels.flatten(), reduction="sum")
+        summed = torch.nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="sum")
         return summed * MICRO_BATCHES * replicas / targets
 
     stages = [make_stage(chunk, n, count, pack, llama.config, mesh) for chunk, n in zip(chunks, indices, strict=True)]

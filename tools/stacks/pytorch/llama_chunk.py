@@ -31,7 +31,7 @@ class Chunk(torch.nn.Module):
         for layer in self.model.layers.values():
             x = layer(x, position_embeddings=angles)
         if self.is_last:
-            x = self.lm_head(self.model.norm(x))  # [batch, seq, vocab]
+            x = self.lm_head(self.model.norm(x)).float()  # [batch, seq, vocab]
         return x
 
 
