@@ -8,9 +8,12 @@ rules serve both ways, for weights, gradients and moments alike:
     ...                                                                           # run your stack, dump each rank
     candidate, disagreements = to_candidate(dumps, rules, "grad/")
     save_file(candidate, "candidate.safetensors")
+
+With mpar.golden.Dump, each rank records `rule.parts(shard, tp)` by itself, as tools/stacks/megatron does.
 """
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -42,6 +45,16 @@ class Rule:
             )
         return dict(zip(self.sources, np.split(whole, np.cumsum(list(self.sources.values()))[:-1]), strict=True))
 
+    def parts(self, shard: np.ndarray, tp: int) -> dict[str, np.ndarray]:
+        """One rank's part of each source, cut along the split's axis. A padded vocabulary keeps its padding."""
+        rows = sum(self.sources.values())
+        sources = {name: length * len(shard) // rows for name, length in self.sources.items()}
+        split = self.split
+        if split and split.heads:
+            split = replace(split, heads=split.heads // tp)
+        # A shard is laid out like the whole tensor of a narrower model.
+        return replace(self, sources=sources, split=split).from_stack([shard])
+
 
 def to_stack(tensors, rules, tp):
     shards = {name: rule.to_stack(tensors, tp) for name, rule in rules.items()}
@@ -71,13 +84,16 @@ def to_candidate(dumps, rules, prefix):
 
 
 def _llama_sizes(config):
-    """The lengths along axis 0 of a Llama's tensors, by the ends of their names; its head size; its key heads."""
+    """The lengths along axis 0 of a Llama's or Mixtral's tensors, by their names' ends; its head size and key heads."""
     hidden, heads, ffn = config["hidden_size"], config["num_attention_heads"], config["intermediate_size"]
     dim, kv = config.get("head_dim") or hidden // heads, config.get("num_key_value_heads") or heads
     sizes = {"self_attn.q_proj": heads * dim, "self_attn.k_proj": kv * dim, "self_attn.v_proj": kv * dim}
     sizes |= {
         "mlp.gate_proj": ffn,
         "mlp.up_proj": ffn,
+        "w1": ffn,
+        "w3": ffn,
+        "block_sparse_moe.gate": config.get("num_local_experts"),
         "embed_tokens": config["vocab_size"],
         "lm_head": config["vocab_size"],
     }
@@ -88,33 +104,70 @@ def _llama_sizes(config):
     return sources, dim, kv
 
 
-def megatron_rules(config):
-    """QKV interleaved by key head, gate and up side by side on each rank, and a padded vocabulary."""
+def megatron_rules(
+    config: dict,
+    *,
+    local_spec: bool = False,
+    layers: Sequence[int] | None = None,
+    experts: Sequence[int] | None = None,
+    pad_to: int = 128,
+) -> dict[str, Rule]:
+    """QKV interleaved by key head, gate and up side by side on each rank, and a padded vocabulary.
+
+    The names are megatron-core 0.16.1's, for a Llama, or for a Mixtral whose experts are a SequentialMLP.
+    Transformer Engine's spec keeps a norm inside the linear layer that follows it, and the `local_spec` does not.
+    A rank numbers its own layers and experts from 0, so give the `layers` and `experts` that it holds.
+    """
     sources, _, kv = _llama_sizes(config)
-    rules = {
-        "embedding.word_embeddings.weight": Rule(sources("model.", "embed_tokens"), Split(0), pad_to=128),
-        "decoder.final_layernorm.weight": Rule(sources("model.", "norm")),
-    }
-    if not config.get("tie_word_embeddings"):
-        rules["output_layer.weight"] = Rule(sources("", "lm_head"), Split(0), pad_to=128)
+    layer_count, expert_count = config["num_hidden_layers"], config.get("num_local_experts", 0)
+    layers = range(layer_count) if layers is None else layers
+    experts = range(expert_count) if experts is None else experts
+
+    rules = {}
+    embedding = Rule(sources("model.", "embed_tokens"), Split(0), pad_to=pad_to)
+    if 0 in layers:
+        rules["embedding.word_embeddings.weight"] = embedding
+    if layer_count - 1 in layers:
+        rules["decoder.final_layernorm.weight"] = Rule(sources("model.", "norm"))
+        if not config.get("tie_word_embeddings"):
+            rules["output_layer.weight"] = Rule(sources("", "lm_head"), Split(0), pad_to=pad_to)
+        elif 0 not in layers:  # a pipeline's last stage has a copy of the tied table
+            rules["output_layer.weight"] = embedding
+
+    attention_norm = "input_layernorm.weight" if local_spec else "self_attention.linear_qkv.layer_norm_weight"
+    mlp_norm = "pre_mlp_layernorm.weight" if local_spec or expert_count else "mlp.linear_fc1.layer_norm_weight"
     by_group = Split(0, fused=(config["num_attention_heads"] // kv, 1, 1), heads=kv)
-    for layer in range(config["num_hidden_layers"]):
-        ours, theirs = f"model.layers.{layer}.", f"decoder.layers.{layer}."
-        rules |= {
-            f"{theirs}self_attention.linear_qkv.layer_norm_weight": Rule(sources(ours, "input_layernorm")),
-            f"{theirs}self_attention.linear_qkv.weight": Rule(
-                sources(ours, *(f"self_attn.{p}_proj" for p in "qkv")), by_group
-            ),
-            f"{theirs}self_attention.linear_proj.weight": Rule(sources(ours, "self_attn.o_proj"), Split(1)),
-            f"{theirs}mlp.linear_fc1.layer_norm_weight": Rule(sources(ours, "post_attention_layernorm")),
-            f"{theirs}mlp.linear_fc1.weight": Rule(sources(ours, "mlp.gate_proj", "mlp.up_proj"), Split(0, fused=2)),
-            f"{theirs}mlp.linear_fc2.weight": Rule(sources(ours, "mlp.down_proj"), Split(1)),
+
+    def mlp(theirs: str, ours: str, gate: str, up: str, down: str) -> dict[str, Rule]:
+        return {
+            f"{theirs}linear_fc1.weight": Rule(sources(ours, gate, up), Split(0, fused=2)),
+            f"{theirs}linear_fc2.weight": Rule(sources(ours, down), Split(1)),
         }
+
+    for local_layer, layer in enumerate(layers):
+        ours, theirs = f"model.layers.{layer}.", f"decoder.layers.{local_layer}."
+        qkv = sources(ours, "self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
+        rules |= {
+            f"{theirs}{attention_norm}": Rule(sources(ours, "input_layernorm")),
+            f"{theirs}self_attention.linear_qkv.weight": Rule(qkv, by_group),
+            f"{theirs}self_attention.linear_proj.weight": Rule(sources(ours, "self_attn.o_proj"), Split(1)),
+            f"{theirs}{mlp_norm}": Rule(sources(ours, "post_attention_layernorm")),
+        }
+        if expert_count:
+            rules[f"{theirs}mlp.router.weight"] = Rule(sources(ours, "block_sparse_moe.gate"))
+            for local_expert, expert in enumerate(experts):
+                their_expert = f"{theirs}mlp.experts.local_experts.{local_expert}."
+                rules |= mlp(their_expert, f"{ours}block_sparse_moe.experts.{expert}.", "w1", "w3", "w2")
+        else:
+            rules |= mlp(f"{theirs}mlp.", ours, "mlp.gate_proj", "mlp.up_proj", "mlp.down_proj")
     return rules
 
 
 def torchtitan_rules(config):
-    """Nothing fused, but the rows of q and k in the order that rotation by complex numbers needs."""
+    """Nothing fused, but the rows of q and k in the order that rotation by complex numbers needs.
+
+    The names fit torchtitan 0.2.2. Version 0.4.0 fuses QKV, and gate with up, so it needs other rules.
+    """
     sources, dim, _ = _llama_sizes(config)
     rules = {
         "tok_embeddings.weight": Rule(sources("model.", "embed_tokens"), Split(0)),
