@@ -15,6 +15,9 @@ from safetensors.numpy import save_file
 
 Cut = tuple[int, int, int]  # an axis, which part of it this is, and how many parts it has
 MOMENTS = ("exp_avg", "exp_avg_sq")
+# As set by torchrun, Open MPI, MPICH and Paddle's launcher.
+RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "PADDLE_TRAINER_ID")
+SIZE_VARIABLES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "PADDLE_TRAINERS_NUM")
 
 
 class PackStep(NamedTuple):
@@ -60,8 +63,8 @@ class Dump:
 
     def __init__(self, folder: str | Path, rank: int | None = None, ranks: int | None = None) -> None:
         self.folder = Path(folder)
-        self.rank = _from_launcher(("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK"), 0) if rank is None else rank
-        self.ranks = ranks or _from_launcher(("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"), 1)
+        self.rank = _from_launcher(RANK_VARIABLES, 0) if rank is None else rank
+        self.ranks = ranks or _from_launcher(SIZE_VARIABLES, 1)
         self._arrays: dict[str, Any] = {}
         self._pieces: list[dict[str, Any]] = []
 
