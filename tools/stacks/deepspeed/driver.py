@@ -106,6 +106,7 @@ class Training:
     def summed_loss(self, logits: Tensor, labels: Tensor) -> Tensor:
         """The model's own loss function, which AutoTP replaces when it splits the vocabulary."""
         vocab = self.llama.config.vocab_size
+        labels = labels.contiguous()  # on a CPU, Ulysses' slice of them is a view
         return self.llama.loss_function(logits, None, vocab_size=vocab, shift_labels=labels, num_items_in_batch=1)
 
     def loss(self, logits: Tensor, labels: Tensor) -> Tensor:
