@@ -81,9 +81,11 @@ class TrainerFolder:
             unit = {}
             for name, shape in tensor_shapes(specs).items():
                 if match := re.fullmatch(r"(.*\.experts)\.\d+\.(\w+)\.weight", name):  # stacked, as in transformers 5
-                    is_down = match[2] in ("w2", "down_proj")
-                    name = f"{match[1]}.{'down_proj' if is_down else 'gate_up_proj'}"
-                    shape = (self.model.experts, shape[0] * (1 if is_down else 2), shape[1])
+                    rows, columns = shape
+                    if match[2] in ("w2", "down_proj"):
+                        name, shape = f"{match[1]}.down_proj", (self.model.experts, rows, columns)
+                    else:
+                        name, shape = f"{match[1]}.gate_up_proj", (self.model.experts, 2 * rows, columns)
                 if not name.endswith("e_score_correction_bias"):  # a buffer there
                     unit[name] = shape
             place = {name: next((n for n, word in enumerate(words) if word in name), len(words)) for name in unit}

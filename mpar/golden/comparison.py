@@ -1,0 +1,117 @@
+"""Comparing one step of a candidate with a pack's, tensor by tensor, in the order of execution."""
+
+import math
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from mpar.arrays import Array
+from mpar.errors import UsageError, nearest
+from mpar.files.pack import MANIFEST, Pack
+from mpar.files.tensors import Tensors
+from mpar.golden.diagnose import diagnose
+from mpar.golden.keys import Candidate, kind_of
+from mpar.golden.shapes import readings
+from mpar.golden.tolerance import distance, measure
+from mpar.golden.verdict import Verdict
+from mpar.nn import Model
+from mpar.terminal.progress import progress
+
+FIGURES = ("norm", "error", "tolerance")
+
+
+class Comparison:
+    def __init__(self, pack: Pack, file: Tensors, step: int, dtype: str, model: Model | None) -> None:
+        self.pack = pack
+        self.file = file
+        self.step = step
+        self.dtype = dtype
+        self.model = model
+        self.infos = pack.step(step).tensors
+        self.restarted: Mapping[str, Array] = {}  # in place of the pack's tensors
+        if lacking := [key for key in pack.keys if key not in self.infos]:
+            raise UsageError(f"{pack.step(step).path} is damaged: it lacks {lacking[0]}")
+        self.candidate = Candidate(file, {key: self.infos[key].shape for key in pack.keys})
+        self.vocab = next(self.infos[key].shape[0] for key in pack.keys if kind_of(key) == "param")
+        for key, source in self.candidate.sources.items():
+            expected = self.infos[key].shape
+            is_transposed = len(expected) == 2 and source.shape == expected[::-1]
+            if not is_transposed and not readings(np.broadcast_to(0, source.shape), key, expected, self.vocab):
+                raise UsageError(
+                    f"{file.path}: {source.key} has shape {list(source.shape)}, and the pack's has {list(expected)}"
+                )
+
+    def figures(self, dtype: str, step: int) -> dict[str, dict[str, float]]:
+        tolerances = self.pack.manifest["tolerances"]
+        if dtype not in tolerances:
+            print(f"{self.pack.folder} has no {dtype} tolerances; measuring them", file=sys.stderr)
+            tolerances[dtype] = measure(self.pack, dtype, self.model)
+        try:
+            figures = tolerances[dtype]["steps"][str(step)]
+            return {key: {name: float(figures[key][name]) for name in FIGURES} for key in self.pack.keys}
+        except (KeyError, TypeError) as lack:
+            raise UsageError(f"{self.pack.folder / MANIFEST} is damaged: it lacks {lack}") from None
+
+    def found(self, key: str, expected: Array) -> Array:
+        """In the pack's shape, unless it is transposed."""
+        stored = self.candidate.read(key)
+        ways = readings(stored, key, expected.shape, self.vocab) or [stored]
+        return min(ways, key=lambda way: distance(way, expected)) if len(ways) > 1 else ways[0]
+
+    def verdict(self, strict: bool, counts: Mapping[str, int]) -> Verdict:
+        candidate, pack, step = self.candidate, self.pack, self.step
+        verdict = Verdict(
+            self.dtype, step, candidate.absent, candidate.unknown, strays=candidate.strays(), strict=strict
+        )
+        verdict.hint = nearest((verdict.strays or verdict.unknown)[0], verdict.absent) if verdict.unknown else ""
+        if not candidate.keys:
+            return verdict
+        figures = self.figures(self.dtype, step)
+        with progress("comparing", sum(self.infos[key].nbytes for key in candidate.keys)) as advance:
+            for key in candidate.keys:
+                norm, tolerance = figures[key]["norm"], figures[key]["tolerance"]
+                expected = self.restarted[key] if key in self.restarted else pack.read(step, key)
+                found = self.found(key, expected)
+                if found.shape != expected.shape and not distance(found.T, expected) <= tolerance:
+                    raise UsageError(
+                        f"{self.file.path}: {key} has shape {list(found.shape)}, not {list(expected.shape)}"
+                    )
+                error = distance(found, expected) if found.shape == expected.shape else math.inf
+                share = _ratio(error, tolerance)
+                verdict.tensors[key] = {
+                    "relative_error": _ratio(error, norm),
+                    "relative_tolerance": _ratio(tolerance, norm),
+                    "share": share,
+                }
+                if not share <= 1 and not verdict.first_difference:
+                    twin = _twin(pack, step, key, found, figures)
+                    verdict.first_difference = key
+                    verdict.looks_like = f"the pack's {twin}" if twin else diagnose(expected, found, tolerance, counts)
+                if gap := getattr(self.file, "gaps", {}).get(candidate.sources[key].key):
+                    verdict.replicas[key] = {"ranks": gap[1:], "share": min(_ratio(gap[0], tolerance), 1e300)}
+                advance(expected.nbytes)
+                del expected, found
+        return verdict
+
+    def all_found(self, keys: Sequence[str]) -> dict[str, Array]:
+        return {key: self.found(key, self.pack.read(self.step, key)) for key in keys}
+
+
+def _ratio(part: float, whole: float) -> float:
+    """Nothing out of nothing is 0, and anything more out of nothing is infinite."""
+    if whole:
+        return part / whole
+    return math.inf if part else 0.0
+
+
+def _twin(pack: Pack, step: int, key: str, found: Any, figures: dict[str, dict[str, float]]) -> str | None:
+    """Another tensor of the pack that the candidate has put under this key."""
+    norm, shapes, kind = distance(found), pack.step(step).tensors, key.partition("/")[0]
+    for other, figure in figures.items():
+        alike = other != key and other.startswith(f"{kind}/") and shapes[other].shape == found.shape
+        near = norm and abs(figure["norm"] - norm) <= figure["tolerance"] + norm * 1e-3
+        if alike and near and distance(found, pack.read(step, other)) <= figure["tolerance"]:
+            return other
+    return None
