@@ -82,6 +82,7 @@ class Trainer:
         self.axes = axes = connect_axes(world, job.mesh)
         self.connect_seconds = time.perf_counter() - began
         self.ops = ops or choose_ops(job, world, axes)
+        self.ops.partial_dtype = job.partial_dtype
 
         # Its stage's layers, which declare their parameters; and the optimizer, which allocates them.
         # A unit is the embedding, a block or the head. A chunk is a run of units; the schedule says which a stage has.

@@ -96,6 +96,8 @@ def idle_flags(o: Options, model: Model, degrees: Degrees, dtype: DType) -> list
         (o.sequence_parallel and degrees.tp == 1, "--sequence_parallel", "with tp 1"),
         (chunks_of(o) > 1 and degrees.pp == 1, f"--schedule {o.schedule}" if is_v else "interleaving", "with pp 1"),
         (o.amp_master_grad and not is_half(dtype), "--amp_master_grad", f"in {dtype.name}"),
+        (o.tp_reduce_16bit and not is_half(dtype), "--tp_reduce_16bit", f"in {dtype.name}"),
+        (o.tp_reduce_16bit and is_half(dtype) and degrees.tp == 1, "--tp_reduce_16bit", "with tp 1"),
         (o.use_moe and not model.experts, "--use_moe", "on a model without experts, unlike the preset tiny-moe"),
         (o.use_moe and model.experts and degrees.dp * degrees.ep == 1, "spreading the experts", "with dp 1"),
         (o.decay_tensors and not o.weight_decay, "--decay_tensors", "without --weight_decay"),

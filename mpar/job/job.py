@@ -59,6 +59,11 @@ class Job:
         return self.features.optimizer.grad_dtype(self.dtype)
 
     @property
+    def partial_dtype(self) -> DType:
+        """Of the partial products that tp sums."""
+        return self.dtype if self.options.tp_reduce_16bit else widened(self.dtype)
+
+    @property
     def pad_to(self) -> str:
         """See `Sampler`. A stage that expects one shape must get it, and exact sums need one length."""
         if self.options.exact or self.options.golden:

@@ -32,6 +32,7 @@ def fastest_ops(world: World, dtype: DType, grad_dtype: DType) -> Ops:
             check_fused_ops(ops, grad_dtype)
         finally:
             world.device.synchronize()  # a GPU that has failed is this rank's to report, and is no fault of an op
+    ops.notices.clear()  # they were about the check's own shapes
     return ops
 
 

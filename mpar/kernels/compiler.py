@@ -15,7 +15,7 @@ import numpy as np
 from mpar.comm.activity import file_work
 from mpar.files.cache import cache_folder
 from mpar.files.durable import write_bytes
-from mpar.kernels.kernels import SOURCE, kernels
+from mpar.kernels.kernels import header, kernels
 
 FLAGS = "-std=c++17 -O3 -fno-math-errno -fno-trapping-math -ffp-contract=fast -fno-exceptions -fPIC -shared"
 # The first that the compiler takes. Some have no OpenMP threads, and some no -march=native.
@@ -30,7 +30,7 @@ class NoKernels(Exception):
 def cpu_source() -> str:
     """The kernels become methods of a block, and each gets a function `run_<name>` that runs all its blocks."""
     files = dict.fromkeys(kernel.file for kernel in kernels().values())
-    text = [(SOURCE / "cpu.h").read_text(), "namespace { struct Block { struct { Int x; } blockIdx, threadIdx;"]
+    text = [header("cpu.h"), "namespace { struct Block { struct { Int x; } blockIdx, threadIdx;"]
     text += [*(file.read_text() for file in files), "}; }"]
     for name, kernel in kernels().items():
         declared = ", ".join(f"{kind}{'*' * pointer} a{n}" for n, (kind, pointer) in enumerate(kernel.parameters))

@@ -29,13 +29,13 @@ class CpuLauncher(Launcher):
         super().__init__(FLOAT32, FLOAT32)
         self.threads = thread_count()
         self._functions = {name: getattr(library, f"run_{name}") for name in kernels()}
-        scalar = {"Int": ctypes.c_int64, "W": ctypes.c_float}
+        scalar = {"Int": ctypes.c_int64, "Bits": ctypes.c_uint64, "W": ctypes.c_float}
         for name, function in self._functions.items():
             types = [ctypes.c_void_p if pointer else scalar[kind] for kind, pointer in kernels()[name].parameters]
             function.argtypes, function.restype = [ctypes.c_int64, ctypes.c_int64, *types], None
 
-    def start(self, name: str, blocks: int, width: int, arguments: tuple[Any, ...]) -> None:
-        threads = max(1, min(self.threads, blocks, blocks * width // ELEMENTS_PER_THREAD))
+    def start(self, name: str, blocks: int, rows: int, width: int, arguments: tuple[Any, ...]) -> None:
+        threads = max(1, min(self.threads, blocks, blocks * rows * width // ELEMENTS_PER_THREAD))
         plain = [value.ctypes.data if isinstance(value, np.ndarray) else value for value in arguments]
         self._functions[name](blocks, threads, *plain)
 
@@ -82,10 +82,10 @@ class CpuOps(FusedOps):
         self, q: Array, k: Array, v: Array, heads: Heads, mask: Mask, scale: float, noise: Noise | None
     ) -> tuple[Array, Softmax]:
         steps = _token_steps([q], [k, v])
-        if noise or not steps:  # the kernel has no dropout
+        if not steps:
             return super().attend(q, k, v, heads, mask, scale, noise)
         out, softmax = self.xp.empty(q.shape, FLOAT32), self.empty_softmax(q, heads)
-        self._launch_attention("attend", (q, k, v), heads, mask, steps, scale, out, *softmax)
+        self._launch_attention("attend", (q, k, v), heads, mask, noise, steps, scale, out, *softmax)
         return out, softmax
 
     def attend_backward(
@@ -103,20 +103,30 @@ class CpuOps(FusedOps):
         grads: tuple[Array, Array, Array],
     ) -> None:
         steps = _token_steps([q, grads[0]], [k, v, *grads[1:]])
-        if noise or not steps:
+        if not steps:
             return super().attend_backward(q, k, v, heads, mask, scale, noise, out, softmax, dout, grads)
         arrays = (self._rows(out), *softmax, self._rows(dout), *map(Strided, grads))
-        self._launch_attention("attend_backward", (q, k, v), heads, mask, steps, scale, *arrays)
+        self._launch_attention("attend_backward", (q, k, v), heads, mask, noise, steps, scale, *arrays)
 
     def _launch_attention(
-        self, name: str, qkv: Sequence[Array], heads: Heads, mask: Mask, steps: Sequence[int], scale: float, *rest: Any
+        self,
+        name: str,
+        qkv: Sequence[Array],
+        heads: Heads,
+        mask: Mask,
+        noise: Noise | None,
+        steps: Sequence[int],
+        scale: float,
+        *rest: Any,
     ) -> None:
         (batch, queries, _), keys = qkv[0].shape, qkv[1].shape[1]
         if mask.first.shape != (batch, queries) or len(mask.key_positions) != keys:
             raise ValueError(f"the mask is not one for {batch} sequences of {queries} queries and {keys} keys")
         sizes = (queries, steps[0], keys, steps[1], *heads)
         work = heads.group * queries * keys // 2
-        self.launch(name, batch * heads.kv, work, *map(Strided, qkv), mask.first, mask.stop, *rest, *sizes, scale)
+        seeds, *dropout = self._dropout_arguments(noise, batch * heads.kv * heads.group * queries)
+        inputs = (*map(Strided, qkv), mask.first, mask.stop, mask.key_positions, seeds)
+        self.launch(name, batch * heads.kv, work, *inputs, *rest, *sizes, scale, *dropout)
 
 
 def _token_steps(*alike: Sequence[Array]) -> list[int]:

@@ -5,7 +5,7 @@ from typing import Any
 
 from mpar.arrays import Array, DType
 from mpar.comm.group import Group
-from mpar.kernels.kernels import Launcher
+from mpar.kernels.kernels import Launcher, aligned
 from mpar.kernels.shared import FusedOps
 from mpar.ops.primitives import rows_of
 
@@ -22,9 +22,14 @@ class GpuOps(FusedOps):
 
     def matmul(self, a: Array, b: Array, *, split: Group | None = None, length: int | None = None) -> Array:
         is_partial = split is not None and split.size > 1
-        out = self.xp.empty((*a.shape[:-1], b.shape[-1]), self.wide_dtype if is_partial else self.dtype)
+        out = self.xp.empty((*a.shape[:-1], b.shape[-1]), self.partial_dtype if is_partial else self.dtype)
         self.gemm(rows_of(a), b, rows_of(out))
         return out
+
+    def padded_matmul(self, a: Array, b: Array) -> Array:
+        rows, width = rows_of(a), b.shape[-1]
+        out = self.xp.empty((len(rows), aligned(width, self.dtype)), self.dtype)[:, :width]
+        return self.gemm(rows, b, out).reshape(*a.shape[:-1], width)
 
     def add_weight_grad(self, grad: Array, a: Array, b: Array, lengths: Sequence[int] | None = None) -> None:
         self.gemm(rows_of(a).T, rows_of(b), grad, accumulate=True)
@@ -33,4 +38,5 @@ class GpuOps(FusedOps):
         if times is not None or x.dtype != self.dtype:
             return super().add_token_sum(grad, x, times)
         rows = rows_of(x)
-        self.gemm(self.xp.ones((1, len(rows)), self.dtype), rows, grad.reshape(1, grad.size), accumulate=True)
+        ones = self.constant(1, len(rows), self.dtype).reshape(1, len(rows))
+        self.gemm(ones, rows, grad.reshape(1, grad.size), accumulate=True)

@@ -14,6 +14,7 @@ import numpy as np
 from mpar.arrays import Array, DType, widened
 
 SOURCE = Path(__file__).with_name("source")
+PACK_BYTES = 16  # a GPU loads this many at once, from an address that is a multiple of it
 C_TYPES = {"float32": "float", "float64": "double", "float16": "__half", "bfloat16": "__nv_bfloat16"}
 
 
@@ -33,8 +34,13 @@ def kernels() -> dict[str, Kernel]:
     return found
 
 
+def header(name: str) -> str:
+    """With random.h in place, so that a compiler needs no file, and a cache of its results sees all the text."""
+    return (SOURCE / name).read_text().replace('#include "random.h"', (SOURCE / "random.h").read_text())
+
+
 def gpu_source(file: Path) -> str:
-    return (SOURCE / "gpu.h").read_text() + file.read_text()
+    return header("gpu.h") + file.read_text()
 
 
 def types_for(dtype: DType, grad_dtype: DType) -> dict[str, DType]:
@@ -52,22 +58,36 @@ class Strided(NamedTuple):
     array: Array
 
 
+def aligned(width: int, dtype: DType) -> int:
+    """The next count of elements that makes whole packs."""
+    return width + -width % (PACK_BYTES // dtype.itemsize)
+
+
+def row_step(rows: Array) -> int | None:
+    """The elements from one row of a matrix to the next, or None unless each row is a stretch of memory of its own."""
+    count, width = rows.shape
+    if width > 1 and rows.strides[1] != rows.itemsize:
+        return None
+    step = rows.strides[0] // rows.itemsize if count > 1 and width else width
+    return step if step >= width else None
+
+
 class Launcher(ABC):
     def __init__(self, dtype: DType, grad_dtype: DType) -> None:
-        self.types = {**types_for(dtype, grad_dtype), "Int": np.dtype(np.int64)}
+        self.types = {**types_for(dtype, grad_dtype), "Int": np.dtype(np.int64), "Bits": np.dtype(np.uint64)}
 
-    def __call__(self, name: str, blocks: int, width: int, *arguments: Any) -> None:
-        """Run a kernel's `blocks`, each of which has about `width` elements to work on."""
+    def __call__(self, name: str, blocks: int, width: int, *arguments: Any, rows: int = 1) -> None:
+        """Run a kernel's `blocks`, each of which works on `rows` of about `width` elements. None is a null pointer."""
         values = list(arguments)
         for number, ((kind, is_pointer), value) in enumerate(zip(kernels()[name].parameters, arguments, strict=True)):
-            if not is_pointer:
+            if not is_pointer or value is None:
                 continue
             may_be_strided = type(value) is Strided
             array = values[number] = value.array if may_be_strided else value
             if array.dtype != self.types[kind] or not (may_be_strided or array.flags.c_contiguous):
                 raise TypeError(f"argument {number} of {name} must be contiguous {self.types[kind].name}")
         if blocks:
-            self.start(name, blocks, width, tuple(values))
+            self.start(name, blocks, rows, width, tuple(values))
 
     @abstractmethod
-    def start(self, name: str, blocks: int, width: int, arguments: tuple[Any, ...]) -> None: ...
+    def start(self, name: str, blocks: int, rows: int, width: int, arguments: tuple[Any, ...]) -> None: ...

@@ -12,10 +12,13 @@ from mpar.ops import Ops
 from mpar.ops.adamw import AdamStep
 from mpar.ops.attention import Heads
 from mpar.ops.mask import Tokens, visible_keys
+from mpar.ops.random import Noise
+from mpar.ops.residual import Term
 
-ROWS, WIDTH = (2, 19), 301
+ROWS, WIDTH = (2, 19), 301  # most rows then start off a 16-byte boundary, and all end in a part of a pack
 LONG_SUM = 8192
-HEADS = Heads(kv=2, group=2, dim=6)
+HEADS = Heads(kv=2, group=2, dim=6)  # which cuDNN declines
+ALIGNED_HEADS = Heads(kv=2, group=2, dim=16)
 
 
 class Inputs:
@@ -33,6 +36,9 @@ class Inputs:
     def grad(self, *shape: int) -> Array:
         return self(*shape, dtype=self.grad_dtype)
 
+    def noise(self, *rows: int) -> Noise:
+        return Noise(self.ops.xp.asarray(self.rng.integers(0, 2**64, (*rows, 1), np.uint64)), 0.25)
+
 
 def _products(ops: Ops, new: Inputs) -> Sequence[Array]:
     a, b, stack = new(*ROWS, 11), new(11, 7), new(2, 3, 5, 11)
@@ -47,6 +53,16 @@ def _long_product(ops: Ops, new: Inputs) -> Sequence[Array]:
     b[0] += 1 + np.arange(8)
     a, b = (ops.xp.asarray(x.astype(ops.dtype)) for x in (np.ones((8, LONG_SUM)), b))
     return (ops.matmul(a, b),)
+
+
+def _head(ops: Ops, new: Inputs) -> Sequence[Array]:
+    """The three products that have the logits, whose rows may be padded."""
+    x, table, grad = new(*ROWS, 16), new(WIDTH, 16), new.grad(WIDTH, 16)
+    logits = ops.padded_matmul(x, table.T)
+    found = logits.copy()
+    logits[...] = new(*logits.shape)
+    ops.add_weight_grad(grad, logits, x)
+    return found, ops.matmul(logits, table), grad
 
 
 def _gradient_sums(ops: Ops, new: Inputs) -> Sequence[Array]:
@@ -67,14 +83,33 @@ def _norm(centred: bool, ops: Ops, new: Inputs) -> Sequence[Array]:
     return y, ops.norm_backward(saved, new(*ROWS, WIDTH), gain, dgain, dbias if centred else None), dgain, dbias
 
 
+def _residual(ops: Ops, new: Inputs) -> Sequence[Array]:
+    ops.add_bias(biased := new(2, 3, WIDTH), new(WIDTH))
+    dropped = ops.value_of(Term(new(2, 3, WIDTH), noise=new.noise(2, 3)))
+    return biased, dropped, ops.add_term(new(2, 3, WIDTH), Term(new(2, 3, WIDTH), new(WIDTH)))
+
+
+def _residual_and_norm(ops: Ops, new: Inputs) -> Sequence[Array]:
+    gain, dgain, dbias = new(WIDTH), new.grad(WIDTH), new.grad(WIDTH)
+    term = Term(new(*ROWS, WIDTH), new(WIDTH), new.noise(*ROWS))
+    x, y, saved = ops.add_and_norm(new(*ROWS, WIDTH), term, gain, new(WIDTH), 0.1)
+    dx = ops.norm_backward_and_add(saved, new(*ROWS, WIDTH), new(*ROWS, WIDTH), gain, dgain, dbias)
+    return x, y, dx, dgain.astype(ops.dtype), dbias  # the stream's rounding is in the gain's gradient, of any type
+
+
 def _activation(name: str, ops: Ops, new: Inputs) -> Sequence[Array]:
-    return [array for bias in (new(2 * WIDTH), None) for array in getattr(ops, name)(new(3, 2 * WIDTH), bias)]
+    found = []
+    for bias in (new(2 * WIDTH), None):
+        y, derivative = getattr(ops, name)(new(3, 2 * WIDTH), bias)
+        found += [y, derivative.copy(), ops.activation_backward(derivative, new(*y.shape))]
+    return found
 
 
 def _rotary(ops: Ops, new: Inputs) -> Sequence[Array]:
     ops.rotate(qkv := new(*ROWS, 48), HEADS, new.wide(ROWS[1], 3), new.wide(ROWS[1], 3))
     ops.rotate(partly := new(*ROWS, 48), HEADS, new.wide(ROWS[1], 2), new.wide(ROWS[1], 2))
-    return qkv, partly
+    ops.rotate(packs := new(1, 3, 160), Heads(2, 2, 20), new.wide(3, 9), new.wide(3, 9))
+    return qkv, partly, packs
 
 
 def _softmax(ops: Ops, new: Inputs) -> Sequence[Array]:
@@ -82,9 +117,27 @@ def _softmax(ops: Ops, new: Inputs) -> Sequence[Array]:
     return *ops.causal_exp(new.wide(2, 6, WIDTH), 3, 0.5), backward
 
 
-def _attention(ops: Ops, new: Inputs) -> Sequence[Array]:
-    out, saved = ops.attention(new(2, 37, 48), HEADS, 0.3, None)
-    return out, ops.attention_backward(saved, new(*out.shape), HEADS, 0.3, None)
+def _attention(heads: Heads, has_dropout: bool, ops: Ops, new: Inputs) -> Sequence[Array]:
+    noise = new.noise(2, heads.kv, heads.group, 37) if has_dropout else None
+    out, saved = ops.attention(new(2, 37, 8 * heads.dim), heads, 0.3, noise)
+    return out, ops.attention_backward(saved, new(*out.shape), heads, 0.3, noise)
+
+
+def _ring(window: int | None, ops: Ops, new: Inputs) -> Sequence[Array]:
+    """The first of two ranks in zigzag order. Its queries meet its own keys, and then the other rank's."""
+    heads, scale = ALIGNED_HEADS, 0.25
+    own, visiting = Tokens(np.r_[0:12, 36:48]), Tokens(np.r_[12:36])
+    q, dout = new(2, 24, 64), new(2, 24, 64)
+    hops = []
+    for keys in (own, visiting):
+        hops.append((q, new(2, 24, 32), new(2, 24, 32), heads, visible_keys(own, keys, 2, ops.xp, window), scale, None))
+    out, softmax = ops.merge_attention(ops.attend(*hops[0]), ops.attend(*hops[1]), heads, scale)
+    found = [ops.narrow(out)]
+    for arguments in hops:
+        dq, dk, dv = (ops.xp.empty(x.shape, ops.dtype) for x in arguments[:3])
+        ops.attend_backward(*arguments, found[0], softmax, dout, (dq, dk, dv))
+        found += [dq, dk, dv]
+    return found
 
 
 def _documents(ops: Ops, new: Inputs) -> Sequence[Array]:
@@ -105,27 +158,49 @@ def _cross_entropy(ops: Ops, new: Inputs) -> Sequence[Array]:
     return peak, total, ops.logits_grad(logits, columns, peak, total, new.wide(6, 1))
 
 
+def _whole_cross_entropy(ops: Ops, new: Inputs) -> Sequence[Array]:
+    logits = ops.padded_matmul(new(2, 3, 8), new(8, WIDTH))
+    logits[...] = new(*logits.shape)
+    return ops.cross_entropy(logits, np.array([[0, -1, WIDTH - 1], [5, 5, -1]]), new.wide(6, 1), 4.0)
+
+
+def _squares(ops: Ops, new: Inputs) -> Sequence[Array]:
+    arrays = [new.grad(5001), new.grad(0), new.grad(13)]
+    return (ops.wide(ops.partial_squares(arrays, Group(), 5014)),)
+
+
 def _adamw(ops: Ops, new: Inputs) -> Sequence[Array]:
-    weights, exp_avg, exp_avg_sq = new.wide(1001), new.wide(1001), abs(new.wide(1001))
-    ops.adamw(weights, new.grad(1001), exp_avg, exp_avg_sq, AdamStep(0.7, 0.9, 0.8, 0.6, 0.3, 0.5, 0.1))
-    return weights, exp_avg, exp_avg_sq
+    weights, exp_avg, exp_avg_sq, rounded = new.wide(5001), new.wide(5001), abs(new.wide(5001)), new(5001)
+    step = AdamStep(0.7, 0.9, 0.8, 0.6, 0.3, 0.5, 0.1)
+    ops.adamw(weights, new.grad(5001), exp_avg, exp_avg_sq, step)
+    ops.adamw_and_round(weights, new.grad(5001), exp_avg, exp_avg_sq, step, rounded)
+    return weights, exp_avg, exp_avg_sq, rounded
 
 
 CASES: dict[str, Callable[[Ops, Inputs], Sequence[Array]]] = {
     "matmul": _products,
     "long matmul": _long_product,
+    "the head's products": _head,
     "weight gradient": _gradient_sums,
     "embedding gradient": _embedding,
     "LayerNorm": partial(_norm, True),
     "RMSNorm": partial(_norm, False),
+    "bias, dropout and residual": _residual,
+    "residual with LayerNorm": _residual_and_norm,
     "bias with GELU": partial(_activation, "gelu"),
     "bias and erf GELU": partial(_activation, "erf_gelu"),
     "SwiGLU": partial(_activation, "swiglu"),
     "rotary": _rotary,
     "causal softmax": _softmax,
-    "attention": _attention,
+    "attention": partial(_attention, HEADS, False),
+    "attention with dropout": partial(_attention, HEADS, True),
+    "attention on aligned heads": partial(_attention, ALIGNED_HEADS, False),
+    "attention round a ring": partial(_ring, None),
+    "attention in a window round a ring": partial(_ring, 9),
     "attention within documents": _documents,
     "cross-entropy": _cross_entropy,
+    "cross-entropy in one pass": _whole_cross_entropy,
+    "sum of squares": _squares,
     "AdamW": _adamw,
 }
 

@@ -53,29 +53,22 @@ def block(c: ModelConfig, ctx: nn.Context, index: int) -> nn.Layer:
     scale = 1 / math.sqrt(c.head_dim) if c.scale_by_head_dim else 1.0
     if c.scale_by_layer:
         scale /= index + 1
-    qkv = [(f"{at}.attn.c_attn", c.hidden)] * 3  # thirds of one tensor
-    attention = nn.Attention(
-        ctx,
-        f"{at}.attn.attn_dropout",
-        nn.ColumnParallelLinear(ctx, c.hidden, qkv, in_out=True, std=c.std),
-        nn.RowParallelLinear(ctx, f"{at}.attn.c_proj", c.hidden, c.hidden, in_out=True, std=out_std),
-        heads=c.heads,
-        scale=scale,
-    )
-    mlp = nn.MLP(
-        ctx,
-        nn.ColumnParallelLinear(ctx, c.hidden, [(f"{at}.mlp.c_fc", c.ffn)], in_out=True, std=c.std),
-        nn.RowParallelLinear(ctx, f"{at}.mlp.c_proj", c.ffn, c.hidden, in_out=True, std=out_std),
-        erf=c.erf_gelu,
-    )
-    return nn.Sequential(
-        nn.Residual(
-            nn.LayerNorm(ctx, f"{at}.ln_1", c.hidden, c.eps),
-            nn.Sequential(attention, nn.Dropout(ctx, f"{at}.attn.resid_dropout"), name=f"{at}.attn"),
-        ),
-        nn.Residual(
-            nn.LayerNorm(ctx, f"{at}.ln_2", c.hidden, c.eps),
-            nn.Sequential(mlp, nn.Dropout(ctx, f"{at}.mlp.dropout"), name=f"{at}.mlp"),
-        ),
+
+    def projection(name: str, width: int) -> nn.RowParallelLinear:
+        return nn.RowParallelLinear(ctx, name, width, c.hidden, in_out=True, std=out_std, skip_bias_add=True)
+
+    thirds = [(f"{at}.attn.c_attn", c.hidden)] * 3  # of one tensor
+    qkv = nn.ColumnParallelLinear(ctx, c.hidden, thirds, in_out=True, std=c.std)
+    out = projection(f"{at}.attn.c_proj", c.hidden)
+    attention = nn.Attention(ctx, f"{at}.attn.attn_dropout", qkv, out, heads=c.heads, scale=scale)
+
+    up = nn.ColumnParallelLinear(ctx, c.hidden, [(f"{at}.mlp.c_fc", c.ffn)], in_out=True, std=c.std)
+    down = projection(f"{at}.mlp.c_proj", c.ffn)
+    mlp = nn.MLP(ctx, up, down, erf=c.erf_gelu)
+    return nn.TransformerBlock(
+        nn.LayerNorm(ctx, f"{at}.ln_1", c.hidden, c.eps),
+        nn.Branch(ctx, attention, name=f"{at}.attn", last=out, dropout=nn.Dropout(ctx, f"{at}.attn.resid_dropout")),
+        nn.LayerNorm(ctx, f"{at}.ln_2", c.hidden, c.eps),
+        nn.Branch(ctx, mlp, name=f"{at}.mlp", last=down, dropout=nn.Dropout(ctx, f"{at}.mlp.dropout")),
         name=at,
     )

@@ -8,7 +8,8 @@ def head(
     c: ModelConfig, ctx: nn.Context, norm: type[nn.RMSNorm], norm_name: str, embedding: str, name: str = "lm_head"
 ) -> nn.Layer:
     """A tied model's logits come from the `embedding` table, and another's from a weight of that `name`."""
-    logits = nn.ColumnParallelLinear(ctx, c.hidden, [(embedding if c.tied else name, c.vocab)], bias=False, std=c.std)
+    table = embedding if c.tied else name
+    logits = nn.ColumnParallelLinear(ctx, c.hidden, [(table, c.vocab)], bias=False, std=c.std, pad_rows=True)
     return nn.Sequential(
         nn.Sequential(norm(ctx, norm_name, c.hidden, c.eps), name=norm_name),
         nn.Sequential(logits, name="lm_head", columns=c.vocab),

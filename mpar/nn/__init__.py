@@ -25,12 +25,14 @@ from mpar.nn.moe import ExpertNames, MixtureOfExperts
 from mpar.nn.norm import HeadNorms, LayerNorm, RMSNorm
 from mpar.nn.rotary import Rotary
 from mpar.nn.router import GroupedRouter, Router
+from mpar.nn.transformer import Branch, TransformerBlock
 
 __all__ = [
     "IGNORE",
     "MLP",
     "Added",
     "Attention",
+    "Branch",
     "ColumnParallelLinear",
     "Context",
     "Dropout",
@@ -52,6 +54,7 @@ __all__ = [
     "Router",
     "RowParallelLinear",
     "Sequential",
+    "TransformerBlock",
     "VocabParallelCrossEntropy",
     "VocabParallelEmbedding",
     "check_gradients",

@@ -3,6 +3,8 @@
 from mpar.arrays import Array
 from mpar.nn.batch import MicroBatch
 from mpar.nn.layer import Context, Layer
+from mpar.ops.random import Noise
+from mpar.ops.residual import Term
 
 
 class Dropout(Layer):
@@ -11,12 +13,11 @@ class Dropout(Layer):
     def __init__(self, ctx: Context, name: str) -> None:
         self.ctx, self.name = ctx, name
 
+    def noise(self, batch: MicroBatch) -> Noise | None:
+        return self.ctx.noise(self.name, batch, self.ctx.positions(batch))
+
     def forward(self, x: Array, batch: MicroBatch) -> tuple[Array, None]:
-        ops = self.ctx.ops
-        noise = self.ctx.noise(self.name, batch, self.ctx.positions(batch))
-        if noise is None:
-            return x, None
-        return ops.narrow(ops.wide(x) * noise.mask(x.shape[-1], ops.wide_dtype)), None
+        return self.ctx.ops.value_of(Term(x, noise=self.noise(batch))), None
 
     def backward(self, saved: None, dy: Array, batch: MicroBatch) -> Array:
         return self.forward(dy, batch)[0]

@@ -45,6 +45,8 @@ class ColumnParallelLinear(Linear):
 
     `outputs` lists (module name, width) for projections fused into one product, each split by itself.
     A name that repeats is one checkpoint tensor that holds those projections side by side.
+
+    `pad_rows` is for logits: on a GPU, y is then a view with aligned rows, however odd the vocabulary.
     """
 
     def __init__(
@@ -57,8 +59,10 @@ class ColumnParallelLinear(Linear):
         in_out: bool = False,
         std: float = 0.02,
         expert: int | None = None,
+        pad_rows: bool = False,
     ) -> None:
         super().__init__(ctx, in_features, sum(width for _, width in outputs), in_out)
+        self.pad_rows = pad_rows
         axis = 1 if in_out else 0
         weights, biases = [], []
         for index, (name, width) in enumerate(outputs):
@@ -76,9 +80,10 @@ class ColumnParallelLinear(Linear):
         whole = x
         if self.ctx.sequence_parallel:
             whole = self.tp.all_gather(x, axis=SEQ, length=batch.length, why="gather the sequence")
-        y = self.ops.matmul(whole, self.matrix)
+        matmul = self.ops.padded_matmul if self.pad_rows else self.ops.matmul
+        y = matmul(whole, self.matrix)
         if self.bias and add_bias:
-            y += self.bias.data
+            self.ops.add_bias(y, self.bias.data)
         return y, x
 
     def backward(self, x: Array, dy: Array, batch: MicroBatch) -> Array:
@@ -102,7 +107,10 @@ class ColumnParallelLinear(Linear):
 
 
 class RowParallelLinear(Linear):
-    """y = x W + b, with the rows of W split. [batch, seq, in/tp] -> [batch, seq/sp, out]."""
+    """y = x W + b, with the rows of W split. [batch, seq, in/tp] -> [batch, seq/sp, out].
+
+    With `skip_bias_add`, forward leaves b out, for a `Branch` to add in the same pass as the residual.
+    """
 
     def __init__(
         self,
@@ -115,11 +123,17 @@ class RowParallelLinear(Linear):
         in_out: bool = False,
         std: float = 0.02,
         expert: int | None = None,
+        skip_bias_add: bool = False,
     ) -> None:
         super().__init__(ctx, in_features, out_features, in_out)
+        self.skip_bias_add = skip_bias_add
         part = Part.whole(f"{name}.weight", (in_features, out_features) if in_out else (out_features, in_features))
         self.weight = ctx.declare(ParamSpec((part,), 0 if in_out else 1, std=std, expert=expert))
         self.bias = ctx.replicated(f"{name}.bias", (out_features,)) if bias else None
+
+    @property
+    def skipped_bias(self) -> Array | None:
+        return self.bias.data if self.bias and self.skip_bias_add else None
 
     def forward(self, x: Array, batch: MicroBatch) -> tuple[Array, Array]:
         partial = self.ops.matmul(x, self.matrix, split=self.tp, length=self.in_features)
@@ -128,8 +142,8 @@ class RowParallelLinear(Linear):
         else:
             total = self.tp.all_reduce(partial, why="sum the partial products")
         y = self.ops.finish(total)
-        if self.bias:
-            y += self.bias.data  # after the sum, or it would be counted once for each rank
+        if self.bias and not self.skip_bias_add:
+            self.ops.add_bias(y, self.bias.data)  # after the sum, or it would be counted once for each rank
         return y, x
 
     def backward(self, x: Array, dy: Array, batch: MicroBatch) -> Array:
@@ -154,7 +168,7 @@ class ReplicatedLinear(Linear):
     def forward(self, x: Array, batch: MicroBatch) -> tuple[Array, Array]:
         y = self.ops.matmul(x, self.matrix)
         if self.bias:
-            y += self.bias.data
+            self.ops.add_bias(y, self.bias.data)
         return y, x
 
     def backward(self, x: Array, dy: Array, batch: MicroBatch) -> Array:

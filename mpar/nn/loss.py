@@ -14,7 +14,7 @@ class VocabParallelCrossEntropy(Layer):
     Each token's loss is divided by the global batch's count of targets. So the loss and the gradients
     are plain sums over micro-batches and replicas, however unevenly the targets fall.
 
-    With `in_place`, backward writes over the logits, which the layer before must then not have saved.
+    With `in_place`, the gradient is written over the logits, which the layer before must then not have saved.
     """
 
     def __init__(self, ctx: Context, vocab: int, *, in_place: bool = False) -> None:
@@ -24,24 +24,33 @@ class VocabParallelCrossEntropy(Layer):
     def forward(self, logits: Array, batch: MicroBatch) -> tuple[None, Any]:
         ops, tp = self.ops, self.tp
         columns = local_ids(batch.targets, tp.share(self.vocab))  # -1 where the target is on another rank
-
-        # Each of these is [tokens, 1]. `collapse` does nothing, except in ops/exact.py.
-        peak = tp.all_reduce(ops.largest_logit(logits), op="max", why="find each token's largest logit")
-        partial = ops.partial_exp_sum(logits, peak, self.vocab)
-        total = ops.collapse(tp.all_reduce(partial, why="sum the softmax's denominator"))
-        target = tp.all_reduce(ops.target_logit(logits, columns), why="fetch the target's logit")
-
         has_target = batch.targets != IGNORE
         divisor = max(batch.target_count, 1) if batch.row_divisors is None else batch.row_divisors[:, None]
-        weight = ops.xp.asarray((has_target / divisor).reshape(-1, 1).astype(ops.wide_dtype))
-        if tp.rank == 0:  # every tp rank has the same losses, and they count once
+        weight = ops.xp.asarray((has_target / divisor).reshape(-1, 1).astype(ops.wide_dtype))  # [tokens, 1]
+
+        if self._is_one_pass(batch):
+            losses, saved = ops.cross_entropy(logits, columns, weight, batch.grad_scale)
+        else:
+            # Each of these is [tokens, 1]. `collapse` does nothing, except in ops/exact.py.
+            peak = tp.all_reduce(ops.largest_logit(logits), op="max", why="find each token's largest logit")
+            partial = ops.partial_exp_sum(logits, peak, self.vocab)
+            total = ops.collapse(tp.all_reduce(partial, why="sum the softmax's denominator"))
+            target = tp.all_reduce(ops.target_logit(logits, columns), why="fetch the target's logit")
             losses = ops.log(total) + (peak - target)
+            saved = (logits, columns, peak, total, weight)
+        if tp.rank == 0:  # every tp rank has the same losses, and they count once
             ops.add_loss(batch.loss, losses * weight, batch.target_count)
-        return None, (logits, columns, peak, total, weight)
+        return None, saved
 
     def backward(self, saved: Any, dy: None, batch: MicroBatch) -> Array:
+        if self._is_one_pass(batch):
+            return saved
         # No message: with the denominator known, a logit's gradient depends on that logit alone.
         logits, columns, peak, total, weight = saved
         if not self.in_place:
             logits = logits.copy()
         return self.ops.logits_grad(logits, columns, peak, total, weight * batch.grad_scale)
+
+    def _is_one_pass(self, batch: MicroBatch) -> bool:
+        """With no message to wait for, forward makes the gradient too, while a token's logits are in the cache."""
+        return self.tp.size == 1 and self.in_place and batch.training

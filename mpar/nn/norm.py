@@ -10,6 +10,7 @@ from mpar.arrays import Array
 from mpar.nn.batch import MicroBatch
 from mpar.nn.layer import Context, Layer, Parameter
 from mpar.ops.attention import Heads
+from mpar.ops.residual import Term
 
 
 class RMSNorm(Layer):
@@ -25,6 +26,16 @@ class RMSNorm(Layer):
     def backward(self, saved: Any, dy: Array, batch: MicroBatch) -> Array:
         dbias = self.bias.grad if self.bias else None
         return self.ops.norm_backward(saved, dy, self.gain.data, self.gain.grad, dbias)
+
+    # The same for a norm on the residual stream, in one pass with the stream's own sum. See nn/transformer.py.
+
+    def add_and_forward(self, x: Array, term: Term) -> tuple[Array, Array, Any]:
+        bias = self.bias.data if self.bias else None
+        return self.ops.add_and_norm(x, term, self.gain.data, bias, self.eps)
+
+    def backward_and_add(self, saved: Any, dy: Array, dstream: Array) -> Array:
+        dbias = self.bias.grad if self.bias else None
+        return self.ops.norm_backward_and_add(saved, dy, dstream, self.gain.data, self.gain.grad, dbias)
 
 
 class LayerNorm(RMSNorm):

@@ -13,10 +13,10 @@ from mpar.ops.activation import ActivationOps
 from mpar.ops.adamw import AdamWOps
 from mpar.ops.attention import AttentionOps
 from mpar.ops.loss import LossOps
-from mpar.ops.norm import NormOps
+from mpar.ops.residual import ResidualOps
 
 
-class Ops(NormOps, ActivationOps, AttentionOps, LossOps, AdamWOps):
+class Ops(ResidualOps, ActivationOps, AttentionOps, LossOps, AdamWOps):
     """Plain array code, for NumPy or CuPy."""
 
     def on_host(self) -> "Ops":

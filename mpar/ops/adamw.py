@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from mpar.arrays import Array
+from mpar.arrays import Array, assign
 from mpar.ops.primitives import Primitives
 
 
@@ -30,3 +30,10 @@ class AdamWOps(Primitives):
             direction = m / (self.xp.sqrt(v) + eps)
             weights[part] = step.keep * weights[part] - step_size * direction
             exp_avg[part], exp_avg_sq[part] = m, v
+
+    def adamw_and_round(
+        self, master: Array, grad: Array, exp_avg: Array, exp_avg_sq: Array, step: AdamStep, rounded: Array
+    ) -> None:
+        """The same for `master` weights, which are then rounded into the model's own. Those may be on a GPU."""
+        self.adamw(master, grad, exp_avg, exp_avg_sq, step)
+        assign(rounded, self.narrow(master))

@@ -45,6 +45,13 @@ class LossOps(Primitives):
             rows[part] = grad
         return rows.reshape(logits.shape)
 
+    def cross_entropy(self, logits: Array, columns: Array, weight: Array, grad_scale: float) -> tuple[Array, Array]:
+        """All of the above, for a rank that has the whole vocabulary: each token's loss, and the logits' gradient."""
+        peak = self.largest_logit(logits)
+        total = self.collapse(self.partial_exp_sum(logits, peak, logits.shape[-1]))
+        losses = self.log(total) + (peak - self.target_logit(logits, columns))
+        return losses, self.logits_grad(logits, columns, peak, total, weight * grad_scale)
+
     def _targets_here(self, columns: Array) -> tuple[Array, Array]:
         """On the device: the tokens whose target this rank holds, and those targets' columns."""
         tokens = np.flatnonzero(columns >= 0)

@@ -34,6 +34,7 @@ class Mask(NamedTuple):
     # sequence sees all the keys before `clear`.
     reach: Array
     clear: Array
+    shared: tuple[Array, Array] | None  # on the host, the `first` and `stop` of every sequence; None with documents
 
 
 def visible_keys(queries: Tokens, keys: Tokens, batch: int, xp: Any = np, window: int | None = None) -> Mask:
@@ -47,7 +48,8 @@ def visible_keys(queries: Tokens, keys: Tokens, batch: int, xp: Any = np, window
         first = np.maximum(first, np.searchsorted(keys.positions, queries.positions - window, side="right"))
     first = np.minimum(first, stop)
     clear = np.where(first.any(axis=0), 0, stop.min(axis=0))
-    return Mask(xp.asarray(first), xp.asarray(stop), xp.asarray(keys.positions), reach, clear)
+    shared = (first[0], stop[0]) if queries.documents is None else None
+    return Mask(xp.asarray(first), xp.asarray(stop), xp.asarray(keys.positions), reach, clear, shared)
 
 
 def causal_mask(batch: int, length: int, xp: Any = np) -> Mask:

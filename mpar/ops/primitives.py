@@ -30,6 +30,8 @@ class Primitives:
         self.xp = xp
         self.dtype: DType = dtype_named(dtype)
         self.wide_dtype = widened(self.dtype)
+        self.partial_dtype = self.wide_dtype  # in which tp sums partial products; --tp_reduce_16bit makes it `dtype`
+        self.notices: set[str] = set()  # for the user, such as that a faster path could not be taken
         self.works_in_chunks = xp is np  # a GPU takes a whole array at once
 
     def wide(self, x: Array) -> Array:
@@ -72,10 +74,14 @@ class Primitives:
         """[..., k] @ [k, n].
 
         With `split`, that group shares out an inner dimension of `length`. The result is then a partial
-        sum, still wide: add it over the group, and pass the total to `finish`, which rounds it.
+        sum, in `partial_dtype`: add it over the group, and pass the total to `finish`, which rounds it.
         """
         result = self.product(rows_of(a), b).reshape(*a.shape[:-1], b.shape[-1])
-        return result if split else self.narrow(result)
+        return result.astype(self.partial_dtype if split else self.dtype, copy=False)
+
+    def padded_matmul(self, a: Array, b: Array) -> Array:
+        """`matmul`, but the result's rows may have gaps between them. A GPU wants each row on a 16-byte boundary."""
+        return self.matmul(a, b)
 
     def collapse(self, total: Array) -> Array:
         """The wide value of partial sums that have been added over their group."""

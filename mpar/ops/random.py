@@ -74,11 +74,20 @@ class Noise(NamedTuple):
     seeds: Array  # [..., 1]
     rate: float
 
+    @property
+    def threshold(self) -> int:
+        """A value is dropped if its 64 random bits are less than this."""
+        return int(self.rate * 2**64)
+
+    @property
+    def factor(self) -> float:
+        return 1 / (1 - self.rate)
+
     def mask(self, width: int, dtype: DType) -> Array:
         """[..., width]: 0 where dropped, and 1 / (1 - rate) where kept."""
         return self.mask_at(module_of(self.seeds).arange(width), dtype)
 
     def mask_at(self, columns: Array, dtype: DType) -> Array:
         """The same for any columns."""
-        kept = bits(self.seeds, columns) >= _u64(int(self.rate * 2**64))
-        return kept.astype(dtype) * (1 / (1 - self.rate))
+        kept = bits(self.seeds, columns) >= _u64(self.threshold)
+        return kept.astype(dtype) * self.factor

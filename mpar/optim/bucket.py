@@ -18,6 +18,7 @@ from mpar.layout.blocks import Shard
 from mpar.layout.buckets import BucketLayout, group_by_size
 from mpar.nn import Parameter
 from mpar.ops import Ops
+from mpar.ops.adamw import AdamStep
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 WAVE_BYTES = 2**24
@@ -97,8 +98,14 @@ class Bucket:
         else:
             self.lasting_grad.fill(0)
 
-    def grad_for_update(self) -> Array:
-        return to_host(self.own_grad) if self.update_ops.xp is np else self.own_grad
+    def update(self, step: AdamStep) -> None:
+        """AdamW on the owned stretch."""
+        grad = to_host(self.own_grad) if self.update_ops.xp is np else self.own_grad
+        exp_avg, exp_avg_sq = self.state.values()
+        if self.has_master:
+            self.update_ops.adamw_and_round(self.master, grad, exp_avg, exp_avg_sq, step, self.own_data)
+        else:
+            self.update_ops.adamw(self.own_data, grad, exp_avg, exp_avg_sq, step)
 
     def round_master(self) -> None:
         """Make the owned weights the rounded master weights."""

@@ -108,19 +108,20 @@ class ZeroAdamW:
         with_decay = step._replace(keep=1 - learning_rate * options.weight_decay)
         with span("optimizer/adamw"):
             for bucket in self.buckets:
-                if len(bucket.owned) > 0:  # unless the weights have 16 bits, `master` is a view of them
-                    exp_avg, exp_avg_sq = bucket.state.values()
-                    its_step = with_decay if bucket.layout.decays else step
-                    bucket.update_ops.adamw(bucket.master, bucket.grad_for_update(), exp_avg, exp_avg_sq, its_step)
+                if bucket.owned:
+                    bucket.update(with_decay if bucket.layout.decays else step)
         with span("optimizer/publish"):
-            self.publish()
+            self._share_weights()
         self._sync_after_update()
 
     def publish(self) -> None:
         """Bring every rank's weights up to date from their owners' master weights."""
+        for bucket in self.buckets:
+            bucket.round_master()
+        self._share_weights()
+
+    def _share_weights(self) -> None:
         for wave in waves(self.buckets):
-            for bucket in wave:
-                bucket.round_master()
             started = [self._start_sharing(bucket) for bucket in wave if bucket.layout.zero < 3]  # or there is no copy
             for pending in started:
                 pending.wait()

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from mpar.comm.values import all_gather_json
 from mpar.job.describe import job_lines, labelled, mesh_lines
 from mpar.kernels.shared import FusedOps
 from mpar.run.setup import Run
@@ -108,6 +109,25 @@ class Console(Observer):
     def run_finished(self, trainer: Trainer) -> None:
         if self._bar is not None:
             self._bar.close()
+
+
+class OpsNotices(Observer):
+    """What the ops have to say, once each: rank 0's after the step, and what only other ranks met at the end."""
+
+    def run_started(self, trainer: Trainer) -> None:
+        self._said: set[str] = set()
+
+    def step_finished(self, trainer: Trainer, metrics: dict[str, Any]) -> None:
+        self._say(trainer, trainer.ops.notices)
+
+    def run_finished(self, trainer: Trainer) -> None:
+        for notices in all_gather_json(trainer.world.host, sorted(trainer.ops.notices), why="collect the ops' notices"):
+            self._say(trainer, set(notices))
+
+    def _say(self, trainer: Trainer, notices: set[str]) -> None:
+        if new := notices - self._said:
+            trainer.world.say(labelled({}, notices=sorted(new)))
+            self._said |= new
 
 
 def summary_text(summary: Mapping[str, Any], output_dir: Path) -> str:

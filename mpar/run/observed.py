@@ -10,7 +10,7 @@ from mpar.files.text import user_path
 from mpar.job.describe import job_lines
 from mpar.job.flags import Given
 from mpar.run.checks import NumberChecker
-from mpar.run.console import Console
+from mpar.run.console import Console, OpsNotices
 from mpar.run.evaluation import evaluate_only
 from mpar.run.output import claim_output_dir, writable_folder
 from mpar.run.recorder import PackWriter
@@ -57,6 +57,8 @@ def run_observed(
     trainer.observers += extra
     if world.rank == 0:
         trainer.observers.append(Console(run))
+    if world.device.is_gpu:
+        trainer.observers.append(OpsNotices())
     if saver:  # a step's line is written before its checkpoint, so that a resumed run never lacks one
         trainer.observers += [Records(saver, timers), saver]
 

@@ -6,6 +6,8 @@ from mpar.arrays import checksum, to_host
 from mpar.comm.move import Collection
 from mpar.trainer import Observer
 
+DEVICE_COUNTS = ("synchronisations", "launches", "unaligned")  # that the double of CuPy keeps
+
 
 class Probe(Observer):
     """Records one rank's view of a run: each step's calls, spans and samples, its arrays, and whole tensors."""
@@ -16,7 +18,7 @@ class Probe(Observer):
             "events": {},
             "samples": {},
             "lengths": {},
-            "synchronisations": {},
+            **{name: {} for name in DEVICE_COUNTS},
             "grads_held": [],
         }
         self.events = None
@@ -28,13 +30,14 @@ class Probe(Observer):
         if self.events is not None:
             self.events.append({"event": event, **details})
 
-    def _synchronisations(self):
-        return getattr(getattr(sys.modules.get("cupy"), "_state", None), "synchronisations", 0)
+    def _device_counts(self):
+        state = getattr(sys.modules.get("cupy"), "_state", None)
+        return {name: getattr(state, name, 0) for name in DEVICE_COUNTS}
 
     def span_started(self, span):
         if span.name == "step":
             self.events = self.seen["events"][span.step] = []
-            self.before = self._synchronisations()
+            self.before = self._device_counts()
         self._note("span", name=span.name, micro=span.micro, chunk=span.chunk)
         if span.name == "forward":
             self.seen["grads_held"].append(any(bucket.grad is not None for bucket in self.trainer.optimizer.buckets))
@@ -42,7 +45,9 @@ class Probe(Observer):
     def span_finished(self, span):
         self._note("end of span", name=span.name, micro=span.micro)
         if span.name == "step":
-            self.events, self.seen["synchronisations"][span.step] = None, self._synchronisations() - self.before
+            self.events = None
+            for name, count in self._device_counts().items():
+                self.seen[name][span.step] = count - self.before[name]
 
     def call_started(self, call):
         details = {key: getattr(call, key) for key in ("op", "why", "nbytes", "dtype", "shape")}

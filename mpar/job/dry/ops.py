@@ -21,6 +21,7 @@ from mpar.ops.exact import ExactOps
 # masked or not, and nothing counts what an implementation repeats.
 FLOPS: dict[str, Callable[..., int]] = {
     "matmul": lambda a, b, **_: 2 * a.size * b.shape[-1],
+    "padded_matmul": lambda a, b: 2 * a.size * b.shape[-1],
     "product": lambda a, b: 2 * a.size * b.shape[-1],
     "add_weight_grad": lambda grad, a, *_, **__: 2 * grad.size * math.prod(a.shape[:-1]),
     "attend": lambda q, k, *_: 4 * q.size * k.shape[1],
@@ -29,7 +30,7 @@ FLOPS: dict[str, Callable[..., int]] = {
 
 
 class _NoLauncher(Launcher):
-    def start(self, name: str, blocks: int, width: int, arguments: tuple[Any, ...]) -> None:
+    def start(self, name: str, blocks: int, rows: int, width: int, arguments: tuple[Any, ...]) -> None:
         pass
 
 
@@ -40,6 +41,7 @@ class DryOps:
         self.memory, self.flops, self._depth = Memory(), 0, 0
         self.ops = ops = self._choose(job, on_gpu, cp)
         ops.works_in_chunks = not on_gpu
+        ops.partial_dtype = job.partial_dtype
         changes = {name: self._counting(getattr(ops, name), flops) for name, flops in FLOPS.items()}
         vars(ops).update(changes, runs=_largest_runs, on_host=lambda: copy.copy(ops))
 

@@ -1,22 +1,22 @@
-// Each writes y, and overwrites x with the slope.
+// A block takes one token. Each activation writes y, and overwrites x with the derivative.
 
 KERNEL bias_gelu(T* x, const T* bias, T* y, Int width, W linear, W cubic) {
   x += blockIdx.x * width, y += blockIdx.x * width;
   ALONG_ROW(i, width) {
-    W value = (W)x[i] + (W)bias[i];
-    W gate = sigmoid(value * (linear + cubic * value * value));
-    y[i] = (T)(value * gate);
-    x[i] = (T)(gate + value * gate * (1 - gate) * (linear + 3 * cubic * value * value));
+    Pack value = load(x, i) + load(bias, i);
+    Pack gate = sigmoid(value * (linear + cubic * value * value));
+    store(y, i, value * gate);
+    store(x, i, gate + value * gate * (1 - gate) * (linear + 3 * cubic * value * value));
   }
 }
 
 KERNEL bias_erf_gelu(T* x, const T* bias, T* y, Int width, W peak_density) {
   x += blockIdx.x * width, y += blockIdx.x * width;
   ALONG_ROW(i, width) {
-    W value = (W)x[i] + (W)bias[i];
-    W cdf = normal_cdf(value);
-    y[i] = (T)(value * cdf);
-    x[i] = (T)(cdf + value * peak_density * exponential(-value * value / 2));
+    Pack value = load(x, i) + load(bias, i);
+    Pack cdf = normal_cdf(value);
+    store(y, i, value * cdf);
+    store(x, i, cdf + value * peak_density * exponential(value * value / -2));
   }
 }
 
@@ -24,11 +24,19 @@ KERNEL bias_erf_gelu(T* x, const T* bias, T* y, Int width, W peak_density) {
 KERNEL swiglu(T* x, const T* bias, T* y, Int width) {
   x += blockIdx.x * 2 * width, y += blockIdx.x * width;
   ALONG_ROW(i, width) {
-    W gate = (W)x[i] + (W)bias[i];
-    W up = (W)x[width + i] + (W)bias[width + i];
-    W open = sigmoid(gate), silu = gate * open;
-    y[i] = (T)(silu * up);
-    x[i] = (T)((open + silu * (1 - open)) * up);
-    x[width + i] = (T)silu;
+    Pack gate = load(x, i) + load(bias, i);
+    Pack up = load(x + width, i) + load(bias + width, i);
+    Pack open = sigmoid(gate);
+    Pack silu = gate * open;
+    store(y, i, silu * up);
+    store(x, i, (open + silu * (1 - open)) * up);
+    store(x + width, i, silu);
   }
+}
+
+// A row of the derivative has `parts` of `width`: one for GELU, and two for SwiGLU. Each is multiplied by dy.
+KERNEL activation_backward(T* derivative, const T* dy, Int width, Int parts) {
+  derivative += blockIdx.x * parts * width, dy += blockIdx.x * width;
+  for (T* part = derivative; part < derivative + parts * width; part += width)
+    ALONG_ROW(i, width) store(part, i, load(part, i) * load(dy, i));
 }

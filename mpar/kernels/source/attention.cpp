@@ -111,13 +111,30 @@ struct Visible {
   }
 };
 
+// Dropout of the weights of `count` queries, each with its seed. It goes by the keys' positions, so not by who has them.
+struct Dropout {
+  Bits seeds[LANES] = {}, threshold;
+  W factor;
+  Dropout(const Bits* of_queries, Int count, Bits threshold, W factor) : threshold(threshold), factor(factor) {
+    for (Int i = 0; i < count; ++i) seeds[i] = of_queries[i];
+  }
+  void write_mask(W* mask, const Visible& seen, const Int* positions, Int keys) const {
+    for (Int key = seen.start; key < seen.start + seen.keys; ++key, mask += LANES) {
+      Int position = key < keys ? positions[key] : 0;
+      ALONG_ROW(i, LANES) mask[i] = dropout_mask(position, seeds[i], threshold, factor);
+    }
+  }
+};
+
 // q: [batch, queries, kv * group * dim]; k and v: [batch, keys, kv * dim] -> out, like q but contiguous; peaks and
-// totals: [batch, kv, group, queries]. firsts and stops: [batch, queries].
-KERNEL attend(const T* q, const T* k, const T* v, const Int* firsts, const Int* stops, T* out, W* peaks, W* totals,
-              Int queries, Int step, Int keys, Int key_step, Int kv, Int group, Int dim, W scale) {
+// totals: [batch, kv, group, queries]. firsts and stops: [batch, queries]. For dropout, seeds are like the totals.
+KERNEL attend(const T* q, const T* k, const T* v, const Int* firsts, const Int* stops, const Int* positions,
+              const Bits* seeds, T* out, W* peaks, W* totals, Int queries, Int step, Int keys, Int key_step, Int kv,
+              Int group, Int dim, W scale, Bits threshold, W factor) {
   Head h(blockIdx.x, k, v, {queries, step, keys, key_step, kv, group, dim});
   Int d = padded(dim);
   Matrix asked(LANES, d), turned(d, LANES), mixed(LANES, d), scores(padded(keys), LANES);
+  Matrix mask(seeds ? padded(keys) : 0, LANES);
   for (Int first = 0; first < queries; first += LANES) {
     Int count = first + LANES < queries ? LANES : queries - first;
     Visible seen(firsts + h.sequence * queries + first, stops + h.sequence * queries + first, count);
@@ -135,6 +152,10 @@ KERNEL attend(const T* q, const T* k, const T* v, const Int* firsts, const Int* 
         ALONG_ROW(i, LANES) total[i] += row[i] = exponential((row[i] - peak[i]) * scale);
       Int place = h.in_softmax + member * queries + first;
       for (Int i = 0; i < count; ++i) peaks[place + i] = peak[i], totals[place + i] = total[i];
+      if (seeds) {
+        Dropout(seeds + place, count, threshold, factor).write_mask(mask.at, seen, positions, keys);
+        ALONG_ROW(n, seen.keys * LANES) weights[n] *= mask.at[n];
+      }
 
       multiply<false>(mixed.at, weights, 1, LANES, h.v.at + seen.start * d, LANES, seen.keys, d);
       for (Int i = 0; i < count; ++i) {
@@ -147,13 +168,14 @@ KERNEL attend(const T* q, const T* k, const T* v, const Int* firsts, const Int* 
 }
 
 // dq, dk and dv have the steps of q, k and v.
-KERNEL attend_backward(const T* q, const T* k, const T* v, const Int* firsts, const Int* stops, const T* out,
-                       const W* peaks, const W* totals, const T* dout, T* dq, T* dk, T* dv, Int queries, Int step,
-                       Int keys, Int key_step, Int kv, Int group, Int dim, W scale) {
+KERNEL attend_backward(const T* q, const T* k, const T* v, const Int* firsts, const Int* stops, const Int* positions,
+                       const Bits* seeds, const T* out, const W* peaks, const W* totals, const T* dout, T* dq, T* dk,
+                       T* dv, Int queries, Int step, Int keys, Int key_step, Int kv, Int group, Int dim, W scale,
+                       Bits threshold, W factor) {
   Head h(blockIdx.x, k, v, {queries, step, keys, key_step, kv, group, dim});
   Int d = padded(dim);
   Matrix dk_sum(padded(keys), d), dv_sum(padded(keys), d), weights(padded(keys), LANES), dscores(padded(keys), LANES);
-  Matrix asked(LANES, d), dasked(LANES, d), dmixed(LANES, d), turned(d, LANES);
+  Matrix asked(LANES, d), dasked(LANES, d), dmixed(LANES, d), turned(d, LANES), mask(seeds ? padded(keys) : 0, LANES);
   for (Int first = 0; first < queries; first += LANES) {
     Int count = first + LANES < queries ? LANES : queries - first;
     Visible seen(firsts + h.sequence * queries + first, stops + h.sequence * queries + first, count);
@@ -168,8 +190,9 @@ KERNEL attend_backward(const T* q, const T* k, const T* v, const Int* firsts, co
       // With 1 / total folded into dmixed, the scores' gradient is weights * (dweights - mean).
       W peak[LANES] = {}, mean[LANES] = {};
       dmixed.load(dout + in_out, h.out_step, count, dim);
+      Int in_softmax = h.in_softmax + member * queries + first;
       for (Int i = 0; i < count; ++i) {
-        Int place = h.in_softmax + member * queries + first + i;
+        Int place = in_softmax + i;
         W inverse = 1 / (totals[place] < 1 ? 1 : totals[place]), sum = 0, *row = dmixed.at + i * d;
         const T* mixed = out + in_out + i * h.out_step;
         REDUCING_ROW(j, dim, +: sum) row[j] *= inverse, sum += row[j] * mixed[j];
@@ -177,11 +200,16 @@ KERNEL attend_backward(const T* q, const T* k, const T* v, const Int* firsts, co
       }
       turned.transpose(dmixed);
       multiply<false>(dscores.at, h.v.at + skipped, d, 1, turned.at, seen.keys, dim, LANES);
+      if (seeds) {
+        Dropout(seeds + in_softmax, count, threshold, factor).write_mask(mask.at, seen, positions, keys);
+        ALONG_ROW(n, seen.keys * LANES) dscores.at[n] *= mask.at[n];
+      }
       for (Int n = 0; n < seen.keys * LANES; n += LANES)
         ALONG_ROW(i, LANES) {
           W weight = exponential((weights.at[n + i] - peak[i]) * scale);
           weights.at[n + i] = weight, dscores.at[n + i] = (dscores.at[n + i] - mean[i]) * weight;
         }
+      if (seeds) ALONG_ROW(n, seen.keys * LANES) weights.at[n] *= mask.at[n];
 
       multiply<false>(dasked.at, dscores.at, 1, LANES, h.k.at + skipped, LANES, seen.keys, d);
       multiply<true>(dk_sum.at + skipped, dscores.at, LANES, 1, asked.at, seen.keys, LANES, d);

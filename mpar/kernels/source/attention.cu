@@ -1,13 +1,14 @@
 // A block takes one token of qkv [batch, length, width], and turns the leading pairs of its first `heads` heads.
 KERNEL rotate(T* qkv, const W* cosines, const W* sines, Int length, Int width, Int heads, Int dim, Int pairs) {
   qkv += blockIdx.x * width;
-  Int table = blockIdx.x % length * pairs;
-  for (T* head = qkv; head < qkv + heads * dim; head += dim)
-    ALONG_ROW(i, pairs) {
-      W first = (W)head[i], second = (W)head[pairs + i], c = cosines[table + i], s = sines[table + i];
-      head[i] = (T)(first * c - second * s);
-      head[pairs + i] = (T)(second * c + first * s);
-    }
+  cosines += blockIdx.x % length * pairs, sines += blockIdx.x % length * pairs;
+  ALONG_ROWS(head, heads, i, pairs) {
+    T *firsts = qkv + head * dim, *seconds = firsts + pairs;
+    Pack first = load(firsts, i), second = load(seconds, i);
+    Pack c = load(cosines, i), s = load(sines, i);
+    store(firsts, i, first * c - second * s);
+    store(seconds, i, second * c + first * s);
+  }
 }
 
 // A block takes one query's scores, of [sequences, rows, keys]. `firsts` and `stops` are the mask of those sequences,
@@ -15,23 +16,32 @@ KERNEL rotate(T* qkv, const W* cosines, const W* sines, Int length, Int width, I
 KERNEL masked_exp(const W* scores, const Int* firsts, const Int* stops, T* weights, W* peaks, W* totals, Int rows,
                   Int keys, Int length, Int offset, Int tile, Int has_peaks, W scale) {
   scores += blockIdx.x * keys, weights += blockIdx.x * keys;
-  Int query = blockIdx.x / rows * length + offset + blockIdx.x % tile, first = firsts[query], stop = stops[query];
+  Int query = blockIdx.x / rows * length + offset + blockIdx.x % tile;
+  Int first = firsts[query], stop = stops[query];
   W peak = LOWEST, sum = 0;
   if (has_peaks) {
     peak = peaks[blockIdx.x];
   } else {
-    REDUCING_ROW(i, stop - first, max: peak) peak = scores[first + i] > peak ? scores[first + i] : peak;
+    REDUCING_ROW(i, keys, max: peak) peak = larger(peak, between(i, first, stop, load(scores, i), LOWEST), i);
     peak = block_max(peak);
   }
   REDUCING_ROW(i, keys, +: sum) {
-    W weight = first <= i && i < stop ? exponential((scores[i] - peak) * scale) : 0;
-    weights[i] = (T)weight, sum += weight;
+    Pack weight = between(i, first, stop, exponential((load(scores, i) - peak) * scale), 0);
+    store(weights, i, weight);
+    sum += sum_of(weight, i);
   }
   sum = block_sum(sum);
   if (threadIdx.x == 0 && !has_peaks) peaks[blockIdx.x] = peak, totals[blockIdx.x] = sum;
 }
 
 KERNEL softmax_backward(const T* weights, const W* dweights, const W* means, T* dscores, Int keys) {
-  Int row = blockIdx.x * keys;
-  ALONG_ROW(i, keys) dscores[row + i] = (T)((dweights[row + i] - means[blockIdx.x]) * (W)weights[row + i]);
+  weights += blockIdx.x * keys, dweights += blockIdx.x * keys, dscores += blockIdx.x * keys;
+  W mean = means[blockIdx.x];
+  ALONG_ROW(i, keys) store(dscores, i, (load(dweights, i) - mean) * load(weights, i));
+}
+
+// A softmax as cuDNN keeps it: the logarithm of each query's whole denominator. A block takes one head's queries.
+KERNEL log_denominators(const W* peaks, const W* totals, W* logs, Int queries, W scale) {
+  peaks += blockIdx.x * queries, totals += blockIdx.x * queries, logs += blockIdx.x * queries;
+  ALONG_ROW(i, queries) store(logs, i, load(peaks, i) * scale + logarithm(load(totals, i)));
 }

@@ -1,19 +1,38 @@
-// What the kernels need from CUDA, for a CPU and float32. A block is one thread, which takes its row a
-// vector at a time, and OpenMP shares out the blocks. No header is included, as they slow the compiler down.
+// What gpu.h gives the kernels, for a CPU and float32. A block is one thread, and OpenMP shares out the blocks. A pack
+// is one number, and the compiler vectorises the loop along a row. No system header is included, as they slow it down.
 
 #define KERNEL void
+#define DEVICE inline __attribute__((always_inline))
 #define PRAGMA(text) _Pragma(#text)
-typedef float T, W, G;
+typedef float T, W, G, Pack;
 typedef long long Int;
+
+#include "random.h"
 
 #define ALONG_ROW(i, width) PRAGMA(omp simd) for (Int i = 0; i < (width); ++i)
 #define REDUCING_ROW(i, width, ...) PRAGMA(omp simd reduction(__VA_ARGS__)) for (Int i = 0; i < (width); ++i)
+#define ALONG_ROWS(row, rows, i, width) ONE_BY_ONE(row, rows) ALONG_ROW(i, width)
+#define ONE_BY_ONE(n, count) for (Int n = 0; n < (count); ++n)
 
 #define LOWEST -3e38f
 
+static inline W load(const W* row, Int i) { return row[i]; }
+static inline void store(W* row, Int i, W value) { row[i] = value; }
+
+static inline W between(int i, int start, int stop, W inside, W outside) {
+  return (start <= i) & (i < stop) ? inside : outside;
+}
+
+static inline W dropout_mask(Int i, Bits seed, Bits threshold, W factor) {
+  return is_kept(seed, i, threshold) ? factor : 0;
+}
+
+static inline W sum_of(W value, Int) { return value; }
+static inline W larger(W peak, W value, Int) { return value > peak ? value : peak; }
 static inline W block_sum(W value) { return value; }
 static inline W block_max(W value) { return value; }
 static inline W square_root(W x) { return __builtin_sqrtf(x); }
+static inline W logarithm(W x) { return __builtin_logf(x); }
 
 // e^x = 2^n e^r, where n is x / ln 2 rounded. Unlike libm's, this is inlined and vectorised. A NaN stays one.
 static inline W exponential(W x) {

@@ -55,11 +55,12 @@ def empty(shape, dtype=float):
 def asarray(a, dtype=None):
     if isinstance(a, ndarray):
         return a if dtype is None else a.astype(dtype, copy=False)
+    _state.launches += 1
     return ndarray(_allocate(_np.array(a, dtype)))
 
 
 def ascontiguousarray(a):
-    return _call(_np.ascontiguousarray, (a,), {}, ())
+    return a if a.flags.c_contiguous else _call(_np.ascontiguousarray, (a,), {}, ())
 
 
 class _Pool:

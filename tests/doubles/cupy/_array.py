@@ -45,6 +45,7 @@ def call(function, arguments, given, keywords):
     if unknown := set(given) - set(keywords):
         raise TypeError(f"{function.__name__}() got an unexpected keyword argument {unknown.pop()!r}")
     out = given.get("out")
+    state.launches += 1
     result = function(*map(unwrap, arguments), **{key: unwrap(value, key == "out") for key, value in given.items()})
     return wrap(result) if out is None else out
 
@@ -112,6 +113,7 @@ class ndarray:
 
     def get(self):
         state.synchronise()
+        state.launches += 1
         return unwrap(self).copy(order="C")
 
     def __bool__(self):
@@ -121,32 +123,36 @@ class ndarray:
         return float(self.get())
 
     def __getitem__(self, index):
-        return wrap(self._array[_index(self, index)])
+        picked = self._array[_index(self, index)]
+        state.launches += bool(picked.size) and not np.may_share_memory(picked, self._array)
+        return wrap(picked)
 
     def __setitem__(self, index, value):
         index = _index(self, index, assigning=True)
         if state.in_use:
             unwrap(ndarray(np.asarray(self._array[index])), write=True)
         state.work += 1
+        state.launches += 1
         self._array[index] = unwrap(value)
 
     def fill(self, value):
+        state.launches += 1
         unwrap(self, write=True).fill(value)
 
     def astype(self, dtype, copy=True):
-        return self if not copy and self.dtype == dtype else wrap(unwrap(self).astype(dtype))
+        return self if not copy and self.dtype == dtype else call(np.ndarray.astype, (self, dtype), {}, ())
 
     def copy(self):
-        return wrap(unwrap(self).copy())
+        return call(np.ndarray.copy, (self,), {}, ())
 
     def __matmul__(self, other):
         return matmul(self, other)
 
     def __neg__(self):
-        return wrap(-unwrap(self))
+        return call(np.negative, (self,), {}, ())
 
     def __abs__(self):
-        return wrap(abs(unwrap(self)))
+        return call(np.abs, (self,), {}, ())
 
 
 def _view(name):
@@ -171,6 +177,7 @@ def _operator(function, reflected=False, in_place=False):
         if isinstance(other, list | tuple):
             raise TypeError("Unsupported type <class 'list'>")
         mine, theirs = unwrap(self, write=in_place), unwrap(other)
+        state.launches += 1
         result = function(theirs, mine) if reflected else function(mine, theirs)
         return self if in_place else wrap(result)
 

@@ -15,6 +15,8 @@ class State:
         # (stream, its operation's number, start, end, is written, owner), until the compute stream waits
         self.in_use = []
         self.synchronisations = 0
+        self.launches = 0  # kernels, products, fills and copies
+        self.unaligned = 0  # products with an address or a leading dimension that is no multiple of 16 bytes
         self.status = 0  # tests plant 600 for work that never ends, and 700 for an error
 
     def synchronise(self):

@@ -35,7 +35,9 @@ class RawKernel:
         library = cache_folder() / f"{hashlib.sha256(code.encode()).hexdigest()[:16]}.so"
         with FileLock(f"{library}.lock"):
             if not library.exists():
-                flags = ["-std=c++17", "-O1", "-U_FORTIFY_SOURCE", "-shared", "-fPIC", "-x", "c++", "-", "-o", library]
+                flags = ["-std=c++17", "-O1", "-U_FORTIFY_SOURCE", "-fno-strict-aliasing", "-shared", "-fPIC"]
+                flags += ["-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]  # as a GPU would
+                flags += ["-x", "c++", "-", "-o", library]
                 subprocess.run(["g++", *flags], input=code, text=True, check=True)
         self.launch = getattr(ctypes.CDLL(str(library)), f"launch_{name}")
 
@@ -45,6 +47,7 @@ class RawKernel:
             return
         assert 0 < grid[0] < 2**31 and 0 < block[0] <= 1024 and len(grid) == len(block) == 1, "invalid configuration"
         assert all(isinstance(value, ndarray | np.generic) for value in args), "a Python number has no definite type"
+        state.launches += 1
         values = [np.array(unwrap(v).ctypes.data if isinstance(v, ndarray) else v) for v in args]
         pointers = (ctypes.c_void_p * len(values))(*(value.ctypes.data for value in values))
         sizes = (ctypes.c_int * len(values))(*(value.itemsize for value in values))

@@ -10,6 +10,7 @@
 
 struct __nv_bfloat16 {
   unsigned short bits;
+  __nv_bfloat16() = default;
   __nv_bfloat16(float value) {
     unsigned wide;
     memcpy(&wide, &value, 4);
@@ -25,7 +26,9 @@ struct __nv_bfloat16 {
 typedef _Float16 __half;
 
 #define __global__
-#define __device__ static
+#define __device__
+#define __forceinline__ inline
+#define __launch_bounds__(threads)
 #define __shared__ static
 
 static struct { unsigned x; } threadIdx, blockIdx, blockDim, gridDim;

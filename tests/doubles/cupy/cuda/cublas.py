@@ -62,6 +62,9 @@ def gemmStridedBatchedEx(
     a = _matrices(A, Atype, *((k, m) if transa else (m, k)), lda, strideA, batchCount).astype(wide)
     b = _matrices(B, Btype, *((n, k) if transb else (k, n)), ldb, strideB, batchCount).astype(wide)
     c = _matrices(C, Ctype, m, n, ldc, strideC, batchCount, write=True)
+    operands = ((A, lda, Atype), (B, ldb, Btype), (C, ldc, Ctype))
+    state.launches += 1
+    state.unaligned += any(at % 16 or ld * np.dtype(_TYPES[code]).itemsize % 16 for at, ld, code in operands)
     a, b = a.mT if transa else a, b.mT if transb else b
     if k >= 1024 and not _settings["math mode"] & 16:  # a long sum is split, and its parts are kept in C's type
         parts = [a[..., start : start + 512] @ b[:, start : start + 512] for start in range(0, k, 512)]

@@ -1,0 +1,89 @@
+"""The transformer block, with its norms before its two branches:
+
+    x = x + attention(norm(x))
+    x = x + mlp(norm(x))
+
+`Residual` layers would give the same values. Written out like this, a branch's bias, its dropout, the sum and the next
+norm can be one pass over memory. The collectives are in the branches' own layers.
+"""
+
+from typing import Any
+
+from mpar.arrays import Array
+from mpar.nn.batch import MicroBatch, unobserved
+from mpar.nn.block import Sequential
+from mpar.nn.dropout import Dropout
+from mpar.nn.layer import Context, Layer
+from mpar.nn.linear import RowParallelLinear
+from mpar.nn.norm import RMSNorm
+from mpar.ops.residual import Term
+
+
+class Branch(Sequential):
+    """dropout(layer(x) + bias). The bias is that of `last`, the row-parallel layer in `layer` that has skipped it."""
+
+    def __init__(
+        self,
+        ctx: Context,
+        layer: Layer,
+        *,
+        name: str | None = None,
+        last: RowParallelLinear | None = None,
+        dropout: Dropout | None = None,
+    ) -> None:
+        super().__init__(layer, name=name)
+        self.ops = ctx.ops
+        self.last = last
+        self.dropout = dropout
+
+    def term(self, x: Array, batch: MicroBatch) -> tuple[Term, Any]:
+        """Forward, with the bias and the dropout left to whoever takes the result."""
+        values, saved = self.layers[0].forward(x, batch)
+        bias = self.last.skipped_bias if self.last else None
+        noise = self.dropout.noise(batch) if self.dropout else None
+        term = Term(values, bias, noise)
+        if self.name and batch.observe is not unobserved:
+            batch.observe(f"act/{self.name}", self.ops.value_of(term))
+        return term, saved
+
+    def forward(self, x: Array, batch: MicroBatch) -> tuple[Array, Any]:
+        term, saved = self.term(x, batch)
+        return self.ops.value_of(term), saved
+
+    def backward(self, saved: Any, dy: Array, batch: MicroBatch) -> Array:
+        if self.name:
+            batch.observe(f"dact/{self.name}", dy)
+        if self.dropout:
+            dy = self.dropout.backward(None, dy, batch)
+        return self.layers[0].backward(saved, dy, batch)  # which adds to the bias's gradient too
+
+
+class TransformerBlock(Sequential):
+    """[batch, seq/sp, hidden] -> the same."""
+
+    layers: tuple[RMSNorm, Branch, RMSNorm, Branch]
+
+    def __init__(
+        self, attention_norm: RMSNorm, attention: Branch, mlp_norm: RMSNorm, mlp: Branch, *, name: str | None = None
+    ) -> None:
+        super().__init__(attention_norm, attention, mlp_norm, mlp, name=name)
+
+    def forward(self, x: Array, batch: MicroBatch) -> tuple[Array, list[Any]]:
+        attention_norm, attention, mlp_norm, mlp = self.layers
+        normed, for_attention_norm = attention_norm.forward(x, batch)
+        term, for_attention = attention.term(normed, batch)
+        x, normed, for_mlp_norm = mlp_norm.add_and_forward(x, term)
+        term, for_mlp = mlp.term(normed, batch)
+        x = mlp.ops.add_term(x, term)
+        if self.name:
+            batch.observe(f"act/{self.name}", x)
+        return x, [for_attention_norm, for_attention, for_mlp_norm, for_mlp]
+
+    def backward(self, saved: list[Any], dy: Array, batch: MicroBatch) -> Array:
+        attention_norm, attention, mlp_norm, mlp = self.layers
+        if self.name:
+            batch.observe(f"dact/{self.name}", dy)
+        dnormed = mlp.backward(saved.pop(), dy, batch)
+        dx = mlp_norm.backward_and_add(saved.pop(), dnormed, dy)
+        dnormed = attention.backward(saved.pop(), dx, batch)
+        return attention_norm.backward_and_add(saved.pop(), dnormed, dx)

@@ -1,0 +1,130 @@
+"""A strict stand-in for the attention of cuDNN's frontend. It takes bare pointers, and works in float64.
+
+DOUBLE_CUDNN makes it "absent", makes it "refuse" every graph, or makes its windows "one too wide".
+"""
+
+import os
+from types import SimpleNamespace
+
+import ml_dtypes
+import numpy as np
+from cupy._device import state
+
+_MODE = os.environ.get("DOUBLE_CUDNN")
+if _MODE == "absent":
+    raise ModuleNotFoundError("No module named 'cudnn'")
+
+data_type = SimpleNamespace(FLOAT=np.float32, HALF=np.float16, BFLOAT16=ml_dtypes.bfloat16)
+heur_mode = SimpleNamespace(A="A", FALLBACK="FALLBACK")
+_STAGES = ["validate", "build_operation_graph", "create_execution_plans", "check_support", "build_plans"]
+
+
+class cudnnGraphNotSupportedError(Exception):
+    pass
+
+
+def backend_version():
+    return 91900
+
+
+def backend_version_string():
+    return "9.19.0+double"
+
+
+def create_handle():
+    return 7
+
+
+def set_stream(handle, stream):
+    assert (handle, stream) == (7, 0), "attention belongs on the compute stream"
+
+
+class _Tensor:
+    def __init__(self, **fields):
+        self.fields = fields
+
+    def __getattr__(self, name):
+        assert name in ("set_output", "set_dim", "set_stride", "set_data_type")
+        return lambda value: self.fields.update({name.removeprefix("set_"): value}) or self
+
+    def at(self, pointer, write):
+        dim, stride, dtype = (self.fields[key] for key in ("dim", "stride", "data_type"))
+        assert pointer % 16 == 0 and stride[3] == 1, "misaligned or not packed"
+        flat = state.memory(pointer, 1 + sum((n - 1) * step for n, step in zip(dim, stride, strict=True)), dtype)
+        state.touch(pointer, pointer + flat.nbytes, write)
+        bits = flat.view(f"u{flat.itemsize}")
+        return np.lib.stride_tricks.as_strided(bits, dim, [step * flat.itemsize for step in stride]).view(dtype)
+
+
+class pygraph:
+    def __init__(self, io_data_type, intermediate_data_type, compute_data_type, handle):
+        assert io_data_type != np.float32 and intermediate_data_type == compute_data_type == np.float32
+        self._stages = []
+
+    def tensor(self, dim, stride, data_type, name):
+        assert all(type(n) is int for n in (*dim, *stride))
+        return _Tensor(dim=dim, stride=stride, data_type=data_type)
+
+    def sdpa(self, q, k, v, *, attn_scale, diagonal_band_left_bound, diagonal_band_right_bound, generate_stats):
+        assert generate_stats
+        return self._node([q, k, v], 2, attn_scale, diagonal_band_left_bound, diagonal_band_right_bound)
+
+    def sdpa_backward(
+        self,
+        q,
+        k,
+        v,
+        o,
+        dO,
+        stats,
+        *,
+        attn_scale,
+        diagonal_band_left_bound,
+        diagonal_band_right_bound,
+        use_deterministic_algorithm,
+    ):
+        return self._node([q, k, v, o, dO, stats], 3, attn_scale, diagonal_band_left_bound, diagonal_band_right_bound)
+
+    def _node(self, inputs, results, scale, left, right):
+        assert type(scale) is float and (left is None or left > 0) and (right is None or right >= 0)
+        self._inputs, self._outputs = inputs, [_Tensor() for _ in range(results)]
+        self._scale, self._left, self._right = scale, left, right
+        return self._outputs
+
+    def __getattr__(self, name):
+        assert name == _STAGES[len(self._stages)], f"{name} is out of order"
+        self._stages.append(name)
+        if name == "check_support":
+            queries, keys = (tensor.fields["dim"][2] for tensor in self._inputs[:2])
+            is_one_by_one = len(self._inputs) > 3 and queries == keys == 1
+            if _MODE == "refuse" or is_one_by_one or (self._left and queries > keys):
+                raise cudnnGraphNotSupportedError("No execution plans support the graph.")
+        return lambda *modes: None
+
+    def get_workspace_size(self):
+        return 64
+
+    def execute(self, tensor_to_device_buffer, workspace, handle):
+        assert self._stages == _STAGES and all(tensor.fields["output"] for tensor in self._outputs)
+        state.owner(workspace, self.get_workspace_size())
+        state.launches += 1
+        inputs = [tensor.at(tensor_to_device_buffer[tensor], False).astype(np.float64) for tensor in self._inputs]
+        for tensor, values in zip(self._outputs, self._compute(*inputs), strict=True):
+            tensor.at(tensor_to_device_buffer[tensor], True)[...] = values
+
+    def _compute(self, q, k, v, o=None, do=None, stats=None):
+        batch, kv, keys, dim = k.shape
+        k, v = (np.repeat(x, q.shape[1] // kv, axis=1) for x in (k, v))
+        scores = q @ k.mT * self._scale
+        behind = np.arange(q.shape[2])[:, None] - np.arange(keys)
+        if self._left is not None:
+            scores[..., behind >= self._left + (_MODE == "one too wide")] = -np.inf
+        if self._right is not None:
+            scores[..., behind < -self._right] = -np.inf
+        if do is None:
+            stats = np.logaddexp.reduce(scores, axis=-1, keepdims=True)
+            return np.exp(scores - stats) @ v, stats
+        weights = np.exp(scores - stats)
+        dscores = weights * (do @ v.mT - np.vecdot(do, o)[..., None]) * self._scale
+        dk, dv = (x.reshape(batch, kv, -1, keys, dim).sum(axis=2) for x in (dscores.mT @ q, weights.mT @ do))
+        return dscores @ k, dk, dv
