@@ -72,7 +72,7 @@ gpu-check:
 # For a GPU machine that has no network and lacks some of mpar's small dependencies, or MPI.
 wheels:
 	$(PYTHON) -m pip download --quiet --no-deps --only-binary :all: --dest .whl $(ARGS) \
-		filelock ml_dtypes mpi4py mpich platformdirs safetensors threadpoolctl tomli tqdm xxhash
+		filelock ml_dtypes mpi4py mpich nvidia-cudnn-frontend==1.18.0 platformdirs safetensors threadpoolctl tomli tqdm xxhash
 
 # The real CuPy and NVRTC need no GPU for this. They get a venv of their own, so as not to meet the test doubles.
 kernels: $(VENV)/.kernels

@@ -131,6 +131,7 @@ class Trainer:
                 batch.observe = partial(self._show, batch)
 
         # 2. Forward and backward, in the schedule's order. The layers add to their parameters' gradients.
+        optimizer.allocate_grads()
         self.pipeline.run(self.schedule, batches)
 
         # 3. Sum the gradients over the ranks that hold copies, and the loss over all.

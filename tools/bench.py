@@ -13,11 +13,11 @@ import tempfile
 import time
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 from bench_axes import context, zero
-from bench_runs import TOOLS, Result, Workload, row, run, run_mpar, run_torch, table, thread_settings
+from bench_models import models
+from bench_runs import TOOLS, Result, Workload, alternate, row, run, run_mpar, run_torch, table, thread_settings
 from bench_schedules import schedules
 
 from mpar.comm.launch import usable_cores
@@ -56,30 +56,9 @@ with join() as world:
 """
 
 
-class Summary(NamedTuple):
-    seconds: float  # of the median step
-    loss: float
-    launch_seconds: float
-    fastest: float  # step's seconds, which a busy machine moves least
-
-
 def run_matmul(library, threads):
     seconds = run([[sys.executable, "-c", MATMUL, library, str(SIDE)]], [thread_settings(threads)])
     return Result(list(map(float, seconds.split())), 0, 0, 0)
-
-
-def alternate(rounds, sides):
-    """Each side's runs, summed up. All take turns in each round, so that they meet the same noise."""
-    results = zip(*([side() for side in sides.values()] for _ in range(rounds)), strict=True)
-    return {
-        name: Summary(
-            statistics.median(s for r in runs for s in r.seconds[1:]),
-            runs[0].loss,
-            statistics.median(r.launch_seconds for r in runs),
-            min(s for r in runs for s in r.seconds[1:]),
-        )
-        for name, runs in zip(sides, results, strict=True)
-    }
 
 
 def layouts(work):
@@ -147,7 +126,7 @@ def overheads(works, rounds):
     table("Against default float32", "Time")
     medium, small = works["medium"], works["small"]
     sides = {"plain": partial(run_mpar, medium, steps=4), "exact": partial(run_mpar, medium, steps=2, exact=True)}
-    plain, exact = alternate(1, sides).values()
+    plain, exact = alternate(rounds, sides).values()
     row("`--exact`, medium, 1 rank", f"{exact.seconds / plain.seconds:.1f}x")
     flags = f"--tp 2 --device cpu --data synthetic --global_batch_size {small.batch} --model".split()
     script = [sys.executable, "-c", TRACING, str(small.scratch / "trace"), *flags, str(small.folder)]
@@ -233,7 +212,7 @@ def against(works: dict[str, Workload], rounds: int, other: Path) -> None:
 
 SECTIONS = {
     section.__name__: section
-    for section in (speed, memory, zero, context, schedules, plan, overheads, growth, checkpoints)
+    for section in (speed, models, memory, zero, context, schedules, plan, overheads, growth, checkpoints)
 }
 
 if __name__ == "__main__":

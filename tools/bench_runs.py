@@ -2,6 +2,7 @@
 
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -40,15 +41,39 @@ class Workload:
     vocab: int
     scratch: Path
     micro_batch: int | None = None  # on the layouts without a pipeline
+    family: str = "gpt2"  # or llama or mixtral
+    dropout: float = 0.0
 
     @property
     def tokens(self):
         return self.batch * self.seq_len
 
+    def _config(self) -> dict[str, object]:
+        common = {"model_type": self.family, "vocab_size": self.vocab}
+        if self.family == "gpt2":
+            return common | {
+                "n_layer": self.layers,
+                "n_embd": self.hidden,
+                "n_head": self.heads,
+                "n_positions": self.seq_len,
+            }
+        llama = common | {
+            "num_hidden_layers": self.layers,
+            "hidden_size": self.hidden,
+            "intermediate_size": 8 * self.hidden // 3,
+            "num_attention_heads": self.heads,
+            "num_key_value_heads": self.heads // 3,
+            "max_position_embeddings": self.seq_len,
+            "rms_norm_eps": 1e-5,
+            "rope_theta": 1e4,
+        }
+        if self.family == "mixtral":
+            return llama | {"intermediate_size": 4 * self.hidden // 3, "num_local_experts": 8, "num_experts_per_tok": 2}
+        return llama
+
     @cached_property
     def job(self):
-        raw = {"model_type": "gpt2", "n_layer": self.layers, "n_embd": self.hidden, "n_head": self.heads}
-        config = model_from_config(raw | {"n_positions": self.seq_len, "vocab_size": self.vocab}, self.name)
+        config = model_from_config(self._config(), self.name)
         return make_job(Options(seq_len=self.seq_len), config, 1)
 
     @property
@@ -135,6 +160,7 @@ def run_mpar(work, ranks=1, *, steps, threads=1, timeout=1800, micro_batch=None,
         "global_batch_size": work.batch,
         "max_steps": steps,
         "save_steps": 0,
+        "dropout": work.dropout,
         **OPTIMIZER,
     }
     options |= {"lr_scheduler_type": "constant", "output_dir": out, "micro_batch_size": micro_batch or work.micro_batch}
@@ -151,6 +177,7 @@ def run_mpar(work, ranks=1, *, steps, threads=1, timeout=1800, micro_batch=None,
 def run_torch(work, ranks=1, *, steps, threads=1, timeout=1800, micro_batch=None, **options):
     out = Path(tempfile.mkdtemp(dir=work.scratch))
     settings = {"folder": str(work.folder), "out": str(out), "steps": steps, "batch": work.batch, "ranks": ranks}
+    settings |= {"seq_len": work.seq_len, "dropout": work.dropout}
     settings |= {"micro_batch": micro_batch or work.micro_batch, **OPTIMIZER, **options}
     loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
     began = time.time()
@@ -160,3 +187,24 @@ def run_torch(work, ranks=1, *, steps, threads=1, timeout=1800, micro_batch=None
     return Result(
         found[0]["seconds"], found[0]["loss"], found[0]["started"] - began, max(f["peak_bytes"] for f in found)
     )
+
+
+class Summary(NamedTuple):
+    seconds: float  # of the median step
+    loss: float
+    launch_seconds: float
+    fastest: float  # step's seconds, which a busy machine moves least
+
+
+def alternate(rounds, sides):
+    """Each side's runs, summed up. All take turns in each round, so that they meet the same noise."""
+    results = zip(*([side() for side in sides.values()] for _ in range(rounds)), strict=True)
+    return {
+        name: Summary(
+            statistics.median(s for r in runs for s in r.seconds[1:]),
+            runs[0].loss,
+            statistics.median(r.launch_seconds for r in runs),
+            min(s for r in runs for s in r.seconds[1:]),
+        )
+        for name, runs in zip(sides, results, strict=True)
+    }

@@ -47,7 +47,7 @@ def prepend(variable: str, folder: str | Path) -> None:
 def install_wheels(folder: Path, prefix: Path) -> None:
     """Those that this Python lacks go into a scratch folder. The machine itself is left as it is."""
     for wheel in sorted(folder.glob("*.whl")):
-        name = wheel.name.partition("-")[0]
+        name = wheel.name.partition("-")[0].replace("nvidia_cudnn_frontend", "cudnn")
         if not (shutil.which("mpirun") if name == "mpich" else importlib.util.find_spec(name)):
             options = ["--quiet", "--no-index", "--no-deps", "--ignore-installed", "--prefix", str(prefix)]
             ok, detail = run([sys.executable, "-m", "pip", "install", *options, str(wheel)], ROW_SECONDS)

@@ -30,10 +30,18 @@ RANK_PROGRAM = [sys.executable, str(Path(__file__).with_name("gpu_rank.py"))]
 H100_FLOPS = 989e12  # dense bfloat16
 LOSS_TOLERANCE = 0.01  # between bfloat16 and float32, after the timed steps
 
-HIDDEN, SEQ_LEN = (8, 3) if IS_TINY else (128, 300)  # 300 is more than one tile of attention
+HIDDEN, SEQ_LEN = (8, 8) if IS_TINY else (128, 300)  # 300 is more than one tile of attention
 SHAPE = {"num_hidden_layers": 2, "hidden_size": HIDDEN, "num_attention_heads": 4, "vocab_size": 61}
 LLAMA = SHAPE | {"intermediate_size": 2 * HIDDEN + 3, "num_key_value_heads": 2}
 MODELS = {"gpt2": SHAPE, "llama": LLAMA, "mixtral": LLAMA | {"num_local_experts": 4}}
+# These have no dropout, and heads of a size that cuDNN takes. Their rows fail if attention goes another way.
+WIDE = {"hidden_size": max(HIDDEN, 32)}
+FOR_CUDNN = {
+    "gpt2+": SHAPE | WIDE,
+    "llama+": LLAMA | WIDE,
+    "mistral+": LLAMA | WIDE | {"sliding_window": 3 if IS_TINY else 100},
+}
+MODELS |= FOR_CUDNN
 OVERLAP = "--pipeline_parallel_config enable_dp_comm_overlap enable_overlap_p2p_comm"
 V2 = "--sharding_parallel_config split_param"
 ULYSSES = "--cp 2 --cp_mode ulysses"
@@ -62,6 +70,10 @@ LAYOUTS = {
     "4 ranks, NCCL: Ulysses x ep x ZeRO-2, float64": (4, "NCCL", "mixtral", "float64", f"{ULYSSES} --ep 2 --zero 2"),
     "4 ranks, NCCL: shared key heads, bfloat16": (4, "NCCL", "llama", "bfloat16", "--tp 4"),
     "2 ranks, staged: zb-h1, bfloat16": (2, "staged", "gpt2", "bfloat16", "--pp 2 --schedule zb-h1"),
+    "1 rank, cuDNN: GPT-2 bfloat16": (1, "", "gpt2+", "bfloat16", ""),
+    "1 rank, cuDNN: a window, float16": (1, "", "mistral+", "float16", ""),
+    "2 ranks, NCCL, cuDNN: 16-bit tp sums": (2, "NCCL", "llama+", "bfloat16", "--tp 2 --tp_reduce_16bit"),
+    "2 ranks, NCCL, cuDNN: a window on a ring": (2, "NCCL", "mistral+", "bfloat16", "--cp 2"),
 }
 
 
@@ -80,13 +92,20 @@ def new_folder() -> Path:
 
 
 def launch(ranks: int, model: str, flags: str, out: Path, plant: str = "nothing") -> subprocess.CompletedProcess[str]:
-    """Two steps of a small model with dropout."""
+    """Two steps of a small model."""
     config = SCRATCH / f"{model}.json"
-    config.write_text(json.dumps(MODELS[model] | {"model_type": model}))
-    common = f"--data synthetic --seq_len {SEQ_LEN} --global_batch_size 4 --max_steps 2 --dropout 0.1 --save_steps 0"
+    config.write_text(json.dumps(MODELS[model] | {"model_type": model.rstrip("+")}))
+    dropout = 0 if model in FOR_CUDNN else 0.1
+    common = f"--data synthetic --seq_len {SEQ_LEN} --global_batch_size 4 --max_steps 2 --save_steps 0"
+    common += f" --dropout {dropout}"
     words = ["--model", str(config), "--output_dir", str(out), *shlex.split(f"{common} --hang_timeout 60 {flags}")]
     launcher = ["mpirun", "-n", str(ranks)] if ranks > 1 else []
     return subprocess.run([*launcher, *RANK_PROGRAM, plant, *words], capture_output=True, text=True)
+
+
+def require_cudnn(printed: str) -> None:
+    declined = [line for line in printed.splitlines() if "mpar's own" in line]
+    require(not declined, " ".join(declined))
 
 
 def train(ranks: int, model: str, flags: str, out: Path | None = None, *, pack: Path | None = None) -> dict[str, Any]:
@@ -94,6 +113,8 @@ def train(ranks: int, model: str, flags: str, out: Path | None = None, *, pack: 
     out = out or new_folder()
     done = launch(ranks, model, flags + (f" --golden {shlex.quote(str(pack))}" if pack else ""), out)
     require(done.returncode == 0, done.stderr)
+    if model in FOR_CUDNN and "--device cuda" in flags:
+        require_cudnn(done.stdout)
     return json.loads((out / "summary.json").read_text())
 
 
@@ -122,7 +143,7 @@ def check_ops(name: str) -> str:
     if failed := {case: share for case, share in shares.items() if not share <= 1}:
         raise Failed(", ".join(f"{case} is at {share:.3g} times its tolerance" for case, share in failed.items()))
     worst = max(shares, key=shares.__getitem__)
-    return f"{len(shares)} ops; the closest, {worst}, used {shares[worst]:.0%} of its tolerance"
+    return f"{len(shares)} {ops.description}; the closest, {worst}, used {shares[worst]:.0%} of its tolerance"
 
 
 def check_communicator() -> str:
@@ -168,11 +189,11 @@ def check_layout(ranks: int, path: str, model: str, dtype: str, flags: str) -> s
     return f"{len(shares)} tensors within {max(shares):.0%} of their tolerances; {summary['device']}"
 
 
-def check_repeats(fused: bool) -> str:
+def check_repeats(model: str, flags: str) -> str:
     """No atomics: two runs give the same bits."""
     packs = [new_folder(), new_folder()]
     for pack in packs:
-        train(1, "gpt2", f"--device cuda --fused_kernels {fused}", pack=pack)
+        train(1, model, f"--device cuda {flags}", pack=pack)
     first, second = (Pack(pack).manifest["steps"]["2"]["checksums"] for pack in packs)
     differing = [key for key in first if first[key] != second[key]]
     return require(not differing, f"{len(differing)} of {len(first)} tensors differ between two runs")
@@ -228,8 +249,9 @@ def all_rows() -> dict[str, tuple[str, Callable[[], str]]]:
     rows["1 rank, NCCL: a communicator and each call"] = ("", check_communicator)
     for name, layout in LAYOUTS.items():
         rows[name] = ("mpi" if layout[0] > 1 else "", partial(check_layout, *layout))
-    rows["the fused ops repeat to the bit"] = ("", partial(check_repeats, True))
-    rows["the plain ops repeat to the bit"] = ("", partial(check_repeats, False))
+    rows["the fused ops repeat to the bit"] = ("", partial(check_repeats, "gpt2", ""))
+    rows["cuDNN repeats to the bit"] = ("", partial(check_repeats, "llama+", "--bf16"))
+    rows["the plain ops repeat to the bit"] = ("", partial(check_repeats, "gpt2", "--fused_kernels false"))
     rows["exact digest: save and resume on 1 rank"] = ("", partial(check_digest, (1, ""), (1, "")))
     legs = (4, "--tp 2 --shard 2 --comm nccl --use_async_save"), (2, "--pp 2 --comm nccl")
     rows["exact digest: save on 4 ranks, resume on 2"] = ("mpi", partial(check_digest, *legs))

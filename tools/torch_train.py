@@ -1,4 +1,4 @@
-"""PyTorch's side of the benchmark: one rank of GPT-2 training, set up as a PyTorch user would for speed.
+"""PyTorch's side of the benchmark: one rank of training, set up as a PyTorch user would for speed.
 
 scaled_dot_product_attention and fused AdamW throughout. dp is DDP, shard adds ZeroRedundancyOptimizer, tp is
 DTensor with a parallel loss, and pp is torch.distributed.pipelining's 1F1B. DDP and ZeroRedundancyOptimizer do
@@ -18,71 +18,12 @@ import numpy as np
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from safetensors import safe_open
+import torch_gpt2
+import torch_llama
 from torch import nn
 
 
-class Block(nn.Module):
-    def __init__(self, hidden, heads):
-        super().__init__()
-        self.head_dim, self.ln_1, self.ln_2 = hidden // heads, nn.LayerNorm(hidden), nn.LayerNorm(hidden)
-        self.attn = nn.ModuleDict({"c_attn": nn.Linear(hidden, 3 * hidden), "c_proj": nn.Linear(hidden, hidden)})
-        self.mlp = nn.ModuleDict({"c_fc": nn.Linear(hidden, 4 * hidden), "c_proj": nn.Linear(4 * hidden, hidden)})
-
-    def forward(self, x):
-        qkv = self.attn.c_attn(self.ln_1(x)).chunk(3, dim=-1)
-        heads = (part.unflatten(-1, (-1, self.head_dim)).transpose(1, 2) for part in qkv)
-        x = x + self.attn.c_proj(F.scaled_dot_product_attention(*heads, is_causal=True).transpose(1, 2).flatten(2))
-        return x + self.mlp.c_proj(F.gelu(self.mlp.c_fc(self.ln_2(x)), approximate="tanh"))
-
-
-class Stage(nn.Module):
-    def __init__(self, c, layers):
-        super().__init__()
-        self.first, self.last = layers.start == 0, layers.stop == c.n_layer
-        if self.first:
-            self.wte, self.wpe = nn.Embedding(c.vocab_size, c.n_embd), nn.Embedding(c.n_positions, c.n_embd)
-        self.h = nn.ModuleDict({str(index): Block(c.n_embd, c.n_head) for index in layers})
-        if self.last:
-            self.ln_f, self.head = nn.LayerNorm(c.n_embd), nn.Linear(c.n_embd, c.vocab_size, bias=False)
-
-    def forward(self, x):
-        x = self.wte(x) + self.wpe.weight if self.first else x
-        for block in self.h.values():
-            x = block(x)
-        return self.head(self.ln_f(x)) if self.last else x
-
-
-def build(s, config, layers, tp_mesh):
-    with torch.device("meta"):
-        model = Stage(config, layers)
-    state = {}
-    for name in model.state_dict():
-        with safe_open(Path(s.folder) / "model.safetensors", "pt") as file:
-            value = file.get_tensor("transformer." + name.replace("head.", "wte."))
-            if "c_attn" in name:  # each tp rank's q, k and v side by side
-                value = value.unflatten(-1, (3, s.tp, -1)).transpose(-3, -2).flatten(-3)
-            value = value.T if ".c_" in name and value.ndim == 2 else value
-            state[name] = value.clone(memory_format=torch.contiguous_format).to(s.device)
-    model.load_state_dict(state, assign=True)
-    if tp_mesh:
-        from torch.distributed.tensor import Replicate
-        from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
-
-        plan = {
-            "h.*.attn.c_attn": ColwiseParallel(),
-            "h.*.mlp.c_fc": ColwiseParallel(),
-            "h.*.*.c_proj": RowwiseParallel(),
-        }
-        plan |= {"wte": RowwiseParallel(input_layouts=Replicate())} if model.first else {}
-        plan |= {"head": ColwiseParallel(use_local_output=s.pp > 1)} if model.last else {}
-        parallelize_module(model, tp_mesh, plan, src_data_rank=None)
-    if model.first and model.last:
-        model.head.weight = model.wte.weight
-    return model
-
-
-def shard_fully(model: Stage, ranks: int) -> None:
+def shard_fully(model: nn.Module, ranks: int) -> None:
     """Loading held the whole model, which FSDP2 need not do. So on Linux the peak of memory starts again here."""
     from torch.distributed.fsdp import fully_shard
 
@@ -105,8 +46,12 @@ def main(s):
         dist.init_process_group("gloo", init_method=f"file://{s.out}/store", rank=rank, world_size=s.ranks)
     if s.tp * s.pp > 1:
         mesh = dist.init_device_mesh("cpu", (replicas, s.pp, s.tp), mesh_dim_names=("dp", "pp", "tp"))
-    ends = np.cumsum([0, *(map(int, s.pp_split.split(",")) if s.pp_split else [config.n_layer // s.pp] * s.pp)])
-    runner = model = build(s, config, range(ends[stage], ends[stage + 1]), mesh["tp"] if s.tp > 1 else None)
+    if config.model_type == "gpt2":
+        ends = np.cumsum([0, *(map(int, s.pp_split.split(",")) if s.pp_split else [config.n_layer // s.pp] * s.pp)])
+        model = torch_gpt2.build(s, config, range(ends[stage], ends[stage + 1]), mesh["tp"] if s.tp > 1 else None)
+    else:
+        model = torch_llama.Llama(config, Path(s.folder))
+    runner = model
     if s.zero == 3:
         shard_fully(model, s.ranks)
     parameters, groups = list(model.parameters()), {}
@@ -170,7 +115,7 @@ def main(s):
         torch._foreach_mul_(grads, (s.max_grad_norm / (squares.sqrt() + 1e-6)).clamp(max=1))
 
     tokens = torch.from_numpy(np.load(Path(s.folder) / "tokens.npy")).to(s.device)
-    windows = tokens.unfold(0, config.n_positions + 1, config.n_positions)
+    windows = tokens.unfold(0, s.seq_len + 1, s.seq_len)
     report = {"started": time.time(), "seconds": []}
     for step in range(s.steps):
         began, losses = time.perf_counter(), []

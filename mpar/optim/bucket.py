@@ -85,11 +85,18 @@ class Bucket:
             parameter.grad = view
 
     def allocate_grad(self) -> None:
-        xp = self.ops.xp
+        self.allocate_lasting_grad()
         if self.grad is None:
-            self.set_grad(xp.zeros(self.layout.size, self.grad_dtype))
-        if self.own_grad is None:
-            self.own_grad = self.own(self.grad) if self.layout.zero == 1 else xp.zeros(len(self.owned), self.grad_dtype)
+            self.set_grad(self.ops.xp.zeros(self.layout.size, self.grad_dtype))
+
+    def allocate_lasting_grad(self) -> None:
+        if self.own_grad is not None:
+            return
+        if self.layout.zero == 1:
+            self.set_grad(self.ops.xp.zeros(self.layout.size, self.grad_dtype))
+            self.own_grad = self.own(self.grad)
+        else:
+            self.own_grad = self.ops.xp.zeros(len(self.owned), self.grad_dtype)
 
     def clear_grad(self, release: bool) -> None:
         if release:

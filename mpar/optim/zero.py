@@ -73,6 +73,12 @@ class ZeroAdamW:
         self.stage = STAGES[stage](self.reducer, options.overlap)
         self.updates = 0  # Adam's t, which a skipped step does not advance
 
+    def allocate_grads(self) -> None:
+        """Backward would do this too. But a GPU's pool would then cut them out of blocks that forward needs again."""
+        if not self.options.release_grads:
+            for bucket in self.buckets:
+                bucket.allocate_lasting_grad()
+
     def reduce(self) -> None:
         self.reducer.finish()
         for bucket in self._to_sync("grad"):

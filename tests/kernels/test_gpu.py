@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from mpar.golden.compare import compare
+from mpar.kernels.selfcheck import CASES
 from tests.support import launch
 from tests.support.compare import assert_same_run, drifted, worst_difference
 from tests.support.runs import run_all
@@ -34,7 +35,7 @@ print(json.dumps(shares))
 
 def test_each_kernel_matches_its_plain_version_and_float64(tmp_path):
     shares = json.loads(launch.script(None, tmp_path, SHARES, env=launch.WITH_DOUBLES).stdout)
-    assert len(shares) == 135 and not {name: share for name, share in shares.items() if not share <= 1}
+    assert len(shares) == 9 * len(CASES) and not {name: share for name, share in shares.items() if not share <= 1}
 
 
 def test_a_wrong_kernel_stops_the_run_before_it_starts(tmp_path):

@@ -78,6 +78,7 @@ class Probe(Observer):
             self.seen[what] = {(s.name, s.box): checksum(to_host(s.data)) for s in optimizer.shards(what)}
         self.seen["data"] = {(s.name, s.box): checksum(to_host(s.data)) for s in optimizer.shards("data")}
         self.seen["state_on_host"] = all(isinstance(b.state["exp_avg"], np.ndarray) for b in optimizer.buckets)
+        self.seen["notices"] = trainer.ops.notices
         self.seen["updates"] = optimizer.updates
         self.seen["padding_is_zero"] = all(
             np.count_nonzero(to_host(b.state[name])) == sum(np.count_nonzero(to_host(s.data)) for s in b.shards(name))

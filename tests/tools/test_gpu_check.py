@@ -26,7 +26,7 @@ def check(*words, env=None, status=0):
 @pytest.mark.long
 def test_every_row_passes():
     results = [result for result, _ in check("--rehearsal").values()]
-    assert results.count("ok") == len(results) - 1 == 30
+    assert results.count("ok") == len(results) - 1 == 35
 
 
 def test_make_runs_it_with_no_venv_and_no_mpirun(tmp_path):
@@ -60,7 +60,7 @@ if "cuda" in sys.argv or "cuda" in sys.orig_argv:
     {}
 """
 NOISY_RATE = "rate = t.learning_rate; t.learning_rate = lambda *a: rate(*a) * (1.5 + os.urandom(1)[0] / 999)"
-FUSED_LOSS = "g.GpuOps.log = lambda self, x: 1.1 * self.xp.log(x)"
+FUSED_LOSS = "g.GpuOps.add_loss = lambda self, total, terms, count: total.__iadd__(1.1 * terms.sum(dtype=float))"
 
 
 @pytest.mark.long
@@ -70,6 +70,7 @@ FUSED_LOSS = "g.GpuOps.log = lambda self, x: 1.1 * self.xp.log(x)"
         (["ops in"], {"DOUBLE_KERNEL_BUG": "linear + 3 * cubic=>linear + 2 * cubic"}, "", "times its tolerance"),
         (["a communicator"], {"DOUBLE_NCCL": "garbles"}, "", "all_reduce changed its"),
         (["1 rank: ", "ranks, staged", "ranks, NCCL"], {}, ON_THE_GPU.format(NOISY_RATE), "is the first difference"),
+        (["cuDNN"], {"DOUBLE_CUDNN": "refuse"}, "", "mpar's own path"),
         (["repeat"], {}, ON_THE_GPU.format(NOISY_RATE), "tensors differ between two runs"),
         (["exact digest"], {}, ON_THE_GPU.format(NOISY_RATE), "CPU "),
         (["a hang"], {}, "import mpar.comm.hang as h; h.explain = lambda *_: ''", "status 1"),

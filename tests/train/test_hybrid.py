@@ -171,7 +171,7 @@ def test_delayed_scaling_leaves_the_division_until_after_the_reduction(results, 
 
 
 def test_released_gradients_are_absent_until_backward(results):
-    assert results["grid"].ranks[0]["grads_held"][3:] == [True] * 3
+    assert results["grid"].ranks[0]["grads_held"] == [True] * 6
     assert results["release"].ranks[0]["grads_held"][3:] == [False, False, True]
 
 
