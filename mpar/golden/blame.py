@@ -1,4 +1,4 @@
-"""After a step has failed: is the candidate to blame, and for what? This takes replays, which a pass never needs."""
+"""After a step has failed: what did the candidate do instead? golden/causes.py has the faults that are replayed."""
 
 import math
 from collections.abc import Mapping
@@ -6,7 +6,8 @@ from collections.abc import Mapping
 import numpy as np
 
 from mpar.arrays import SIGNIFICANT_BITS, Array
-from mpar.files.text import read_json
+from mpar.errors import some
+from mpar.golden.candidates import RankFiles
 from mpar.golden.causes import explanations
 from mpar.golden.comparison import Comparison
 from mpar.golden.evidence import Evidence
@@ -14,37 +15,6 @@ from mpar.golden.keys import kind_of
 from mpar.golden.replay import Replayer
 from mpar.golden.tolerance import distance
 from mpar.golden.verdict import Verdict
-from mpar.nn import Model
-from mpar.sources.models import find_model
-from mpar.sources.user_model import is_users
-
-MOST_TO_RERUN = 2**23  # parameters, for a fault that has to be replayed over several steps
-
-
-def _rerunnable_model(comparison: Comparison) -> Model | None:
-    init = comparison.pack.folder / "init"
-    if comparison.model or is_users(read_json(init / "config.json")):
-        return comparison.model
-    return find_model(str(init)).model
-
-
-def restart(comparison: Comparison, previous: Comparison) -> bool:
-    """Take this step again from the candidate's own last state, if it gave one.
-
-    That state passed. But Adam can turn a tiny gradient's rounding into a weight's error that later steps feel.
-    """
-    pack, step = comparison.pack, comparison.step
-    state = [key for key in previous.candidate.keys if kind_of(key) in ("param", "exp_avg", "exp_avg_sq")]
-    weights = {key for key in pack.keys if kind_of(key) == "param"}
-    if previous.step != step - 1 or not weights <= set(state) or not (pack.folder / "init").is_dir():
-        return False
-    model = _rerunnable_model(comparison)
-    if not model or model.size > MOST_TO_RERUN:
-        return False
-    replayer = Replayer(pack, model)
-    own = {key: array.astype(np.float64) for key, array in previous.all_found(state).items()}
-    comparison.restarted = replayer.replay(replayer.own, range(step, step + 1), own)
-    return True
 
 
 def name_the_cause(comparison: Comparison, verdict: Verdict, after: int) -> None:
@@ -54,7 +24,8 @@ def name_the_cause(comparison: Comparison, verdict: Verdict, after: int) -> None
     if not (comparison.pack.folder / "init").is_dir():
         return
     found = comparison.all_found(comparison.candidate.keys)
-    causes = _another_step(comparison, found) or _replayed(comparison, found, verdict.differing, after)
+    causes = _another_step(comparison, found) or _unreduced(comparison, verdict)
+    causes = causes or _replayed(comparison, found, verdict.differing, after)
     if not causes and not after:  # a lower precision would have shown in the earlier step too
         causes = _precision(comparison, found)
     if len(causes) == 1:
@@ -65,11 +36,10 @@ def name_the_cause(comparison: Comparison, verdict: Verdict, after: int) -> None
 
 def _replayed(comparison: Comparison, found: Mapping[str, Array], differing: list[str], after: int) -> dict[str, str]:
     step = comparison.step
-    model = _rerunnable_model(comparison)
-    replayer = Replayer(comparison.pack, model)
+    replayer = Replayer(comparison.pack, comparison.rerunnable_model())
     tolerances = {key: figure["tolerance"] for key, figure in comparison.figures(comparison.dtype, step).items()}
     # The fault may have begun with this step, or after the last one compared, or unseen with the first.
-    firsts = (step, after + 1, 1) if model and model.size <= MOST_TO_RERUN else (step,)
+    firsts = (step, after + 1, 1) if replayer.is_small else (step,)
     for first in dict.fromkeys(firsts):
         if guesses := explanations(Evidence(replayer, range(first, step + 1), found, tolerances, differing)):
             return {guess.cause: guess.words for guess in guesses}
@@ -82,6 +52,25 @@ def _another_step(comparison: Comparison, found: Mapping[str, Array]) -> dict[st
         figures = comparison.figures(comparison.dtype, step)
         if all(distance(array, pack.read(step, key)) <= figures[key]["tolerance"] for key, array in found.items()):
             return {"wrong_step": f"these are the tensors of step {step}; give --step {step}"}
+    return {}
+
+
+def _unreduced(comparison: Comparison, verdict: Verdict) -> dict[str, str]:
+    """The ranks' copies of each wrong gradient are terms of the right one, which nothing has added up."""
+    file, pack, step = comparison.file, comparison.pack, comparison.step
+    wrong = [key for key in verdict.differing if kind_of(key) == "grad"]
+    if (
+        not isinstance(file, RankFiles)
+        or verdict.first_difference not in wrong
+        or not set(wrong) <= set(verdict.drifted)
+    ):
+        return {}
+    figures = comparison.figures(comparison.dtype, step)
+    for word, is_mean in (("sum", False), ("mean", True)):
+        reduced = Comparison(pack, file.reduced(is_mean), step, comparison.dtype, comparison.model).all_found(wrong)
+        if all(distance(array, pack.read(step, key)) <= figures[key]["tolerance"] for key, array in reduced.items()):
+            names = some([key.removeprefix("grad/") for key in wrong], 2)
+            return {"unreduced_gradient": f"each rank keeps its own gradient of {names}; their {word} is the pack's"}
     return {}
 
 

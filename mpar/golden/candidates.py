@@ -67,10 +67,12 @@ class _Piece(NamedTuple):
 
 
 class RankFiles:
-    """The files that `Dump` wrote for one step, as whole tensors."""
+    """The files that `Dump` wrote for one step, as whole tensors. `reduce` makes one array of a part's copies."""
 
-    def __init__(self, paths: Sequence[Path]) -> None:
+    def __init__(self, paths: Sequence[Path], reduce: Callable[..., Array] | None = None) -> None:
         self.path = paths[0].parent
+        self._paths = paths
+        self._reduce = reduce
         self.gaps: dict[str, tuple[float, int, int]] = {}  # for copies that differ: the largest distance, and the ranks
         pieces: dict[str, list[_Piece]] = defaultdict(list)
         for path in paths:
@@ -86,6 +88,10 @@ class RankFiles:
 
     def read(self, key: str) -> Array:
         return self._arrays[key]
+
+    def reduced(self, is_mean: bool) -> "RankFiles":
+        """As they would be after an all-reduce of every tensor."""
+        return RankFiles(self._paths, np.mean if is_mean else np.sum)
 
     def _joined(self, key: str, pieces: Sequence[_Piece]) -> Array:
         ways = {(piece.cuts[0][0], piece.cuts[0][2]) if piece.cuts else piece.partial for piece in pieces}
@@ -113,6 +119,8 @@ class RankFiles:
             raise UsageError(f"{self.path}: the copies of {key} have different shapes; if it is split, give `split`")
         if first.partial:
             return np.asarray(sum(piece.array.astype(np.float64) for piece in pieces))
+        if self._reduce:
+            return self._reduce([piece.array.astype(np.float64) for piece in pieces], axis=0)
         for piece in pieces[1:]:
             if piece.array.tobytes() != first.array.tobytes():
                 gap = float(np.nan_to_num(distance(piece.array, first.array), nan=np.inf))

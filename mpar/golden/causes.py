@@ -240,9 +240,16 @@ def not_updated(case: Evidence) -> Iterator[Guess]:
         yield Guess("not_updated", words, {"frozen": frozen, "norms": without_them})
 
 
+def rounded_weights(case: Evidence) -> Iterator[Guess]:
+    if case.replayer.model and case.steps[0] == 1:
+        for dtype in ("bfloat16", "float16"):
+            words = f"it starts from weights rounded to {dtype}, as when master weights are copied from 16-bit ones"
+            yield Guess("rounded_weights", words, {"start_dtype": dtype})
+
+
 # The cheap ones come first. The others run forward and backward again.
 HYPOTHESES = [not_updated, learning_rate, weight_decay, clip_norm, adam, gradient_scale, tied_gradient]
-COSTLY_HYPOTHESES = [mean_of_means, balance_loss, norm_epsilon]
+COSTLY_HYPOTHESES = [mean_of_means, balance_loss, norm_epsilon, rounded_weights]
 
 
 def explanations(case: Evidence) -> list[Guess]:

@@ -9,12 +9,13 @@ from mpar.arrays import is_half
 from mpar.errors import UsageError, some
 from mpar.files.pack import MANIFEST, Pack
 from mpar.files.tensors import Tensors
-from mpar.golden.blame import name_the_cause, restart
+from mpar.golden.blame import name_the_cause
 from mpar.golden.blind_spots import blind_spots
 from mpar.golden.candidates import open_candidate, steps_in
 from mpar.golden.comparison import Comparison
 from mpar.golden.keys import kind_of
 from mpar.golden.rerun import start_of
+from mpar.golden.second_look import second_look
 from mpar.golden.verdict import Verdict as Verdict
 from mpar.nn import Model
 
@@ -30,8 +31,8 @@ def _counts(pack: Pack) -> dict[str, int]:
 
 
 def compare(
-    pack_path: Path,
-    candidate_path: Path | Sequence[Path],
+    pack_path: str | Path,
+    candidate_path: str | Path | Sequence[str | Path],
     *,
     dtype: str | None = None,
     step: int | Literal["all"] | None = None,
@@ -43,7 +44,8 @@ def compare(
     Several paths are steps in a row. A folder that numbers its steps has all of them compared, and a file is step 1.
     Without `dtype`: a pack's own precision, or the 16-bit type among a file's tensors, or float32.
     """
-    pack, paths = Pack(pack_path), [candidate_path] if isinstance(candidate_path, Path) else list(candidate_path)
+    pack = Pack(Path(pack_path))
+    paths = [Path(candidate_path)] if isinstance(candidate_path, str | Path) else list(map(Path, candidate_path))
     counts, steps = {}, _steps(pack, paths, step)
     if (paths[0] / MANIFEST).exists():
         other = Pack(paths[0])
@@ -55,11 +57,10 @@ def compare(
         file = open_file()
         dtype = dtype or next((i.dtype.name for i in file.tensors.values() if is_half(i.dtype)), "float32")
         comparison = Comparison(pack, file, number, dtype, model)
-        verdict = comparison.verdict(strict, counts)
-        if verdict.first_difference and previous and restart(comparison, previous):
-            again = comparison.verdict(strict, counts)
-            if not again.first_difference:
-                verdict, again.restarted = again, True
+        judge = partial(comparison.verdict, strict, counts)
+        verdict = judge()
+        if verdict.first_difference:
+            verdict = second_look(comparison, previous, judge) or verdict
         if verdict.first_difference:
             name_the_cause(comparison, verdict, after=done[-1] if done else 0)
         done.append(number)

@@ -11,12 +11,15 @@ from mpar.arrays import Array
 from mpar.errors import UsageError, nearest
 from mpar.files.pack import MANIFEST, Pack
 from mpar.files.tensors import Tensors
+from mpar.files.text import read_json
 from mpar.golden.diagnose import diagnose
 from mpar.golden.keys import Candidate, kind_of
 from mpar.golden.shapes import readings
 from mpar.golden.tolerance import distance, measure
 from mpar.golden.verdict import Verdict
 from mpar.nn import Model
+from mpar.sources.models import find_model
+from mpar.sources.user_model import is_users
 from mpar.terminal.progress import progress
 
 FIGURES = ("norm", "error", "tolerance")
@@ -30,7 +33,7 @@ class Comparison:
         self.dtype = dtype
         self.model = model
         self.infos = pack.step(step).tensors
-        self.restarted: Mapping[str, Array] = {}  # in place of the pack's tensors
+        self.retaken: dict[str, Array] = {}  # in place of the pack's tensors: see golden/second_look.py
         if lacking := [key for key in pack.keys if key not in self.infos]:
             raise UsageError(f"{pack.step(step).path} is damaged: it lacks {lacking[0]}")
         self.candidate = Candidate(file, {key: self.infos[key].shape for key in pack.keys})
@@ -72,7 +75,7 @@ class Comparison:
         with progress("comparing", sum(self.infos[key].nbytes for key in candidate.keys)) as advance:
             for key in candidate.keys:
                 norm, tolerance = figures[key]["norm"], figures[key]["tolerance"]
-                expected = self.restarted[key] if key in self.restarted else pack.read(step, key)
+                expected = self.retaken[key] if key in self.retaken else pack.read(step, key)
                 found = self.found(key, expected)
                 if found.shape != expected.shape and not distance(found.T, expected) <= tolerance:
                     raise UsageError(
@@ -94,6 +97,13 @@ class Comparison:
                 advance(expected.nbytes)
                 del expected, found
         return verdict
+
+    def rerunnable_model(self) -> Model | None:
+        """None for a user's own that has not been named."""
+        init = self.pack.folder / "init"
+        if self.model or is_users(read_json(init / "config.json")):
+            return self.model
+        return find_model(str(init)).model
 
     def all_found(self, keys: Sequence[str]) -> dict[str, Array]:
         return {key: self.found(key, self.pack.read(self.step, key)) for key in keys}

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from mpar.arrays import Array
+from mpar.arrays import Array, dtype_named
 from mpar.files.pack import Pack
 from mpar.files.tensors import TensorFile
 from mpar.golden.keys import kind_of
@@ -22,12 +22,14 @@ from mpar.trainer import Observer, Trainer
 
 Values = dict[str, Array]  # by the pack's keys
 Squares = Mapping[str, float]  # each gradient's squared norm, by its weight's name
+MOST_TO_RERUN = 2**23  # parameters, for replays of several steps
 
 
 @dataclass(frozen=True)
 class Recipe:
     """How a step is taken. A hypothesis changes some part of the pack's own."""
 
+    start_dtype: str | None  # that the initial weights are rounded to
     # Forward and backward.
     loss_group: int | None
     balance: float
@@ -98,6 +100,10 @@ class Replayer:
         return [name for name in leading if len(self.shapes[name]) > 1]
 
     @property
+    def is_small(self) -> bool:
+        return self.model is not None and self.model.size <= MOST_TO_RERUN
+
+    @property
     def is_tied(self) -> bool:
         return "act/lm_head" in self.pack.keys and len(self.shapes[self.names[-1]]) == 1
 
@@ -106,6 +112,7 @@ class Replayer:
         options = self.options
         decayed = {name for name in self.names if len(self.shapes[name]) > 1 or options.decay_tensors == "all"}
         return Recipe(
+            start_dtype=None,
             loss_group=options.loss_group_size,
             balance=options.router_aux_loss_coef,
             config=(),
@@ -132,10 +139,12 @@ class Replayer:
 
     def replay(self, recipe: Recipe, steps: range, state: Values | None = None) -> Values:
         """The last step's tensors, from `state` or the pack's own before the first. Any it lacks are the pack's."""
-        keys = [f"{kind}/{name}" for kind in ("param", *MOMENTS) for name in self.names]
-        values = {key: self.read(steps[0] - 1, key) for key in keys} | (state or {})
+        values = self._state_after(steps[0] - 1) | (state or {})
+        if recipe.start_dtype:
+            for key in (f"param/{name}" for name in self.names):
+                values[key] = values[key].astype(dtype_named(recipe.start_dtype)).astype(np.float64)
         has_own_loss = recipe.loss_group == self.own.loss_group and recipe.balance == self.own.balance
-        is_as_in_pack = has_own_loss and not recipe.config and not state
+        is_as_in_pack = has_own_loss and not recipe.config and not recipe.start_dtype and not state
         with np.errstate(all="ignore"):
             for step in steps:
                 if step == steps[0] and is_as_in_pack:
@@ -144,6 +153,24 @@ class Replayer:
                     values |= self._forward_and_backward(recipe, step, values)
                 self._update(recipe, step, values)
         return values
+
+    def weights_from(self, step: int, state: Values, given: Values) -> Values:
+        """The weights after the pack's own update, but from the `given` moments or, failing those, gradients."""
+        before = self._state_after(step - 1) | state
+        values = before | {f"grad/{name}": self.read(step, f"grad/{name}") for name in self.names} | given
+        values |= before  # the given moments are those after the step
+        self._update(self.own, step, values)
+        values |= given
+        weights = {}
+        for name in self.names:
+            mean, square = (values[f"{moment}/{name}"] for moment in MOMENTS)
+            decay = self.own.decay if name in self.own.decayed else 0.0
+            weights[f"param/{name}"] = self._stepped(self.own, step, before[f"param/{name}"], mean, square, decay)
+        return weights
+
+    def _state_after(self, step: int) -> Values:
+        keys = [f"{kind}/{name}" for kind in ("param", *MOMENTS) for name in self.names]
+        return {key: self.read(step, key) for key in keys}
 
     def _forward_and_backward(self, recipe: Recipe, step: int, state: Values) -> Values:
         assert self.model
@@ -181,8 +208,6 @@ class Replayer:
         whole = math.sqrt(sum(squares.values()) + lost)
         norms = recipe.norms(squares) if recipe.norms else dict.fromkeys(self.names, whole)
         values["grad_norm"] = np.array(norms[self.names[0]])
-        updates = start_of(self.pack)[1] + step + recipe.extra_updates
-        rate = self.rate(step) * recipe.rate_ratio
         for name in self.names:
             if name in recipe.frozen:
                 values[f"grad/{name}"] = np.zeros(self.shapes[name])
@@ -194,9 +219,14 @@ class Replayer:
                 grad, decay = grad + decay * weight, 0.0
             mean = recipe.beta1 * values[f"exp_avg/{name}"] + (1 - recipe.beta1) * grad
             square = recipe.beta2 * values[f"exp_avg_sq/{name}"] + (1 - recipe.beta2) * grad * grad
-            size = np.sqrt(square / (1 - recipe.beta2**updates)) + recipe.epsilon
-            values[f"param/{name}"] = weight * (1 - rate * decay) - rate * mean / (1 - recipe.beta1**updates) / size
+            values[f"param/{name}"] = self._stepped(recipe, step, weight, mean, square, decay)
             values[f"exp_avg/{name}"], values[f"exp_avg_sq/{name}"] = mean, square
+
+    def _stepped(self, recipe: Recipe, step: int, weight: Array, mean: Array, square: Array, decay: float) -> Array:
+        updates = start_of(self.pack)[1] + step + recipe.extra_updates
+        rate = self.rate(step) * recipe.rate_ratio
+        size = np.sqrt(square / (1 - recipe.beta2**updates)) + recipe.epsilon
+        return weight * (1 - rate * decay) - rate * mean / (1 - recipe.beta1**updates) / size
 
 
 def block_of(name: str) -> int | None:

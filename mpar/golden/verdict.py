@@ -28,6 +28,7 @@ class Verdict:
     blind_spots: list[str] = field(default_factory=list)
     steps: list[int] = field(default_factory=list)  # those compared, of which `step` is the last
     restarted: bool = False  # the step agrees when taken from the candidate's own last state, and not otherwise
+    own_update: bool = False  # its weights agree with an update from its own gradients or moments, and not otherwise
     # For each key whose copies are not the same bits: two of the ranks, and their distance as a share of the tolerance.
     replicas: dict[str, dict[str, Any]] = field(default_factory=dict)
 
@@ -108,6 +109,8 @@ class Verdict:
             details["earlier"] = f"step(s) {some(self.steps[:-1], 8)} passed"
         if self.restarted:
             details["taken from"] = f"the candidate's own state after step {self.step - 1}"
+        if self.own_update:
+            details["weights"] = "are those that the candidate's own gradients or moments give"
         if self.tensors and self.absent:
             details["covered"] = ", ".join(f"{kind} {n}/{total}" for kind, (n, total) in self.coverage.items() if n)
         if self.absent:

@@ -59,6 +59,7 @@ FAULTS = [
     ({"eps": 1e-6}, "adam_epsilon", "1e-06"),
     ({"skips": lambda name: "layers.2.mlp" in name}, "not_updated", "model.layers.2.mlp.gate_proj.weight"),
     ({"config": {"rms_norm_eps": 1e-5}}, "norm_epsilon", "1e-05"),
+    ({"rounds": torch.bfloat16}, "rounded_weights", "weights rounded to bfloat16"),
     ({"autocast": torch.bfloat16}, "precision", "--dtype bfloat16"),
 ]
 

@@ -55,6 +55,42 @@ def test_replicas_that_differ_are_reported(pack, tmp_path):
     assert slight.ok and "within rounding" in slight.text()
 
 
+@pytest.mark.parametrize(("terms", "word"), [((0.3, 0.7), "sum"), ((0.3, 1.7), "mean"), ((0.3, 0.4), None)])
+def test_gradients_that_were_never_reduced_are_named(pack, tmp_path, terms, word):
+    right = pack.read(1, DOWN)
+    noise = np.random.default_rng(0).normal(size=right.shape) * right.std()
+    for rank, term in enumerate(terms):
+        dump = Dump(tmp_path, rank, 2)
+        dump.add(TABLE, pack.read(1, TABLE))
+        dump.add(DOWN, right * term + noise * (-1) ** rank)
+        dump.save(1)
+    verdict = compare(str(pack.folder), str(tmp_path))
+    assert not verdict.ok and verdict.cause == (word and "unreduced_gradient")
+    assert not word or f"their {word} is the pack's" in verdict.explanation
+
+
+@pytest.mark.parametrize("kinds", [("grad",), ("exp_avg", "exp_avg_sq")])
+def test_a_weight_may_follow_the_candidates_own_rounding_and_nothing_else(pack, tmp_path, kinds):
+    """A gradient that is exactly zero in the pack gets an error far within its tolerance, which Adam magnifies."""
+    name, options = TABLE.removeprefix("grad/"), pack.options
+    found = {kind: pack.read(1, f"{kind}/{name}").copy() for kind in ("grad", "exp_avg", "exp_avg_sq", "param")}
+    at = tuple(np.argwhere(found["grad"] == 0)[0])
+    found["grad"][at] = 1e-8
+    clipped = 1e-8 * options["max_grad_norm"] / (pack.read(1, "grad_norm") + 1e-6)
+    found["exp_avg"][at], found["exp_avg_sq"][at] = 0.1 * clipped, 0.001 * clipped**2
+    move = options["learning_rate"] * clipped / (clipped + options["adam_epsilon"])
+    for sign, given in ((-1, kinds), (1, kinds), (-1, ())):
+        dump = Dump(tmp_path, 0, 1)
+        for kind in given:
+            dump.add(f"{kind}/{name}", found[kind])
+        weight = found["param"].copy()
+        weight[at] += sign * move
+        dump.add(f"param/{name}", weight)
+        dump.save(1)
+        verdict = compare(pack.folder, tmp_path)
+        assert verdict.ok == verdict.own_update == (sign == -1 and bool(given)), verdict.text()
+
+
 def test_a_missing_rank_and_another_runs_files_are_refused(pack, tmp_path):
     with pytest.raises(UsageError, match="lacks rank 2's file"):
         compare(pack.folder, dumps(pack, tmp_path, ranks=(0, 1, 3)))

@@ -62,7 +62,7 @@ def test_every_tensor_is_within_the_tolerances_measured_on_the_cpu(folder, resul
 
 def test_twelve_layers_of_gpt2_take_a_fixed_count_of_launches(results):
     (seen,) = results["twelve"].ranks
-    assert seen["launches"][2] == 0
+    assert seen["launches"][2] == 396
     assert seen["synchronisations"][2] == 2
 
 

@@ -11,6 +11,8 @@ def run(pack, out, *, kinds=("loss", "grad", "grad_norm", "exp_avg", "exp_avg_sq
     settings = {"dtype": torch.float32, "experts_implementation": "eager", **fault.get("config", {})}
     model = transformers.AutoModelForCausalLM.from_pretrained(pack.init, **settings)
     named, options = dict(model.named_parameters()), pack.options
+    for p in named.values():
+        p.data = p.data.to(fault.get("rounds", p.dtype)).float()
     decays = fault.get("decays", lambda name, p: p.ndim > 1)
     groups = [
         {"params": [p], "weight_decay": fault.get("decay", options["weight_decay"]) * decays(name, p)}
