@@ -48,6 +48,7 @@ def gradient_scale(case: Evidence) -> Iterator[Guess]:
 
     if "act" in case.kinds and len(case.steps) == 1:
         return
+    yield Guess("gradient_scale", "its gradients are all zero", {"scale": 0.0})
     for guess in _solved(case, "gradient_scale", 1.0, lambda scale: {"scale": scale}, say):
         if not guess.is_fitted:
             continue
@@ -105,6 +106,11 @@ def norm_epsilon(case: Evidence) -> Iterator[Guess]:
     if key and not activations_agree:
         for epsilon in (1e-5, 1e-6, 1e-7, 1e-8, 1e-12):
             yield Guess("norm_epsilon", f"its norms have an epsilon of {epsilon:g}", {"config": ((key, epsilon),)})
+
+
+def attention_window(case: Evidence) -> Iterator[Guess]:
+    if case.replayer.model and case.replayer.model.config.get("sliding_window"):
+        yield Guess("attention_window", "its attention has no sliding window", {"config": (("sliding_window", None),)})
 
 
 def clip_norm(case: Evidence) -> Iterator[Guess]:
@@ -249,7 +255,7 @@ def rounded_weights(case: Evidence) -> Iterator[Guess]:
 
 # The cheap ones come first. The others run forward and backward again.
 HYPOTHESES = [not_updated, learning_rate, weight_decay, clip_norm, adam, gradient_scale, tied_gradient]
-COSTLY_HYPOTHESES = [mean_of_means, balance_loss, norm_epsilon, rounded_weights]
+COSTLY_HYPOTHESES = [mean_of_means, balance_loss, norm_epsilon, attention_window, rounded_weights]
 
 
 def explanations(case: Evidence) -> list[Guess]:

@@ -15,6 +15,7 @@ from mpar.golden.rerun import start_of
 from mpar.golden.tolerance import distance, update_error
 
 FIT_ROUNDS = 12
+LONGEST_MOVE = 2.0  # in one round. The values are logarithms, or near 1.
 
 
 @dataclass
@@ -99,7 +100,7 @@ class Evidence:
                 return None
             move = -float(slope @ gap) / steepness
             if abs(move) * math.sqrt(steepness) < 0.01:  # of a tolerance
-                return value + move
+                return value + move if abs(move) <= LONGEST_MOVE else None  # or the value hardly matters
             before, gap_before = value, gap
-            value += max(-2.0, min(move, 2.0))  # the values are logarithms, or near 1
+            value += max(-LONGEST_MOVE, min(move, LONGEST_MOVE))
         return None

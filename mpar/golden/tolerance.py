@@ -26,7 +26,8 @@ METHOD = (
     "A tensor's error is the 2-norm of its difference from the pack. mpar runs the pack's steps again in the "
     "candidate's precision, as one micro-batch and as one sequence at a time, with rotary angles in float32; `error` "
     "is the larger result (for float64, float32's times 2^-29), and for a moment at least the effect of rounding its "
-    "beta to float32. `tolerance` is `margin` times the largest of: "
+    "beta to float32 and of flushing subnormal numbers. "
+    "`tolerance` is `margin` times the largest of: "
     "`error`; `norm` times the unit roundoff; `norm` times the median relative error of tensors of its kind; for a "
     "tensor that is mathematically zero, the median error per element of its kind; for grad_norm, the error of the "
     "whole gradient; for a weight, what its first moment's error could do to Adam's updates so far."
@@ -78,6 +79,9 @@ class _Errors(Recorder):
             figures[key]["error"] = max(figures[key]["error"], self.factor * distance(tensors.whole(key), reference))
             kind, _, name = key.partition("/")
             if kind == "exp_avg_sq":
+                if trainer.job.dtype != np.float64:  # XLA and many GPU kernels flush subnormal numbers to zero
+                    flushed = reference[reference < np.finfo(np.float32).tiny]
+                    figures[key]["error"] = max(figures[key]["error"], self.factor * distance(flushed))
                 error = figures[f"exp_avg/{name}"]["error"]
                 figures[key]["adam"] = metrics["learning_rate"] * update_error(error, reference, options, updates)
 

@@ -2,8 +2,10 @@
 
 import json
 
+import numpy as np
 import pytest
 import torch
+from safetensors.numpy import load_file, save_file
 
 from mpar.golden.compare import compare
 from tests.support import faulty_torch, launch
@@ -12,6 +14,8 @@ from tests.support.models import CONFIGS
 MODELS = {
     "llama": {**CONFIGS["llama-tied"], "rope_scaling": None},
     "gpt2": {**CONFIGS["gpt2"], "attn_pdrop": 0},
+    "mistral": CONFIGS["mistral"],
+    "faint": CONFIGS["llama"] | {"initializer_range": 1e-5, "attention_bias": False, "mlp_bias": False},
     "mixtral": CONFIGS["mixtral"] | {"num_hidden_layers": 2},
 }
 
@@ -36,6 +40,7 @@ def in_layers(*layers):
 FAULTS = [
     ({"scale": 4}, "gradient_scale", "4 times too large"),
     ({"scale": 0.5}, "gradient_scale", "2 times too small"),
+    ({"scale": 0}, "gradient_scale", "all zero"),
     ({"scale": 1.07}, "gradient_scale", "1.07 times"),
     ({"micro_batch": 2}, "mean_of_means", "of 2 sample"),
     ({"micro_batch": 1}, "mean_of_means", "of 1 sample"),
@@ -98,6 +103,21 @@ def test_another_balance_coefficient_is_solved_for(tmp_path):
     packs = [write(tmp_path / weight, "mixtral", "--router_aux_loss_coef", weight) for weight in ("0.01", "0.04")]
     verdict = compare(*packs, dtype="float32")
     assert verdict.cause == "balance_loss" and "0.04, 4 times the pack's" in verdict.explanation
+
+
+def test_a_lost_window_is_named(tmp_path):
+    pack = write(tmp_path, "mistral")
+    verdict = compare(pack, faulty_torch.run(pack, tmp_path / "dump", config={"sliding_window": None}))
+    assert verdict.cause == "attention_window", verdict.text()
+
+
+def test_second_moments_that_are_flushed_to_zero_pass(tmp_path):
+    pack = write(tmp_path, "faint")
+    squares = {key: x for key, x in load_file(pack / "step-1.safetensors").items() if key.startswith("exp_avg_sq/")}
+    flushed = {key: np.where(x < np.finfo(np.float32).tiny, 0, x).astype(np.float32) for key, x in squares.items()}
+    assert any(np.count_nonzero(flushed[key]) < np.count_nonzero(x) / 2 for key, x in squares.items())
+    save_file(flushed, tmp_path / "flushed.safetensors")
+    assert compare(pack, tmp_path / "flushed.safetensors").ok
 
 
 def test_honest_conventions_are_options(tmp_path):

@@ -37,7 +37,6 @@ def parse_flags() -> argparse.Namespace:
     parser.add_argument("--dualpipe", action="store_true", help="DualPipeV in place of 1F1B")
     parser.add_argument("--tiled_mlp", action="store_true", help="use TiledMLP")
     parser.add_argument("--tiled_loss", action="store_true", help="use TiledFusedLogitsLoss")
-    parser.add_argument("--gathered_loss", action="store_true", help="all-gather the loss, as Ulysses' tutorial does")
     parser.add_argument("--rounded_masters", action="store_true", help="keep DeepSpeed's own initial master weights")
     parser.add_argument("--set", nargs="*", default=[], metavar="SECTION.KEY=JSON", help="more of DeepSpeed's config")
     return parser.parse_args()
@@ -135,8 +134,6 @@ class Training:
                 logits = self.engine(input_ids=batch["input_ids"], position_ids=batch["position_ids"]).logits
                 loss = self.loss(logits, batch["shift_labels"])
             total += loss.detach()
-            if self.flags.gathered_loss:
-                loss = ulysses.gathered_loss(loss, self.sp_groups)
             self.engine.backward(loss)
             self.engine.step()  # which updates only after the last micro-batch
         dist.all_reduce(total)

@@ -12,7 +12,6 @@ from deepspeed.runtime.sequence_parallel.ulysses_sp import (
     UlyssesSPDataLoaderAdapter,
 )
 from torch import Tensor, nn
-from torch.distributed.nn.functional import all_gather
 from torch.nn.functional import pad
 
 Batch = dict[str, Tensor]  # input_ids, position_ids and shift_labels, each [batch, seq]
@@ -45,12 +44,6 @@ def unshifted(batch: Batch, sp: int) -> Batch:
         "position_ids": torch.cat([batch["position_ids"], more_positions], dim=1),
         "labels": pad(batch["shift_labels"], (1, sp - 1), value=NO_TARGET),
     }
-
-
-def gathered_loss(own_share: Tensor, groups: ModuleType) -> Tensor:
-    """The whole sequences' loss on every rank, through an all-gather that has a backward."""
-    shares = all_gather(own_share, group=groups.get_sequence_parallel_group())
-    return torch.stack(shares).sum()
 
 
 def tile_mlps(llama: nn.Module) -> None:
