@@ -17,7 +17,7 @@ from mpar.data.datasets import Dataset
 from mpar.data.sampler import NO_SAMPLE, Sampler, sample_order
 from mpar.errors import MparError
 from mpar.job.job import Job
-from mpar.kernels.choice import fastest_ops
+from mpar.kernels.choice import fastest_exact_ops, fastest_ops
 from mpar.layout.blocks import Shard
 from mpar.layout.mesh import replica_index
 from mpar.layout.sequence import places_of
@@ -60,6 +60,8 @@ class Observer(Watcher):
 
 
 def choose_ops(job: Job, world: World, axes: Axes) -> Ops:
+    if job.options.exact and job.options.fused_kernels:
+        return fastest_exact_ops(world, job.global_batch, job.seq_len, axes.cp)
     if job.options.exact:
         return ExactOps(job.global_batch, job.seq_len, world.device.xp, axes.cp)
     if job.options.fused_kernels:

@@ -127,7 +127,7 @@ class Options:
     exact: bool = option("numerics", False, "the same bits on every layout and machine; implies float64")
     device: str = option("device", "auto", "where arrays live", choices=("auto", "cpu", "cuda"))
     comm: str = option("device", "auto", "what carries GPU arrays", choices=("auto", "mpi", "nccl"))
-    fused_kernels: bool = option("device", True, "on a GPU, and for float32 on a CPU; false: plain array code")
+    fused_kernels: bool = option("device", True, "on a GPU; on a CPU for float32 and --exact; false: plain array code")
 
     recompute: bool = option("memory, schedule", False, "keep only each block's input, and run it again in backward")
     offload_optimizer: bool = option("memory, schedule", False, "keep the optimizer's state and update on the host")

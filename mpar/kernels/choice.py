@@ -1,14 +1,17 @@
-"""Which arithmetic a job uses. Every rank reaches the same choice, or replicas would drift apart."""
+"""Which arithmetic a job uses. Outside exact mode every rank reaches the same choice, or replicas would drift apart."""
 
 import numpy as np
 
 from mpar.arrays import DType
+from mpar.comm.group import Group
 from mpar.comm.values import all_gather_json, together
 from mpar.comm.world import World
 from mpar.kernels.compiler import NoKernels
-from mpar.kernels.cpu import cpu_ops
-from mpar.kernels.selfcheck import check_fused_ops
+from mpar.kernels.cpu import cpu_launcher, cpu_ops
+from mpar.kernels.exact import FusedExactOps
+from mpar.kernels.selfcheck import check_exact_ops, check_fused_ops
 from mpar.ops import Ops
+from mpar.ops.exact import ExactOps
 
 
 def fastest_ops(world: World, dtype: DType, grad_dtype: DType) -> Ops:
@@ -34,6 +37,21 @@ def fastest_ops(world: World, dtype: DType, grad_dtype: DType) -> Ops:
             world.device.synchronize()  # a GPU that has failed is this rank's to report, and is no fault of an op
     ops.notices.clear()  # they were about the check's own shapes
     return ops
+
+
+def fastest_exact_ops(world: World, sequences: int, seq_len: int, cp: Group) -> ExactOps:
+    """Compiled or plain, they give the same bits. So each rank chooses for itself."""
+    plain = ExactOps(sequences, seq_len, world.device.xp, cp)
+    if world.device.is_gpu:
+        return plain
+    with together(world.host, "check the exact kernels"):
+        try:
+            launcher, _ = cpu_launcher(exact=True)
+        except NoKernels as reason:
+            plain.description += f" ({reason})"
+            return plain
+        check_exact_ops(FusedExactOps(sequences=2, seq_len=64, cp=None, launch=launcher))
+    return FusedExactOps(sequences, seq_len, cp, launcher)
 
 
 def _agreed_cpu_ops(world: World) -> Ops:

@@ -11,7 +11,7 @@ from threadpoolctl import threadpool_info
 
 from mpar.arrays import Array
 from mpar.comm.launch import thread_count
-from mpar.kernels.compiler import NoKernels, compiled_library
+from mpar.kernels.compiler import NoKernels, compiled_library, cpu_kernels
 from mpar.kernels.kernels import Launcher, Strided, kernels
 from mpar.kernels.shared import FusedOps
 from mpar.ops.attention import Heads, Softmax
@@ -25,11 +25,11 @@ ELEMENTS_PER_THREAD = 2**15  # fewer are not worth waking one for
 
 
 class CpuLauncher(Launcher):
-    def __init__(self, library: ctypes.CDLL) -> None:
+    def __init__(self, library: ctypes.CDLL, exact: bool) -> None:
         super().__init__(FLOAT32, FLOAT32)
         self.threads = thread_count()
-        self._functions = {name: getattr(library, f"run_{name}") for name in kernels()}
-        scalar = {"Int": ctypes.c_int64, "Bits": ctypes.c_uint64, "W": ctypes.c_float}
+        self._functions = {name: getattr(library, f"run_{name}") for name in cpu_kernels(exact)}
+        scalar = {"Int": ctypes.c_int64, "Bits": ctypes.c_uint64, "W": ctypes.c_float, "double": ctypes.c_double}
         for name, function in self._functions.items():
             types = [ctypes.c_void_p if pointer else scalar[kind] for kind, pointer in kernels()[name].parameters]
             function.argtypes, function.restype = [ctypes.c_int64, ctypes.c_int64, *types], None
@@ -52,16 +52,21 @@ def find_sgemm() -> Any:
     return sgemm
 
 
-def cpu_ops() -> tuple["CpuOps", str]:
-    """The ops, and the name of their build. Ranks with one build compute the same bits, on any number of threads."""
+def cpu_launcher(exact: bool = False) -> tuple[CpuLauncher, str]:
+    """And the name of its build. Ranks with one build compute the same bits, on any number of threads."""
     if "OMP_WAIT_POLICY" not in os.environ:  # threads that spin for long would take the cores from the BLAS's
         os.environ.update(OMP_WAIT_POLICY="passive", GOMP_SPINCOUNT=os.environ.get("GOMP_SPINCOUNT", "5000"))
     try:
-        path = compiled_library()
+        path = compiled_library(exact)
         library, build = ctypes.CDLL(str(path)), hashlib.sha256(path.read_bytes()).hexdigest()
     except OSError as error:
         raise NoKernels(f"the fused ones could not be loaded: {error}") from None
-    return CpuOps(np, CpuLauncher(library), find_sgemm()), build
+    return CpuLauncher(library, exact), build
+
+
+def cpu_ops() -> tuple["CpuOps", str]:
+    launcher, build = cpu_launcher()
+    return CpuOps(np, launcher, find_sgemm()), build
 
 
 class CpuOps(FusedOps):

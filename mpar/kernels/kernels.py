@@ -16,6 +16,7 @@ from mpar.arrays import Array, DType, widened
 SOURCE = Path(__file__).with_name("source")
 PACK_BYTES = 16  # a GPU loads this many at once, from an address that is a multiple of it
 C_TYPES = {"float32": "float", "float64": "double", "float16": "__half", "bfloat16": "__nv_bfloat16"}
+FIXED_TYPES: dict[str, DType] = {"Int": np.dtype("int64"), "Bits": np.dtype("uint64"), "double": np.dtype("float64")}
 
 
 class Kernel(NamedTuple):
@@ -74,7 +75,7 @@ def row_step(rows: Array) -> int | None:
 
 class Launcher(ABC):
     def __init__(self, dtype: DType, grad_dtype: DType) -> None:
-        self.types = {**types_for(dtype, grad_dtype), "Int": np.dtype(np.int64), "Bits": np.dtype(np.uint64)}
+        self.types = types_for(dtype, grad_dtype) | FIXED_TYPES
 
     def __call__(self, name: str, blocks: int, width: int, *arguments: Any, rows: int = 1) -> None:
         """Run a kernel's `blocks`, each of which works on `rows` of about `width` elements. None is a null pointer."""

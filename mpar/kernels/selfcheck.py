@@ -11,6 +11,7 @@ from mpar.errors import MparError
 from mpar.ops import Ops
 from mpar.ops.adamw import AdamStep
 from mpar.ops.attention import Heads
+from mpar.ops.exact import ExactOps
 from mpar.ops.mask import Tokens, visible_keys
 from mpar.ops.random import Noise
 from mpar.ops.residual import Term
@@ -42,7 +43,8 @@ class Inputs:
 
 def _products(ops: Ops, new: Inputs) -> Sequence[Array]:
     a, b, stack = new(*ROWS, 11), new(11, 7), new(2, 3, 5, 11)
-    split = ops.finish(ops.matmul(a, new(7, 11).T, split=Group(ranks=(0, 1)), length=22))
+    tp = Group() if ops.is_exact else Group(ranks=(0, 1))  # exact ops would send a message
+    split = ops.finish(ops.matmul(a, new(7, 11).T, split=tp, length=22))
     return ops.matmul(a, b), split, ops.product(stack, new(2, 3, 4, 11).swapaxes(-1, -2))
 
 
@@ -154,7 +156,8 @@ def _documents(ops: Ops, new: Inputs) -> Sequence[Array]:
 
 def _cross_entropy(ops: Ops, new: Inputs) -> Sequence[Array]:
     logits, columns = new(2, 3, WIDTH), np.array([[0, -1, WIDTH - 1], [5, 5, -1]])
-    total = ops.partial_exp_sum(logits, peak := ops.largest_logit(logits), WIDTH)
+    peak = ops.largest_logit(logits)
+    total = ops.collapse(ops.partial_exp_sum(logits, peak, WIDTH))
     return peak, total, ops.logits_grad(logits, columns, peak, total, new.wide(6, 1))
 
 
@@ -228,4 +231,16 @@ def check_fused_ops(ops: Ops, grad_dtype: DType) -> None:
             raise MparError(
                 f"the fused op '{name}' {fault}. If you have edited the plain one in mpar/ops, note that the kernel "
                 "runs in its place; `--fused_kernels false` runs the plain ops"
+            )
+
+
+def check_exact_ops(ops: ExactOps) -> None:
+    """These have no tolerance. Between them, the cases reach each of exact mode's kernels."""
+    plain = ExactOps(ops.sequences, ops.seq_len)
+    for name in ("matmul", "weight gradient", "LayerNorm", "cross-entropy"):
+        found, expected = (CASES[name](side, Inputs(side, ops.dtype, ops.dtype)) for side in (ops, plain))
+        if any(mine.tobytes() != theirs.tobytes() for mine, theirs in zip(found, expected, strict=True)):
+            raise MparError(
+                f"the compiled exact op '{name}' does not give the bits of its plain version. "
+                "`--fused_kernels false` runs the plain ops"
             )

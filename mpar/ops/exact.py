@@ -25,7 +25,7 @@ BUDGET = 2.0**12  # for the magnitudes of such a sum's terms; twice this, for a 
 ROUNDER = 1.5 * 2.0**52  # (x + ROUNDER * step) - ROUNDER * step is x rounded to a multiple of step, never -0
 
 
-def _headroom(length: int) -> int:
+def headroom(length: int) -> int:
     """The bits that each of `length` terms may have if their sum is to fit in 53."""
     return 53 - (max(length, 4) - 1).bit_length()
 
@@ -61,10 +61,14 @@ class ExactOps(Ops):
             return super().matmul(a, b)
         assert length is not None, "uneven shards would each infer a different length"
         rows = rows_of(a)
+        planes = self._planes(rows, b, *self._peaks_across(split, rows, b), length)
+        return planes.reshape(2, *a.shape[:-1], b.shape[-1])
+
+    def _peaks_across(self, split: Group, rows: Array, b: Array) -> tuple[Array, Array]:
+        """Of each row of the left operand and each column of the right one, over all the ranks' shares."""
         peaks = self.xp.concatenate([self._peak(rows, -1)[:, 0], self._peak(b, -2)[0]])
         split.all_reduce(peaks, op="max", why="agree on the grid of an exact product")
-        planes = self._planes(rows, b, peaks[: len(rows), None], peaks[None, len(rows) :], length)
-        return planes.reshape(2, *a.shape[:-1], b.shape[-1])
+        return peaks[: len(rows), None], peaks[None, len(rows) :]
 
     def collapse(self, total: Array) -> Array:
         value = total[0] + total[1]
@@ -100,16 +104,17 @@ class ExactOps(Ops):
             ends = [sequence * a.shape[1] for sequence in range(len(a) + 1)]
             grad, a, b = grad[own.start : own.stop], rows_of(a)[:, own.start : own.stop], rows_of(b)
         for start, stop in pairwise(ends):
-            if start == stop:
-                continue
-            left, right = a[start:stop].T, b[start:stop]
-            bits = _headroom(self.seq_len) // 2
-            lefts = self._cut(left, self._peak(left, -1), bits)
-            rights = self._cut(right, self._peak(right, -2), bits)
-            for part in self.chunks(len(grad), grad.shape[1], nbytes=2**22):
-                high, low = self._multiply([piece[part] for piece in lefts], rights)
-                for rows in self.chunks(*high.shape):
-                    grad[part][rows] += self._on_grid(high[rows] + low[rows], self.sequences)
+            if start < stop:
+                self._add_one_sequence(grad, a[start:stop].T, b[start:stop])
+
+    def _add_one_sequence(self, grad: Array, left: Array, right: Array) -> None:
+        bits = headroom(self.seq_len) // 2
+        lefts = self._cut(left, self._peak(left, -1), bits)
+        rights = self._cut(right, self._peak(right, -2), bits)
+        for part in self.chunks(len(grad), grad.shape[1], nbytes=2**22):
+            high, low = self._multiply([piece[part] for piece in lefts], rights)
+            for rows in self.chunks(*high.shape):
+                grad[part][rows] += self._on_grid(high[rows] + low[rows], self.sequences)
 
     def _whole_sequences(self, rows: Array, ends: Sequence[int]) -> Array:
         """[sequences, tokens, n] from every cp rank's rows. Their order, and the zeros between, change no exact sum."""
@@ -144,9 +149,12 @@ class ExactOps(Ops):
         if not x.size:
             return x.sum(axis=axis, keepdims=True)
         peak = self.xp.maximum(x.max(axis=axis, keepdims=True), -x.min(axis=axis, keepdims=True))
-        if not peak.max() <= LARGEST:
-            raise MparError(f"--exact met the value {float(peak.max()):g}, beyond its range of 2^400")
+        self._check_range(peak)
         return peak
+
+    def _check_range(self, peaks: Array) -> None:
+        if peaks.size and not peaks.max() <= LARGEST:
+            raise MparError(f"--exact met the value {float(peaks.max()):g}, beyond its range of 2^400")
 
     def _cut(self, x: Array, peak: Array, bits: int) -> tuple[Array, Array]:
         """x as high + low, of `bits` bits each, counted down from the power of two above `peak`."""
@@ -169,25 +177,30 @@ class ExactOps(Ops):
         return planes
 
     def _planes(self, a: Array, b: Array, a_peak: Array, b_peak: Array, length: int) -> Array:
-        bits = _headroom(length) // 2
+        bits = headroom(length) // 2
         return self._multiply(self._cut(a, a_peak, bits), self._cut(b, b_peak, bits))
 
     def _sum_planes(self, x: Array, peak: Array, length: int) -> Array:
-        return self.xp.stack([Ops.sum(self, piece) for piece in self._cut(x, peak, _headroom(length))])
+        return self.xp.stack([Ops.sum(self, piece) for piece in self._cut(x, peak, headroom(length))])
 
     def _on_grid(self, terms: Array, count: int) -> Array:
         """Terms of a sum over the batch, which has `count` in all, rounded so that they add up exactly."""
-        share = BUDGET / max(count, 1)
-        if terms.size and not -share <= terms.min() <= terms.max() <= share:
-            largest = float(abs(terms).max())
-            if not self.allows_large_terms:
-                raise MparError(
-                    f"--exact cannot sum a loss or gradient term of {largest:.3g}: "
-                    f"each of {count} terms must stay within {share:.3g}"
-                )
-            if not largest <= BUDGET:
-                raise over_budget("a loss or a gradient", largest)
-            self.met_large_term = True
+        if terms.size:
+            self._admit(float(max(terms.max(), -terms.min())), count)
         rounded = terms + ROUNDER * GRID
         rounded -= ROUNDER * GRID
         return abs(rounded) if self.adds_magnitudes else rounded
+
+    def _admit(self, largest: float, count: int) -> None:
+        """Is there room for a term of this magnitude?"""
+        share = BUDGET / max(count, 1)
+        if largest <= share:
+            return
+        if not self.allows_large_terms:
+            raise MparError(
+                f"--exact cannot sum a loss or gradient term of {largest:.3g}: "
+                f"each of {count} terms must stay within {share:.3g}"
+            )
+        if not largest <= BUDGET:
+            raise over_budget("a loss or a gradient", largest)
+        self.met_large_term = True

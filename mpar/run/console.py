@@ -9,6 +9,7 @@ from typing import Any
 
 from mpar.comm.values import all_gather_json
 from mpar.job.describe import job_lines, labelled, mesh_lines
+from mpar.kernels.exact import FusedExactOps
 from mpar.kernels.shared import FusedOps
 from mpar.run.setup import Run
 from mpar.terminal.tables import size_text
@@ -53,7 +54,7 @@ def introduction(run: Run) -> str:
         layout += " (picked by mpar)"
     lines["data"] = _data_line(run)
     lines["device"] = f"{world.device.description}; {trainer.ops.description}"
-    if isinstance(trainer.ops, FusedOps):
+    if isinstance(trainer.ops, FusedOps | FusedExactOps):
         lines["ops"] = "kernels run in place of the plain ops in mpar/ops; --fused_kernels false runs those"
     if run.resume:
         lines["resume"] = f"{run.resume.folder}, " + (

@@ -1,6 +1,7 @@
 """The kernels as compiled for this CPU, and what happens where they cannot be."""
 
 import shutil
+import threading
 
 import numpy as np
 import pytest
@@ -8,12 +9,17 @@ from filelock import FileLock
 from hypothesis import given
 from hypothesis import strategies as st
 
+from mpar.comm.group import Group
+from mpar.errors import MparError
 from mpar.golden.compare import compare
 from mpar.kernels import compiler
-from mpar.kernels.cpu import cpu_ops
+from mpar.kernels.cpu import cpu_launcher, cpu_ops
+from mpar.kernels.exact import FusedExactOps
 from mpar.kernels.selfcheck import CASES, Inputs, share_of_tolerance
+from mpar.kernels.workers import Workers
 from mpar.ops import Ops
 from mpar.ops.attention import Heads
+from mpar.ops.exact import ExactOps
 from tests.support import launch
 from tests.support.compare import drifted, relative_error
 from tests.support.runs import run_all
@@ -157,3 +163,71 @@ def test_a_damaged_library_in_the_cache_is_compiled_again(tmp_path):
     (library,) = tmp_path.glob("mpar/*.so")
     library.write_bytes(library.read_bytes()[:5000])
     assert device_line(launch.train(2, tmp_path / "second", env=env, **QUICK)).endswith("; fused ops")
+
+
+@pytest.fixture(scope="module")
+def exact_pair():
+    compiled = FusedExactOps(3, 1100, None, cpu_launcher(exact=True)[0])
+    compiled.workers = Workers(3)
+    return compiled, ExactOps(3, 1100)
+
+
+SIDES = st.sampled_from([0, 1, 2, 7, 33])
+
+
+@given(
+    SIDES | st.just(1100), SIDES, SIDES, st.sampled_from([(), (2, 3)]), st.booleans(), st.booleans(), st.integers(0, 99)
+)
+def test_compiled_exact_ops_have_the_plain_ones_bits(exact_pair, m, k, n, stack, turn_a, turn_b, seed):
+    rng = np.random.default_rng(seed)
+
+    def draw(rows, columns, is_turned):
+        """Magnitudes far apart, and zeros of both signs."""
+        shape = (*stack, columns, rows) if is_turned else (*stack, rows, columns)
+        x = rng.normal(size=shape) * 2.0 ** rng.integers(-60, 1, shape) * rng.integers(0, 4, shape).astype(bool)
+        return x.mT if is_turned else x
+
+    a, b = draw(m, k, turn_a), draw(k, n, turn_b)
+    found = []
+    for ops in exact_pair:
+        grad = np.zeros((m, n))
+        results = [
+            ops.product(a, b),
+            ops.sum(a),
+            ops.exp(a.copy() * 900),
+            ops.collapse(ops.partial_sum(abs(a) / 8, 40)),
+        ]
+        if not stack:
+            ops.add_weight_grad(grad, a.T[None], b[None])
+            results += [grad, ops.finish(ops.matmul(a, b, split=Group(), length=k + 5))]
+        found.append([(x.shape, x.tobytes()) for x in results])
+    assert found[0] == found[1]
+
+
+@pytest.mark.parametrize("value", [np.nan, -np.inf, 2.0**401])
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_compiled_exact_ops_refuse_what_is_out_of_range(exact_pair, value, order):
+    ops, x = exact_pair[0], np.ones((1100, 5), order=order)
+    x[1099, 3] = value
+    for work in (
+        lambda: ops.product(x, np.ones((5, 2))),
+        lambda: ops.product(np.ones((2, 1100)), x),
+        lambda: ops.sum(x),
+    ):
+        with pytest.raises(MparError, match="beyond its range"):
+            work()
+    with pytest.raises(MparError, match="cannot sum"):
+        ops.add_weight_grad(np.zeros((2, 2)), np.full((1, 3, 2), 30.0), np.full((1, 3, 2), -30.0))
+
+
+def test_the_caller_takes_the_pieces_that_a_stalled_worker_has_not_begun():
+    workers, stall, done_by = Workers(2), threading.Event(), []
+    workers._pool.submit(stall.wait, 60)
+    workers.for_each(lambda piece: done_by.append(threading.current_thread()), [slice(n) for n in range(5)])
+    stall.set()
+    assert done_by == [threading.current_thread()] * 5
+
+
+def test_a_compiler_that_changes_exact_modes_bits_stops_the_run(tmp_path):
+    source = "import sys, mpar.kernels.exact as e, mpar.train as t\ne.EXP_SERIES[9] *= 1.001\nsys.exit(t.run_command(t.main))"
+    assert "does not give the bits" in launch.script(None, tmp_path, source, "--exact", status=1).stderr

@@ -42,9 +42,7 @@ def parallelize(chunk: Chunk, mesh: DeviceMesh, flags: argparse.Namespace) -> to
         for layer in layers:
             split_over_tp(layer, mesh["tp"])
     if flags.fsdp:
-        policy = MixedPrecisionPolicy(
-            torch.bfloat16 if flags.bfloat16 else None, torch.float32, output_dtype=torch.float32
-        )
+        policy = MixedPrecisionPolicy(torch.bfloat16 if flags.bfloat16 else None, reduce_dtype=torch.float32)
         reshards = False if flags.keep_gathered else None  # None is its default
         for module in (*layers, chunk):
             fully_shard(module, mesh=mesh["dp"], mp_policy=policy, reshard_after_forward=reshards)
