@@ -14,11 +14,11 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import save_file
+from stacks.pytorch.llama_chunk import Chunk, split_over_tp
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 from torch.distributed.tensor import DTensor
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch_candidate import adamw_settings, all_rows, read_pack, summed_loss
 
 
@@ -31,10 +31,8 @@ def replicas(runner, inputs, labels):
 
 
 def tp(model, mesh, inputs, labels):
-    plan = {f"self_attn.{p}_proj": ColwiseParallel() for p in "qkv"} | {"self_attn.o_proj": RowwiseParallel()}
-    plan |= {"mlp.gate_proj": ColwiseParallel(), "mlp.up_proj": ColwiseParallel(), "mlp.down_proj": RowwiseParallel()}
     for layer in model.model.layers:
-        parallelize_module(layer, mesh, plan)
+        split_over_tp(layer, mesh)
     loss = summed_loss(model(inputs).logits, labels) / (labels != -100).sum()
     loss.backward()
     return loss.detach()
@@ -50,25 +48,9 @@ def zero(model, mesh, inputs, labels):
     return replicas(torch.nn.parallel.DistributedDataParallel(model), inputs, labels)
 
 
-class Stage(torch.nn.Module):
-    def __init__(self, model, rank, ranks):
-        super().__init__()
-        count, self.rotary = len(model.model.layers), model.model.rotary_emb
-        self.layers = model.model.layers[count * rank // ranks : count * (rank + 1) // ranks]
-        self.embed = model.model.embed_tokens if rank == 0 else torch.nn.Identity()
-        self.head = torch.nn.Sequential(*[model.model.norm, model.lm_head] * (rank == ranks - 1))
-
-    def forward(self, x):
-        x = self.embed(x)
-        angles = self.rotary(x, torch.arange(x.shape[1])[None])
-        for layer in self.layers:
-            x = layer(x, position_embeddings=angles)
-        return self.head(x)
-
-
 def pipeline(model, mesh, inputs, labels):
     rank, ranks, losses = dist.get_rank(), dist.get_world_size(), []
-    stage = PipelineStage(Stage(model, rank, ranks), rank, ranks, torch.device("cpu"))
+    stage = PipelineStage(Chunk(model, rank, ranks), rank, ranks, torch.device("cpu"))
     count = (labels != -100).sum()
     schedule = Schedule1F1B(stage, ranks, lambda logits, rows: summed_loss(logits, rows) / count, scale_grads=False)
     schedule.step(*[inputs] * (rank == 0), **({"target": labels, "losses": losses} if rank == ranks - 1 else {}))

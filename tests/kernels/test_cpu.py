@@ -229,5 +229,6 @@ def test_the_caller_takes_the_pieces_that_a_stalled_worker_has_not_begun():
 
 
 def test_a_compiler_that_changes_exact_modes_bits_stops_the_run(tmp_path):
-    source = "import sys, mpar.kernels.exact as e, mpar.train as t\ne.EXP_SERIES[9] *= 1.001\nsys.exit(t.run_command(t.main))"
+    source = "import sys, mpar.kernels.exact as e, mpar.train as t\n"
+    source += "e.EXP_SERIES[9] *= 1.001\nsys.exit(t.run_command(t.main))"
     assert "does not give the bits" in launch.script(None, tmp_path, source, "--exact", status=1).stderr

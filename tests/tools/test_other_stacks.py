@@ -73,6 +73,15 @@ def test_the_adapter_lays_tensors_out_as_those_stacks_do(pack):
     assert np.array_equal(titan["layers.1.attention.wq.weight"][4:8], q[[4, 6, 5, 7]])
 
 
+def test_megatrons_local_spec_has_its_own_norm_names_and_numbers_a_stages_layers_from_zero(pack):
+    init = load_file(pack / "init/model.safetensors")
+    (stage,) = adapter.to_stack(init, adapter.megatron_rules(LLAMA, local_spec=True, layers=range(2, 4)), tp=1)
+    assert np.array_equal(
+        stage["decoder.layers.0.input_layernorm.weight"], init["model.layers.2.input_layernorm.weight"]
+    )
+    assert "decoder.layers.2.input_layernorm.weight" not in stage
+
+
 @pytest.mark.parametrize("make_rules", [adapter.megatron_rules, adapter.torchtitan_rules])
 def test_the_adapter_merges_dumps_into_a_candidate_and_reports_replicas_that_differ(pack, tmp_path, make_rules):
     rules, step = make_rules(LLAMA), load_file(pack / "step-1.safetensors")
