@@ -24,8 +24,8 @@ def name_the_cause(comparison: Comparison, verdict: Verdict, after: int) -> None
     if not (comparison.pack.folder / "init").is_dir():
         return
     found = comparison.all_found(comparison.candidate.keys)
-    causes = _another_step(comparison, found) or _unreduced(comparison, verdict)
-    causes = causes or _replayed(comparison, found, verdict.differing, after)
+    causes = _another_step(comparison, found) or _replayed(comparison, found, verdict.differing, after)
+    causes = causes or _unreduced(comparison, verdict)
     if not causes and not after:  # a lower precision would have shown in the earlier step too
         causes = _precision(comparison, found)
     if len(causes) == 1:
