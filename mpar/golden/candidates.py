@@ -17,9 +17,8 @@ from mpar.checkpoint.offline import open_any
 from mpar.errors import UsageError, some
 from mpar.files.pack import MANIFEST, Pack
 from mpar.files.tensors import TensorFile, Tensors
-from mpar.files.text import read_json
 from mpar.golden.tolerance import distance
-from mpar.golden.trainer_folder import STATE, TrainerFolder, is_trainers
+from mpar.golden.trainer_folder import TrainerFolder, is_trainers, read_state
 from mpar.layout.blocks import TensorInfo
 
 STEP_FILE = re.compile(r"step-(\d+)(?:\.rank-(\d+)-of-(\d+))?\.(?:safetensors|npz)")
@@ -31,7 +30,7 @@ def steps_in(path: Path, start: int) -> dict[int, Callable[[], Tensors]]:
         return {}
     folders = [path] if is_trainers(path) else [folder for folder in step_folders(path).values() if is_trainers(folder)]
     if folders:
-        return {read_json(f / STATE).get("global_step", 0) - start: partial(TrainerFolder, f) for f in folders}
+        return {read_state(f)["global_step"] - start: partial(TrainerFolder, f) for f in folders}
     files: dict[int, list[Path]] = defaultdict(list)
     for file in sorted(path.iterdir()):
         if match := STEP_FILE.fullmatch(file.name):

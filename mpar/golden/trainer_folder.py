@@ -32,13 +32,20 @@ def is_trainers(path: Path) -> bool:
     return (path / STATE).is_file()
 
 
+def read_state(path: Path) -> dict[str, Any]:
+    state = read_json(path / STATE)
+    for key in ("global_step", "max_steps"):
+        if type(state.setdefault(key, state.get("global_step"))) is not int:
+            raise UsageError(f"{path / STATE}: {key} must be a whole number, not {state[key]!r}")
+    return state
+
+
 class TrainerFolder:
     """As `Tensors`, under the keys of a golden pack."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self.state = path, read_json(path / STATE)
-        if type(self.state.get("global_step")) is not int:
-            raise UsageError(f"{path / STATE} has no global_step")
+        self.path = path
+        self.state = read_state(path)
         self.step: int = self.state["global_step"]
         self.model = find_model(str(path)).model
         self._weights, self._shapes = StoredWeights(path, self.model), tensor_shapes(self.model.specs)
@@ -100,7 +107,7 @@ class TrainerFolder:
         arguments, group = saved.fields if isinstance(getattr(saved, "fields", None), dict) else {}, self.groups[0]
         kind = arguments.get("lr_scheduler_type")
         kind = kind.arguments[0] if isinstance(kind, Inert) and kind.arguments else kind
-        total, warmup = self.state.get("max_steps", self.step), arguments.get("warmup_steps") or 0
+        total, warmup = self.state["max_steps"], arguments.get("warmup_steps") or 0
         warmup = math.ceil(total * (warmup or arguments.get("warmup_ratio") or 0)) if warmup < 1 else int(warmup)
         options = {
             "model": str(self.path),

@@ -139,6 +139,9 @@ def test_a_trainers_later_step_is_refereed_from_its_own_folders(models, tmp_path
     for step in (4, 5):
         verdict = compare(pack, tmp_path / f"run/checkpoint-{step}", strict=True)
         assert verdict.ok and verdict.step == step - 3 and verdict.coverage["exp_avg_sq"][0], verdict.text()
+    (tmp_path / "run/checkpoint-4/trainer_state.json").write_text('{"global_step": "4"}')
+    with pytest.raises(UsageError, match="global_step must be a whole number, not '4'"):
+        compare(pack, tmp_path / "run/checkpoint-4")
 
 
 @pytest.mark.parametrize("name", ["gpt2", "gpt2-untied", "llama", "qwen3", "mixtral", "qwen3-moe", "neox", "deepseek"])
