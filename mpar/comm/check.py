@@ -19,6 +19,8 @@ NOTE_BYTES = 2048
 
 class CallChecker(Watcher):
     def call_started(self, call: Call) -> None:
+        if not call.can_be_checked:
+            return
         notes = self._swap_with_peers(call) if call.sends or call.recvs else self._swap_with_all(call)
         if any(not agrees for agrees, _ in notes.values()):
             raise disagreement(call, {peer: line for peer, (_, line) in notes.items()})

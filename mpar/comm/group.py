@@ -18,6 +18,7 @@ from mpar.comm.monitor import Monitor, Pending
 from mpar.comm.operands import SCALARS, check_array, check_axis, check_reducible, reduction_name, refuse
 from mpar.comm.record import Call, Transfer
 from mpar.comm.transport import Messages, Request, Transport
+from mpar.comm.wire import kind_of
 from mpar.layout.blocks import replaced, shard_range
 
 Launch = Callable[[Array], list[Request]]  # hands a flat array to the transport
@@ -160,7 +161,12 @@ class Group:
         if not fits or min(*send_rows, *recv_rows) < 0:
             raise ValueError(f"{len(x)} rows do not split into {list(send_rows)} for {self.size} ranks")
         out = module_of(x).empty((sum(recv_rows), *x.shape[1:]), x.dtype)
-        self.start_exchange(_runs(x, send_rows), _runs(out, recv_rows), why=why, op="all_to_all").wait()
+        if self.size > 1 and self.monitor.own_collectives.replaces("all_to_all"):
+            outgoing = [part for part, _ in _runs(_contiguous(x), send_rows)]
+            incoming = [part for part, _ in _runs(out, recv_rows)]
+            self.monitor.own_collectives.run("all_to_all", self, outgoing=outgoing, incoming=incoming, why=why)
+        else:
+            self.start_exchange(_runs(x, send_rows), _runs(out, recv_rows), why=why, op="all_to_all").wait()
         return out
 
     # Calls that the host waits for.
@@ -230,6 +236,8 @@ class Group:
         """The call, started but not yet posted. If x is padded shares, `whole` is the shape that they stand for."""
         if self.size == 1:
             return Pending(self.monitor, result=x)
+        if self.monitor.own_collectives.replaces(op):
+            return self._by_own_collective(op, why, x, root)
         call = Call(op, self, why, tuple(x.shape), _type_name(x.dtype), sent, root, payload=(x,), whole=whole)
         self.monitor.start(call)
         terms = f"{op} {call.dtype} {x.size} {root}"
@@ -241,6 +249,17 @@ class Group:
         is_read_only = isinstance(x, np.ndarray) and not x.flags.writeable
         copies = [] if is_read_only else [(x, dense)]
         return Pending(self.monitor, call, envelopes, lambda: launch(dense.reshape(-1)), copies, x)
+
+    def _by_own_collective(self, op: str, why: str, x: Array, root: int | None) -> Pending:
+        """It has finished when this returns. x is left as the library would leave it."""
+        kind = kind_of(op)
+        keeps_x = self.rank != root if kind == "reduce" else self.rank == root
+        dense = x.copy() if keeps_x else _contiguous(x)
+        reduction = op.removeprefix(kind).lstrip("_") or "sum"
+        self.monitor.own_collectives.run(kind, self, x=dense.reshape(-1), root=root, op=reduction, why=why)
+        if dense is not x and not keeps_x:
+            x[...] = dense
+        return Pending(self.monitor, result=x)
 
     def _envelopes(
         self, call: Call, outgoing: list[tuple[str, int]], incoming: list[tuple[str, int]]

@@ -5,10 +5,12 @@ import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 from mpar.arrays import Array
 from mpar.comm.envelope import Envelopes
-from mpar.comm.record import EVERY_MEMBER, Call, Span, Watcher, calling_line
+from mpar.comm.own_collectives import OwnCollectives
+from mpar.comm.record import EVERY_MEMBER, Call, Members, Span, Watcher, calling_line
 from mpar.comm.transport import Request
 
 RUN_AHEAD = 256  # calls queued on a GPU before the host waits for the oldest
@@ -23,6 +25,8 @@ class Monitor:
         self.counters: Counter[str] = Counter()  # calls started, by group; messages, by group and peer
         self.events = 0  # calls and spans so far, which is a sign of life
         self.waiting: Call | None = None  # the call that the main thread is held up in
+        self.outstanding: dict[Call, Any] = {}  # the requests of watched communicators, which are true until complete
+        self.own_collectives = OwnCollectives()
         self._queued: deque[tuple[Call, Request]] = deque()
 
     @contextmanager
@@ -42,6 +46,11 @@ class Monitor:
     def blocking(self, call: Call) -> Iterator[None]:
         """Around a library call that waits for the group but moves no array, such as making its communicator."""
         self._number(call)
+        with self.held_up_in(call):
+            yield
+
+    @contextmanager
+    def held_up_in(self, call: Call) -> Iterator[None]:
         self.waiting = call
         try:
             yield
@@ -64,6 +73,10 @@ class Monitor:
                 call.needs.append((peer, f"{channel} {theirs} {me}", self._count(f"{channel} {mine} {peer}")))
         if not call.needs:
             call.needs.append((EVERY_MEMBER, channel, self._count(channel)))
+
+    def count_receipt(self, group: Members, peer: int) -> None:
+        """For a message whose sender was not known when the call started."""
+        self._count(f"{group.identity} from {group.ranks[peer]}")
 
     def _count(self, counter: str) -> int:
         self.counters[counter] += 1
@@ -92,6 +105,17 @@ class Monitor:
         self.drain(keep=RUN_AHEAD)
         for watcher in self.watchers:
             watcher.call_finished(call)
+
+    def collect_finished(self) -> None:
+        """A program may have completed some of its requests out of mpar's sight."""
+        for call in [call for call, request in self.outstanding.items() if not request]:
+            del self.outstanding[call]
+            for watcher in self.watchers:
+                watcher.call_finished(call)
+
+    def open_requests(self) -> list[Call]:
+        """The watchdog's thread asks this."""
+        return [call for call, request in self.outstanding.copy().items() if request]
 
     def drain(self, keep: int = 0) -> None:
         """Wait for calls that a GPU still has queued."""

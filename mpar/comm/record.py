@@ -48,6 +48,7 @@ class Call:
     payload: tuple[Array, ...] = ()  # the arrays handed over; watchers may look only in `call_started`
     source: str = ""
     whole: tuple[int, ...] | None = None  # if the array is the ranks' shares, padded: the shape that they stand for
+    can_be_checked: bool = True  # by `--check`, which blocks and pairs calls by their order
     # What the call waits for: (world rank, one of that rank's counters, the value it has to reach).
     needs: list[tuple[int, str, int]] = field(default_factory=list)
 

@@ -18,10 +18,11 @@ def _encoded(value: Any) -> Array:
 
 def all_gather_json(group: Group, value: Any, *, why: str) -> list[Any]:
     text = _encoded(value)
-    sizes = group.host.all_gather(np.array([text.size]), why=why)
-    texts = np.zeros((group.size, sizes.max()), np.uint8)
-    texts[group.rank, : text.size] = text
-    group.host.start_all_gather(texts, why=why).wait()
+    with group.monitor.own_collectives.set_aside():
+        sizes = group.host.all_gather(np.array([text.size]), why=why)
+        texts = np.zeros((group.size, sizes.max()), np.uint8)
+        texts[group.rank, : text.size] = text
+        group.host.start_all_gather(texts, why=why).wait()
     return [json.loads(row[:size].tobytes()) for row, size in zip(texts, sizes, strict=True)]
 
 
@@ -29,15 +30,17 @@ def all_to_all_json(group: Group, values: Sequence[Any], *, why: str) -> list[An
     """Give values[i] to rank i, and return what each rank had for this one."""
     texts = [_encoded(value) for value in values]
     sizes = [text.size for text in texts]
-    coming = group.host.all_to_all(np.array(sizes), why=why).tolist()
-    joined = group.host.all_to_all(np.concatenate(texts), why=why, send_rows=sizes, recv_rows=coming)
+    with group.monitor.own_collectives.set_aside():
+        coming = group.host.all_to_all(np.array(sizes), why=why).tolist()
+        joined = group.host.all_to_all(np.concatenate(texts), why=why, send_rows=sizes, recv_rows=coming)
     return [json.loads(text.tobytes()) for text in np.split(joined, np.cumsum(coming)[:-1])]
 
 
 def broadcast_json(group: Group, value: Any, root: int, *, why: str) -> Any:
     text = _encoded(value if group.rank == root else None)
-    size = group.host.broadcast(np.array([text.size]), root, why=why)[0]
-    return json.loads(group.host.broadcast(np.resize(text, size), root, why=why).tobytes())
+    with group.monitor.own_collectives.set_aside():
+        size = group.host.broadcast(np.array([text.size]), root, why=why)[0]
+        return json.loads(group.host.broadcast(np.resize(text, size), root, why=why).tobytes())
 
 
 @contextmanager
@@ -48,8 +51,9 @@ def together(group: Group, why: str) -> Iterator[None]:
         yield
     except (MparError, OSError) as error:
         failure = describe(error)
-    if not group.host.all_reduce(np.array([failure is not None], np.int32), op="max", why=why)[0]:
-        return
+    with group.monitor.own_collectives.set_aside():
+        if not group.host.all_reduce(np.array([failure is not None], np.int32), op="max", why=why)[0]:
+            return
     failures = {rank: found for rank, found in enumerate(all_gather_json(group, failure, why=why)) if found}
     rank, (message, status) = min(failures.items())
     where = f"rank {group.ranks[rank]}: " if len(failures) < group.size else ""

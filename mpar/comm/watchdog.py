@@ -24,7 +24,7 @@ from mpar.comm import hang
 from mpar.comm.abort import DEFER_SECONDS, Cause, Channel, abort, exit_after
 from mpar.comm.activity import file_work
 from mpar.comm.signals import stop_request
-from mpar.errors import MparError
+from mpar.errors import MparError, some
 
 if TYPE_CHECKING:
     from mpar.comm.device import Device
@@ -136,7 +136,8 @@ class Watchdog:
         if monitor is None:
             return stopwatches["wait"].read("starting")
         # A GPU that is slow lets the main thread move on now and then. One that is stuck does not.
-        place = (monitor.events, self._main_line()) if self._gpu_is_busy else None
+        # The same goes for a program's own requests, as it may wait for those in a call that mpar cannot watch.
+        place = (monitor.events, self._main_line()) if self._gpu_is_busy or monitor.open_requests() else None
         waits = {"wait": monitor.waiting or file_work.awaited, "gpu call": self._gpu_call, "gpu": place}
         seconds = {name: stopwatches[name].read(wait) for name, wait in waits.items()}
         return max((seconds[name] for name, wait in waits.items() if wait), default=0.0)
@@ -181,6 +182,10 @@ class Watchdog:
         status: hang.Status = {"counters": dict(monitor.counters), "gpu_is_busy": self._gpu_is_busy}
         if call := monitor.waiting or self._gpu_call:
             return status | {"call": str(call), "source": call.source, "needs": call.needs_by_rank()}
+        if requests := monitor.open_requests():
+            needs = [need for call in requests for need in call.needs_by_rank()]
+            names = some((f"{call} from {call.source}" for call in requests), 3)
+            return status | {"call": f"the requests {names},", "source": self._main_line(), "needs": needs}
         return status | {"outside": f"waiting for {awaited.what}" if awaited else f"at {self._main_line()}"}
 
     def _explain(self, headline: str) -> str:

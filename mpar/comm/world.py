@@ -13,7 +13,7 @@ from mpar.comm.group import Group
 from mpar.comm.monitor import Monitor
 from mpar.comm.record import Call
 from mpar.comm.watchdog import HANG_TIMEOUT, Watchdog
-from mpar.errors import EXPECTED, MparError, describe
+from mpar.errors import EXPECTED, MparError, UsageError, describe
 
 MPI_TAGS = 2**15  # every MPI has at least these
 
@@ -36,6 +36,7 @@ class World:
         self._groups: dict[tuple[str, tuple[int, ...]], Group] = {}
         self._destructors: list[Callable[[], None]] = []  # of communicators, in the order made
         self._stream: Any = None
+        self._watched: Any = None
         self._watchdog = watchdog or (Watchdog(self.rank, self.size, HANG_TIMEOUT) if comm else None)
         if self._watchdog:
             self._watchdog.join(comm)
@@ -94,13 +95,25 @@ class World:
         self._watchdog.nccl.append(nccl)
         return Group(host.name, host.ranks, host.rank, self.monitor, nccl, host)
 
+    def watch(self, comm: Any, name: str | None = None) -> Any:
+        """An mpi4py communicator like `comm`, whose calls are traced, checked and timed. Its ranks call this together."""
+        from mpar.comm.watch.communicator import Communicators
+
+        if self._comm is None:
+            raise UsageError("only a world from mpar.connect() can watch a communicator")
+        is_checked = any(isinstance(watcher, CallChecker) for watcher in self.monitor.watchers)
+        self._watched = self._watched or Communicators(self._comm, self.monitor, is_checked)
+        return self._watched.watch(comm, name)
+
     def say(self, text: str) -> None:
         """Print once for the whole job."""
         if self.rank == 0:
             print(text, flush=True)
 
     def close(self) -> None:
-        self.host.barrier(why="end the job")
+        self.monitor.collect_finished()
+        with self.monitor.own_collectives.set_aside():
+            self.host.barrier(why="end the job")
         if not self._watchdog:
             return
         with self._watchdog.lock:  # it must not be asking a communicator that is being destroyed

@@ -27,6 +27,7 @@ def _obstacle(config: str, word: str, options: Options, d: Degrees) -> str | Non
     reasons = []
     if "overlap" in word:
         reasons.append((options.check, "under --check"))
+        reasons.append((bool(options.collectives), "with --collectives, whose calls block"))
     if config == "tensor_parallel_config":
         reasons.append((d.tp == 1, "with tp 1"))
     elif config == "sharding_parallel_config":

@@ -16,7 +16,7 @@ RECORDED_IF_SET = (
     *("pack_documents", "text_column", "token_dtype", "eval_fraction"),
     *("num_train_epochs", "warmup_ratio", "min_learning_rate"),
     *("loss_group_size", "decay_tensors", "clip_epsilon", "thorough"),
-    "tp_reduce_16bit",
+    *("tp_reduce_16bit", "collectives"),
 )
 
 # Past these, even working out what a job needs would take minutes or gigabytes.
@@ -203,6 +203,9 @@ class Options:
     clip_epsilon: float | None = option("optimizer", None, "added to the norm in the clip (default: 1e-6)", least=0)
     thorough: bool = option("data", False, "for a golden pack: uneven targets, decay, a clip that bites, 3 steps")
     tp_reduce_16bit: bool = option("numerics", False, "sum tp's partial products in 16 bits, and not in float32")
+    collectives: str | None = option(
+        "looking inside", None, "a FILE.py with your own collectives, from send and receive"
+    )
 
     def recorded(self) -> dict[str, Any]:
         """For a checkpoint, a pack or a summary."""

@@ -52,6 +52,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     hardware = _hardware(arguments)
     given = given_options(arguments)
     options = Options(**given.values)
+    if options.collectives:
+        raise UsageError("a plan has the library's collectives; to see the messages of your own, train with --trace")
     job = make_job(options, find_model(options.model, weights=False).model, arguments.ranks)
 
     if arguments.schedule_csv:
@@ -64,9 +66,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     tables += [ranking_table(ranking, hardware)] if hardware else []
     if arguments.html:
         subtitle = f"{lines['model']}; {lines['batch']}"
-        write_page(
-            arguments.html, f"Plan: {lines['layout']}", subtitle, [plan.schedule.page_timeline()], plan.coords, tables
-        )
+        timelines = [plan.schedule.page_timeline()]
+        title = f"Plan: {lines['layout']}"
+        write_page(arguments.html, title, subtitle, timelines, plan.coords, tables, plan.wire_traffic())
     if arguments.json:
         print(json.dumps(plan.json(ranking)))
         return 0

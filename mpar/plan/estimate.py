@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from mpar.comm.wire import kind_of, ring_factor
 from mpar.job.dry.costs import ORIGIN, DryRun
 from mpar.job.dry.world import Message
 from mpar.job.job import Job
@@ -41,13 +42,14 @@ class Estimate(NamedTuple):
 
 def _ring(op: str, ranks: int) -> tuple[int, float]:
     """A call's hops, and the bytes on the wire for each byte given to it."""
-    if op.startswith("all_reduce"):
-        return 2 * (ranks - 1), 2 * (ranks - 1) / ranks
-    if op.startswith("reduce"):
-        return ranks - 1, (ranks - 1) / ranks
-    if op in ("all_gather", "broadcast"):  # a broadcast's owner stands for the others in turn
-        return ranks - 1, ranks - 1
-    return 1, 1
+    kind = kind_of(op)
+    if kind == "reduce":  # a bucket's owner stands for the others in turn, which comes to an even split
+        kind = "reduce_scatter"
+    elif kind == "broadcast":
+        kind = "all_gather"
+    if kind not in ("all_reduce", "reduce_scatter", "all_gather"):
+        return 1, 1
+    return (2 if kind == "all_reduce" else 1) * (ranks - 1), ring_factor(kind, ranks)
 
 
 def _members(job: Job, group: str) -> Sequence[int]:

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from mpar.arrays import is_half
+from mpar.comm.wire import formula
 from mpar.errors import some
 from mpar.job.describe import zero_name
 from mpar.job.dry.costs import DryRun, Footprint
@@ -19,6 +20,7 @@ from mpar.plan.schedules import SchedulePlan
 from mpar.terminal.tables import Table, size_text
 
 SHOWN_BUCKETS, SHOWN_LAYOUTS = 12, 10
+MOST_RANKS_IN_MATRIX = 64
 
 
 class Plan:
@@ -59,6 +61,17 @@ class Plan:
             for part in spec.parts
         }
 
+    def wire_traffic(self) -> list[list[int]]:
+        """Wire bytes from rank to rank. Each rank needs a dry run of its own for this, so a large job has none."""
+        ranks = range(len(self.coords))
+        if len(ranks) > MOST_RANKS_IN_MATRIX:
+            return []
+        matrix = []
+        for rank in ranks:
+            messages = MessagePlan(DryRun(self.on_gpu)).step(self.job, self.coords[rank])
+            matrix.append([sum(message.sends.get(peer, 0) for message in messages) for peer in ranks])
+        return matrix
+
     def _used(self, bucket: BucketLayout) -> list[int]:
         return [spec.largest_share(bucket.degrees) for spec in bucket.specs]
 
@@ -88,7 +101,8 @@ class Plan:
             "buffers": buffers,
             **self.schedule.json(),
             "memory": [found._asdict() | {"persistent": found.persistent} for found in self.memory],
-            "messages": [[message._asdict() for message in self.messages[rank]] for rank in self.stage_leaders],
+            "messages": [[message.json() for message in self.messages[rank]] for rank in self.stage_leaders],
+            "wire_bytes_per_step": [sum(message.wire_bytes for message in messages) for messages in self.messages],
             "bytes_per_step": [sum(message.nbytes for message in messages) for messages in self.messages],
             "estimates": [{**e._asdict(), "job": e.job.layout(), "seconds": e.seconds} for e in ranking],
             "notices": job.notices,
@@ -127,7 +141,7 @@ class Plan:
         rows = []
         for stage in range(self.job.degrees.pp):
             rank = max((r for r, at in self.coords.items() if at["pp"] == stage), key=lambda r: sum(self.memory[r]))
-            sent = sum(message.nbytes for message in self.messages[rank])
+            sent = sum(message.wire_bytes for message in self.messages[rank])
             rows.append((stage, rank, *map(size_text, (*self.memory[rank], sum(self.memory[rank]), sent))))
         head = (
             ">stage",
@@ -137,7 +151,7 @@ class Plan:
             ">optimizer",
             ">activations",
             ">total",
-            ">sends a step",
+            ">wire bytes a step",
         )
         return Table(f"Memory of each stage's fullest rank, on a {'GPU' if self.on_gpu else 'CPU'}", head, rows)
 
@@ -146,12 +160,16 @@ class Plan:
         return [
             Table(
                 f"One step's messages from rank {rank} (stage {self.coords[rank]['pp']}){note}",
-                ("reason", "group", "call", ">calls", ">bytes"),
-                [(m.why, m.group, m.op, m.calls, size_text(m.nbytes)) for m in self.messages[rank]],
+                ("reason", "group", "call", ">calls", ">wire bytes", "formula", ">bytes given"),
+                [_message_row(message) for message in self.messages[rank]],
             )
             for rank in dict.fromkeys((self.stage_leaders[0], self.stage_leaders[-1]))
             if self.messages[rank]
         ]
+
+
+def _message_row(m: Message) -> tuple[object, ...]:
+    return m.why, m.group, m.op, m.calls, size_text(m.wire_bytes), formula(m.op, m.group_size), size_text(m.nbytes)
 
 
 def _layout_text(job: Job) -> str:

@@ -26,13 +26,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     tables = views.tables(summary)
     if arguments.html:
         title, _, subtitle = (trace.title or f"{trace.size} ranks").partition("\n")
-        write_page(arguments.html, title, subtitle, views.timelines(trace), trace.coords, tables, summary["traffic"])
+        write_page(
+            arguments.html, title, subtitle, views.timelines(trace), trace.coords, tables, summary["wire_traffic"]
+        )
     if arguments.perfetto:
         write_text(arguments.perfetto, json.dumps(views.perfetto(trace)), sync=False)
     if arguments.json:
         print(json.dumps(summary))
         return 0
-    print(*tables, f"Bytes handed over by each rank: {some(map(size_text, summary['bytes_per_step']), 16)}", sep="\n\n")
+    sent = some(map(size_text, summary["wire_bytes_per_step"]), 16)
+    print(*tables, f"Wire bytes from each rank, if collectives go round a ring: {sent}", sep="\n\n")
     if summary["absent_ranks"]:
         print(f"The files of rank {some(summary['absent_ranks'])} are not here; copy them from their hosts")
     return 0

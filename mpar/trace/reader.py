@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from mpar.comm.wire import kind_of, wire_sends
 from mpar.errors import UsageError
 from mpar.trace import writer
 
@@ -57,24 +58,27 @@ class Trace:
 
     def summary(self) -> dict[str, Any]:
         step, nbytes = self.steady_step, [0] * self.size
+        wire = [[0] * self.size for _ in range(self.size)]  # from rank, to rank
         rows: dict[tuple[str, str, str], dict[str, Any]] = {}
         for call in self.calls_of(step):
             what = call.what
-            blank = {key: what[key] for key in ("group", "op", "why", "source")} | {
-                "calls": 0,
-                "bytes": 0,
-                "wait_seconds": 0,
-            }
+            blank = {key: what[key] for key in ("group", "op", "why", "source")}
+            blank |= {"group_size": len(what["ranks"]), "calls": 0, "wire_bytes": 0, "bytes": 0, "wait_seconds": 0}
             row = rows.setdefault((what["group"], what["op"], what["why"]), blank)
             row["calls"] += 1
             row["bytes"] += what["nbytes"]
             row["wait_seconds"] += sum(end - start for start, end in call.waits)
             nbytes[call.rank] += what["nbytes"]
+            for peer, sent in wire_sends(call.rank, what).items():
+                row["wire_bytes"] += sent
+                wire[call.rank][peer] += sent
         unfinished = [{"rank": call.rank, "step": call.step, **call.what} for call in self.calls if call.end is None]
         return {
             "ranks": self.size,
             "absent_ranks": [rank for rank in range(self.size) if rank not in self.coords],
             "step": step,
+            "wire_bytes_per_step": [sum(sent) for sent in wire],
+            "wire_traffic": wire,
             "bytes_per_step": nbytes,
             "messages": sorted(rows.values(), key=lambda row: -row["bytes"]),
             "traffic": traffic(self.size, ((call.rank, call.what) for call in self.calls_of(step))),
@@ -98,7 +102,7 @@ def traffic(size: int, calls: Iterable[tuple[int, dict[str, Any]]]) -> list[list
     """Bytes from rank to rank, if each collective sent every share straight to where it is needed."""
     matrix = [[0] * size for _ in range(size)]
     for rank, what in calls:
-        op, peers = what["op"].removesuffix("_max").removesuffix("_min"), what["ranks"]
+        op, peers = kind_of(what["op"]), what["ranks"]
         share = {
             "all_reduce": 2 / len(peers),
             "reduce_scatter": 1 / len(peers),

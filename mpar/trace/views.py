@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from mpar.comm.wire import formula
 from mpar.terminal.tables import Table, size_text
 from mpar.trace.reader import Event, Trace
 
@@ -18,13 +19,15 @@ def tables(summary: dict[str, Any]) -> list[Table]:
             m["group"],
             m["op"],
             m["calls"],
+            size_text(m["wire_bytes"]),
+            formula(m["op"], m["group_size"]),
             size_text(m["bytes"]),
             f"{m['wait_seconds'] * 1000:.1f}",
             m["source"],
         )
-        for m in summary["messages"]
+        for m in sorted(summary["messages"], key=lambda m: -m["wire_bytes"])
     ]
-    head = ("reason", "group", "call", ">calls", ">bytes", ">ms waited", "line")
+    head = ("reason", "group", "call", ">calls", ">wire bytes", "formula", ">bytes given", ">ms waited", "line")
     found = [Table(f"Messages of {scope}, summed over the ranks", head, rows)]
     if summary["unfinished"]:
         keys = ("rank", "why", "group", "op", "source")

@@ -12,6 +12,7 @@ from typing import Any
 
 from mpar.comm.record import Call, Span, Watcher
 from mpar.comm.values import together
+from mpar.comm.wire import described
 from mpar.comm.world import World
 from mpar.files.text import user_path
 from mpar.layout.mesh import Mesh
@@ -57,22 +58,14 @@ class TraceWriter(Watcher):
             call.why,
             call.shape,
             call.dtype,
+            call.nbytes,
             call.root,
             call.sends,
             call.recvs,
             call.source,
         )
         if key not in self._numbers:
-            ranks = call.group.ranks
-            fields = {name: getattr(call, name) for name in ("op", "why", "shape", "dtype", "nbytes", "source")}
-            fields |= {
-                "group": call.group.name,
-                "ranks": ranks,
-                "root": None if call.root is None else ranks[call.root],
-            }
-            for side, transfers in (("sends", call.sends), ("recvs", call.recvs)):
-                fields[side] = [transfer._replace(peer=ranks[transfer.peer])._asdict() for transfer in transfers]
-            self._describe(key, fields)
+            self._describe(key, described(call))
         self._calls = self._serials[call] = (self._calls + 1) % 2**31
         self._event(STARTED, self._numbers[key], self._calls)
 

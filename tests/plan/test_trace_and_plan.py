@@ -106,6 +106,8 @@ def test_the_plan_has_the_traces_messages_and_the_real_memory(runs, capsys, numb
                 assert message.nbytes == nbytes[message[:3]], (rank, message)
     if job.spread.degree == 1:
         assert planned["bytes_per_step"] == traced["bytes_per_step"]
+        assert planned["wire_bytes_per_step"] == traced["wire_bytes_per_step"]
+        assert Plan(job).wire_traffic() == traced["wire_traffic"]
 
 
 def without(options, name):

@@ -52,7 +52,8 @@ def optimizer_cost(job: Job, at: PerAxis, known: dict[Hashable, BucketCost]) -> 
     for layout in job.buckets(at):
         sharing = layout.sharing
         groups = (sharing.copies, sharing.summed, sharing.shards, sharing.spread and job.spread)
-        kind = (layout.size, groups, layout.owner is None, layout.zero, len(layout.owned(at)))
+        ends_broadcast = layout.owner == (sharing.shard_of(at) + 1) % sharing.shards  # and so passes nothing on
+        kind = (layout.size, groups, layout.owner is None, layout.zero, len(layout.owned(at)), ends_broadcast)
         layouts.setdefault(kind, layout)
         counts[kind] += 1
         if layout.units:
@@ -61,7 +62,7 @@ def optimizer_cost(job: Job, at: PerAxis, known: dict[Hashable, BucketCost]) -> 
     weights = gradients = state = 0
     messages = []
     for kind_of_bucket, count in counts.items():
-        key = (kind_of_bucket, at["tp"] == 0, job.features.optimizer)
+        key = (kind_of_bucket, at["tp"] == 0, at["tp"] == job.degrees.tp - 1, job.features.optimizer)
         if key not in known:
             known[key] = _run(layouts[kind_of_bucket], job, at)
         once, each_pass = known[key]

@@ -1,7 +1,7 @@
 """One rank of a job that is not running. Its groups make every call, and nothing is sent."""
 
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from mpar.arrays import Array
 from mpar.comm.group import Group
 from mpar.comm.record import Call, Watcher
 from mpar.comm.transport import Messages, Request
+from mpar.comm.wire import described, wire_sends
 from mpar.comm.world import World
 
 
@@ -20,18 +21,34 @@ class Message(NamedTuple):
     why: str
     calls: int
     nbytes: int  # that this rank gives to all those calls
+    group_size: int
+    # The wire bytes to each peer. Alike ranks share their dry runs, so the peers are those of whichever rank ran.
+    sends: Mapping[int, int]
+
+    @property
+    def wire_bytes(self) -> int:
+        return sum(self.sends.values())
 
     def times(self, count: int) -> "Message":
-        return self._replace(calls=self.calls * count, nbytes=self.nbytes * count)
+        sends = {peer: sent * count for peer, sent in self.sends.items()}
+        return self._replace(calls=self.calls * count, nbytes=self.nbytes * count, sends=sends)
+
+    def plus(self, other: "Message") -> "Message":
+        sends = {peer: self.sends.get(peer, 0) + other.sends.get(peer, 0) for peer in {*self.sends, *other.sends}}
+        return self._replace(calls=self.calls + other.calls, nbytes=self.nbytes + other.nbytes, sends=sends)
+
+    def json(self) -> dict[str, Any]:
+        names = ("group", "op", "why", "calls", "nbytes", "group_size", "wire_bytes")
+        return {name: getattr(self, name) for name in names}
 
 
 def merged(messages: Iterable[Message]) -> list[Message]:
     """One entry for each reason, in order of first use."""
-    totals: dict[tuple[str, str, str], tuple[int, int]] = {}
-    for group, op, why, calls, nbytes in messages:
-        calls_so_far, bytes_so_far = totals.get((group, op, why), (0, 0))
-        totals[group, op, why] = (calls_so_far + calls, bytes_so_far + nbytes)
-    return [Message(*key, *total) for key, total in totals.items()]
+    totals: dict[tuple[str, str, str], Message] = {}
+    for message in messages:
+        key = (message.group, message.op, message.why)
+        totals[key] = totals[key].plus(message) if key in totals else message
+    return list(totals.values())
 
 
 class Tally(Watcher):
@@ -41,7 +58,9 @@ class Tally(Watcher):
         self._seen: list[Message] = []
 
     def call_started(self, call: Call) -> None:
-        self._seen.append(Message(call.group.name, call.op, call.why, 1, call.nbytes))
+        group = call.group
+        sends = wire_sends(group.ranks[group.rank], described(call))
+        self._seen.append(Message(group.name, call.op, call.why, 1, call.nbytes, group.size, sends))
 
     def take(self) -> list[Message]:
         seen, self._seen = self._seen, []

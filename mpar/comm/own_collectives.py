@@ -1,0 +1,71 @@
+"""`--collectives FILE.py`: a user's functions in place of the library's collectives.
+
+Each is a blocking function over the group's sends and receives. examples/ring_collectives.py has them all.
+"""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from mpar.comm.wire import kind_of
+from mpar.errors import UsageError, nearest
+
+# What each is given after the group. Its arrays are contiguous, and it works in place.
+PARAMETERS = {
+    "all_reduce": ("x", "op", "why"),
+    "reduce": ("x", "root", "op", "why"),
+    "broadcast": ("x", "root", "why"),
+    "reduce_scatter": ("x", "op", "why"),
+    "all_gather": ("x", "why"),
+    "all_to_all": ("outgoing", "incoming", "why"),
+    "barrier": ("why",),
+}
+
+
+class OwnCollectives:
+    def __init__(self) -> None:
+        self.functions: dict[str, Callable[..., object]] = {}
+
+    def load(self, names: Mapping[str, Any], file: str) -> None:
+        """Take those that a module defines."""
+        found = {kind: names[kind] for kind in PARAMETERS if kind in names}
+        for name, value in names.items():
+            meant = [kind for kind in PARAMETERS if kind.replace("_", "") == name.replace("_", "").lower()]
+            if meant and callable(value) and meant[0] not in found and not name.startswith("_"):
+                raise UsageError(f"{file} defines {name}, which would not be used{nearest(name, meant)}")
+        if not found:
+            raise UsageError(f"{file} defines none of {', '.join(PARAMETERS)}; see examples/ring_collectives.py")
+        for kind, function in found.items():
+            try:
+                inspect.signature(function).bind("group", *PARAMETERS[kind])
+            except TypeError:
+                raise UsageError(
+                    f"{file}: {kind} must be a function of (group, {', '.join(PARAMETERS[kind])})"
+                ) from None
+            if inspect.isgeneratorfunction(function):
+                raise UsageError(f"{file}: {kind} has a `yield`, so calling it would do nothing")
+        self.functions = found
+
+    def replaces(self, op: str) -> bool:
+        return bool(self.functions) and kind_of(op) in self.functions
+
+    def run(self, kind: str, group: object, **given: Any) -> None:
+        """Within a function, the group's method of the same name is the library's again."""
+        function = self.functions[kind]
+        with self._only({name: other for name, other in self.functions.items() if name != kind}):
+            function(group, *(given[name] for name in PARAMETERS[kind]))
+
+    @contextmanager
+    def set_aside(self) -> Iterator[None]:
+        """For the calls by which ranks agree on errors and files, which have to work even if the user's do not."""
+        with self._only({}):
+            yield
+
+    @contextmanager
+    def _only(self, functions: dict[str, Callable[..., object]]) -> Iterator[None]:
+        before, self.functions = self.functions, functions
+        try:
+            yield
+        finally:
+            self.functions = before

@@ -1,0 +1,59 @@
+"""What an mpi4py buffer argument holds. It is an array, or a list such as [array, count, datatype]."""
+
+from numbers import Integral
+from typing import Any, NamedTuple
+
+import numpy as np
+from mpi4py import MPI
+from mpi4py.util.dtlib import to_numpy_dtype
+
+
+class Contents(NamedTuple):
+    dtype: str  # of an element; empty for Python objects
+    count: int  # type: ignore[assignment]
+    nbytes: int
+
+    def part(self, parts: int) -> "Contents":
+        return Contents(self.dtype, self.count // parts, self.nbytes // parts)
+
+
+NOTHING = Contents("", 0, 0)
+
+
+def is_absent(buffer: Any) -> bool:
+    array = buffer[0] if isinstance(buffer, list | tuple) else buffer
+    return array is None or array is MPI.IN_PLACE
+
+
+def of_buffer(buffer: Any, blocks: int = 1) -> Contents:
+    """If the buffer has a block for each of several ranks, then a count in the list is that of one block."""
+    if is_absent(buffer):
+        return NOTHING
+    array, *details = buffer if isinstance(buffer, list | tuple) else [buffer]
+    datatype = next((detail for detail in details if isinstance(detail, MPI.Datatype)), None)
+    typecode = next((detail for detail in details if isinstance(detail, str)), None)
+    count = next((detail for detail in details if isinstance(detail, Integral | tuple | list | np.ndarray)), None)
+    if isinstance(count, tuple) and len(count) == 2 and isinstance(count[0], Integral) and blocks == 1:
+        count = count[0]  # a count and a displacement
+
+    if datatype is not None:
+        element, size, extent = _element_of(datatype), datatype.size, datatype.extent
+    else:
+        element = np.dtype(typecode or getattr(array, "dtype", None) or memoryview(array).format)
+        size = extent = element.itemsize
+    items = int(count) * blocks if isinstance(count, Integral) else MPI.buffer(array).nbytes // max(extent, 1)
+    return Contents(element.name, items * size // element.itemsize, items * size)
+
+
+def _element_of(datatype: MPI.Datatype) -> "np.dtype[Any]":
+    """A column of a matrix matches a row of its elements. A structure counts as bytes."""
+    while not datatype.is_predefined:
+        if datatype.combiner == MPI.COMBINER_STRUCT:
+            return np.dtype("uint8")
+        datatype = datatype.decode()[0]
+    return np.dtype("uint8" if datatype == MPI.PACKED else to_numpy_dtype(datatype))
+
+
+def of_object(value: object) -> Contents:
+    """mpi4py's lower-case methods send a pickle."""
+    return Contents("", 0, len(MPI.pickle.dumps(value)))

@@ -1,0 +1,138 @@
+"""Making a program's own MPI calls in view of the monitor. mpi4py still moves the data, on the program's communicator.
+
+mpar's envelopes and checks travel on a duplicate, where they cannot meet the program's messages.
+"""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+from mpi4py import MPI
+
+from mpar.comm.envelope import Envelopes
+from mpar.comm.group import Group
+from mpar.comm.monitor import Monitor
+from mpar.comm.record import Call, Transfer
+from mpar.comm.watch.message_types import MessageTypes
+from mpar.comm.watch.methods import End, Method, collective_contents, message_ends, operation
+
+Make = Callable[..., Any]  # the real call; keywords replace its arguments
+ENVELOPE_TAG = 1
+
+
+class WatchedRequest(MPI.Request):
+    """`MPI.Request.Waitall` passes these methods by. The monitor then finds the request gone at the next call."""
+
+    call: Call
+    monitor: Monitor
+    envelopes: Envelopes | None = None
+
+    def _waited(self, wait: Make) -> Any:
+        if self.call not in self.monitor.outstanding:
+            return wait()
+        for watcher in self.monitor.watchers:
+            watcher.call_awaited(self.call)
+        if self.envelopes:
+            self.monitor.wait(self.call, self.envelopes.agree)
+        with self.monitor.held_up_in(self.call):
+            result = wait()
+        self.monitor.collect_finished()
+        return result
+
+    def Wait(self, status: MPI.Status | None = None) -> Any:
+        return self._waited(partial(super().Wait, status))
+
+    def wait(self, status: MPI.Status | None = None) -> Any:
+        return self._waited(partial(super().wait, status))
+
+
+class Calls:
+    """Of one communicator. `group` has its members, and the duplicate as its transport."""
+
+    def __init__(self, group: Group, is_checked: bool) -> None:
+        self.group = group
+        self.monitor = group.monitor
+        self.is_checked = is_checked
+        self.types = MessageTypes(group) if is_checked else None
+        # A receive from any source has no place in the order of this group's calls.
+        self._anyone = Group(group.name, group.ranks, group.rank, group.monitor)
+        self._anyone.identity += " any"
+        self._unopened: list[Envelopes] = []  # of nonblocking collectives
+
+    def collective(self, method: Method, arguments: Mapping[str, Any], make: Make) -> Any:
+        group = self.group
+        common, given = collective_contents(method, arguments, group.rank, group.size)
+        shape = (common.count,) if common.dtype else ()
+        root = arguments.get("root")
+        call = Call(operation(method, arguments), group, method.name, shape, common.dtype, given, root)
+        call.can_be_checked = method.is_blocking  # the check would make a nonblocking call wait
+        self._start(call)
+
+        terms = f"{method.name} {call.op} {common.nbytes} {root}"
+        if self.is_checked:
+            terms += f" {common.dtype}"
+        after, before = (group.rank + 1) % group.size, (group.rank - 1) % group.size
+        envelopes = Envelopes(call, group.transport.comm, ENVELOPE_TAG, [(terms, after)], [(terms, before)])
+        if not method.is_blocking:
+            self._unopened.append(envelopes)
+            return self._request(call, make, envelopes)
+        self.monitor.wait(call, envelopes.agree)
+        return self._blocking(call, make)
+
+    def message(self, method: Method, arguments: Mapping[str, Any], make: Make) -> Any:
+        sent, received = message_ends(method, arguments)
+        ends = [end for end in (sent, received) if end]
+        if not ends:
+            return make()
+        is_from_anyone = received is not None and received.peer == MPI.ANY_SOURCE
+        why = f"{method.name}, " + " and ".join(
+            "any tag" if end.tag == MPI.ANY_TAG else f"tag {end.tag}" for end in ends
+        )
+        call = Call("exchange", self.group if sent or not is_from_anyone else self._anyone, why)
+        call.can_be_checked = False  # tags pair these messages, and not order alone
+        if sent:
+            call.sends, call.nbytes = (_transfer(sent),), sent.contents.nbytes
+        if is_from_anyone:
+            call.why += ", from any rank"
+        elif received:
+            call.recvs = (_transfer(received),)
+        self._start(call)
+        if self.types and sent:
+            self.types.announce(call, sent)
+        if not method.is_blocking:
+            if self.types and received:
+                self.types.lose_track()
+            return self._request(call, make)
+        if not received:
+            return self._blocking(call, make)
+
+        status = arguments["status"] or MPI.Status()
+        result = self._blocking(call, partial(make, status=status))
+        if is_from_anyone:
+            self.monitor.count_receipt(self.group, status.source)
+        if self.types:
+            self.types.compare(call, received, status)
+        return result
+
+    def _start(self, call: Call) -> None:
+        self.monitor.collect_finished()
+        self._unopened = [envelopes for envelopes in self._unopened if not envelopes.agree()]
+        self.monitor.start(call)
+
+    def _blocking(self, call: Call, make: Make) -> Any:
+        """mpi4py lets go of the GIL while it waits, so the watchdog can see the call."""
+        result = self.monitor.post(call, make)
+        self.monitor.finish(call, None, ())
+        return result
+
+    def _request(self, call: Call, make: Make, envelopes: Envelopes | None = None) -> WatchedRequest:
+        original: Any = self.monitor.post(call, make)
+        request = WatchedRequest(original)
+        request.call, request.monitor, request.envelopes = call, self.monitor, envelopes
+        self.monitor.outstanding[call] = request
+        return request
+
+
+def _transfer(end: End) -> Transfer:
+    dtype, count, nbytes = end.contents
+    return Transfer(end.peer, (count,) if dtype else (), dtype or "object", nbytes)

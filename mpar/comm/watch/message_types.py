@@ -1,0 +1,47 @@
+"""Under `check`: is a message received in the type that it was sent in? MPI copies the bytes either way.
+
+Each send is announced on the duplicate communicator under its own tag, so that announcements pair as the messages do.
+"""
+
+import time
+
+from mpi4py import MPI
+
+from mpar.comm.envelope import disagreement
+from mpar.comm.group import Group
+from mpar.comm.record import Call
+from mpar.comm.watch.methods import End
+
+UNTYPED = ("", "uint8", "int8", "bytes8")  # objects, and bytes that may stand for anything
+PATIENCE = 0.5  # seconds, for an announcement. None comes if the sender's call was not watched.
+
+
+class MessageTypes:
+    def __init__(self, group: Group) -> None:
+        self.group = group
+        self.comm = group.transport.comm.Dup()
+        self._announcing: list[MPI.Request] = []
+        self._is_in_step = True
+
+    def announce(self, call: Call, sent: End) -> None:
+        self._announcing = [request for request in self._announcing if not request.Test()]
+        note = (sent.contents.dtype, sent.contents.nbytes, f"{call} at {call.source}")
+        self._announcing.append(self.comm.isend(note, sent.peer, sent.tag))
+
+    def lose_track(self) -> None:
+        """After a receive that takes no announcement, a later one could take that message's."""
+        self._is_in_step = False
+
+    def compare(self, call: Call, received: End, status: MPI.Status) -> None:
+        deadline = time.monotonic() + PATIENCE
+        while self._is_in_step and not self.comm.iprobe(status.source, status.tag):
+            if time.monotonic() > deadline:
+                self.lose_track()
+        if not self._is_in_step:
+            return
+        dtype, nbytes, line = self.comm.recv(source=status.source, tag=status.tag)
+        own = received.contents.dtype
+        if nbytes != status.Get_count():  # it is another message's
+            self.lose_track()
+        elif dtype != own and dtype not in UNTYPED and own not in UNTYPED:
+            raise disagreement(call, {self.group.rank: f"{call} at {call.source}", status.source: line})

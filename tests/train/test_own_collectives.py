@@ -1,0 +1,53 @@
+"""--collectives FILE.py"""
+
+import pytest
+
+from tests.support import launch
+from tests.support.runs import run_all
+
+EXAMPLE = launch.ROOT / "examples/ring_collectives.py"
+LAYOUTS = {
+    "gpt2": {"ranks": 8, "tp": 2, "pp": 2, "shard": 2, "sharding_parallel_config": "sharding_comm_overlap"},
+    "llama": {"ranks": 6, "tp": 3, "zero": 3, "sequence_parallel": True, "check": True},
+    "mixtral": {"ranks": 6, "cp": 2, "ep": 3, "tp": 1, "router_aux_loss_coef": 0.01},
+}
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory, base):
+    folder, runs = tmp_path_factory.mktemp("own"), {}
+    for model, layout in LAYOUTS.items():
+        common = base(model, exact=True, max_steps=2, global_batch_size=6, save_steps=1)
+        runs[model] = common | layout | {"collectives": EXAMPLE}
+        runs[f"{model} alone"] = common | {"ranks": 1, "router_aux_loss_coef": layout.get("router_aux_loss_coef", 0)}
+    wrong = EXAMPLE.read_text().replace("combine(mine, arriving, op)", "combine(mine, arriving * (op == 'sum'), op)")
+    (folder / "wrong.py").write_text(wrong.replace("range(1, group.size)", "range(1, group.size - (x.size > 999))"))
+    runs["wrong"] = runs["gpt2 alone"] | {"ranks": 3, "tp": 1, "collectives": folder / "wrong.py"}
+    return run_all(folder / "runs", runs)
+
+
+@pytest.mark.parametrize("model", LAYOUTS)
+def test_the_example_gives_the_librarys_digest_from_messages_alone(results, model):
+    assert results[model].digest == results[f"{model} alone"].digest
+    for rank in range(LAYOUTS[model]["ranks"]):
+        assert {call["op"] for call in results[model].calls(rank)} == {"exchange"}
+
+
+def test_a_wrong_collective_changes_the_digest_and_still_saves(results):
+    assert results["wrong"].digest != results["gpt2 alone"].digest
+    assert launch.python(None, "-m", "mpar.checkpoint", "verify", results["wrong"].folder / "checkpoint-2").stdout
+
+
+@pytest.mark.parametrize(
+    ("source", "words"),
+    [
+        ("x = 1", "defines none of"),
+        ("def allreduce(group, x, op, why): ...", "allreduce, which would not be used"),
+        ("def all_reduce(group, x): ...", "a function of (group, x, op, why)"),
+        ("def all_gather(group, x, why): yield", "has a `yield`"),
+    ],
+)
+def test_a_file_that_would_do_nothing_is_refused(tmp_path, source, words):
+    (tmp_path / "own.py").write_text(source)
+    (message,) = launch.messages(launch.train(2, tmp_path / "out", collectives=tmp_path / "own.py", status=2))
+    assert words in message
