@@ -123,6 +123,8 @@ class Group:
             for x, peer in messages:
                 check_array(x, written=written)
                 self._member(peer)
+        if self.size > 1 and self.monitor.own_collectives.replaces(op):
+            return self._by_own_all_to_all(sends, recvs, why)
         self._copy_to_self(sends, recvs)
         sends, recvs = self._between_ranks(sends), self._between_ranks(recvs)
         if not sends and not recvs:
@@ -161,12 +163,7 @@ class Group:
         if not fits or min(*send_rows, *recv_rows) < 0:
             raise ValueError(f"{len(x)} rows do not split into {list(send_rows)} for {self.size} ranks")
         out = module_of(x).empty((sum(recv_rows), *x.shape[1:]), x.dtype)
-        if self.size > 1 and self.monitor.own_collectives.replaces("all_to_all"):
-            outgoing = [part for part, _ in _runs(_contiguous(x), send_rows)]
-            incoming = [part for part, _ in _runs(out, recv_rows)]
-            self.monitor.own_collectives.run("all_to_all", self, outgoing=outgoing, incoming=incoming, why=why)
-        else:
-            self.start_exchange(_runs(x, send_rows), _runs(out, recv_rows), why=why, op="all_to_all").wait()
+        self.start_exchange(_runs(x, send_rows), _runs(out, recv_rows), why=why, op="all_to_all").wait()
         return out
 
     # Calls that the host waits for.
@@ -260,6 +257,18 @@ class Group:
         if dense is not x and not keeps_x:
             x[...] = dense
         return Pending(self.monitor, result=x)
+
+    def _by_own_all_to_all(self, sends: Messages, recvs: Messages, why: str) -> Pending:
+        """The messages are one or more rounds, each with an array for every rank in order."""
+        for first in range(0, len(sends), self.size):
+            outgoing = [_contiguous(x) for x, _ in sends[first : first + self.size]]
+            targets = [x for x, _ in recvs[first : first + self.size]]
+            incoming = [_contiguous(x) for x in targets]
+            self.monitor.own_collectives.run("all_to_all", self, outgoing=outgoing, incoming=incoming, why=why)
+            for target, landed in zip(targets, incoming, strict=True):
+                if landed is not target:
+                    target[...] = landed
+        return Pending(self.monitor)
 
     def _envelopes(
         self, call: Call, outgoing: list[tuple[str, int]], incoming: list[tuple[str, int]]

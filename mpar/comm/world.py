@@ -96,7 +96,7 @@ class World:
         return Group(host.name, host.ranks, host.rank, self.monitor, nccl, host)
 
     def watch(self, comm: Any, name: str | None = None) -> Any:
-        """An mpi4py communicator like `comm`, whose calls are traced, checked and timed. Its ranks call this together."""
+        """An mpi4py communicator like `comm`, whose calls are traced, checked and timed. All its ranks call this."""
         from mpar.comm.watch.communicator import Communicators
 
         if self._comm is None:

@@ -46,7 +46,7 @@ def fastest_exact_ops(world: World, sequences: int, seq_len: int, cp: Group) -> 
         return plain
     with together(world.host, "check the exact kernels"):
         try:
-            launcher, _ = cpu_launcher(exact=True)
+            launcher, _ = cpu_launcher()
         except NoKernels as reason:
             plain.description += f" ({reason})"
             return plain

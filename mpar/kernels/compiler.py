@@ -15,11 +15,17 @@ import numpy as np
 from mpar.comm.activity import file_work
 from mpar.files.cache import cache_folder
 from mpar.files.durable import write_bytes
-from mpar.kernels.kernels import Kernel, header, kernels
+from mpar.kernels.kernels import header, kernels
 
-FLAGS = "-std=c++17 -O3 -fno-math-errno -fno-trapping-math -fno-exceptions -fPIC -shared"
+# Under gnu++17, both GCC and Clang fuse a product and a sum, except where a kernel tells them not to.
+FLAGS = "-std=gnu++17 -O3 -fno-math-errno -fno-trapping-math -fno-exceptions -fPIC -shared"
 # The first that the compiler takes. Some have no OpenMP threads, and some no -march=native.
-CHOICES = ("-march=native -fopenmp", "-march=native -fopenmp-simd", "-fopenmp-simd")
+CHOICES = (
+    "-march=native -mprefer-vector-width=512 -fopenmp",
+    "-march=native -fopenmp",
+    "-march=native -fopenmp-simd",
+    "-fopenmp-simd",
+)
 SECONDS, LOCK_SECONDS = 120, 20
 
 
@@ -27,17 +33,12 @@ class NoKernels(Exception):
     """Says why this machine cannot have them."""
 
 
-def cpu_kernels(exact: bool) -> dict[str, Kernel]:
-    """Exact mode's are a library of their own, as they are compiled with another flag."""
-    return {name: kernel for name, kernel in kernels().items() if (kernel.file.stem == "exact") == exact}
-
-
-def cpu_source(exact: bool) -> str:
+def cpu_source() -> str:
     """The kernels become methods of a block, and each gets a function `run_<name>` that runs all its blocks."""
-    files = dict.fromkeys(kernel.file for kernel in cpu_kernels(exact).values())
+    files = dict.fromkeys(kernel.file for kernel in kernels().values())
     text = [header("cpu.h"), "namespace { struct Block { struct { Int x; } blockIdx, threadIdx;"]
     text += [*(file.read_text() for file in files), "}; }"]
-    for name, kernel in cpu_kernels(exact).items():
+    for name, kernel in kernels().items():
         declared = ", ".join(f"{kind}{'*' * pointer} a{n}" for n, (kind, pointer) in enumerate(kernel.parameters))
         passed = ", ".join(f"a{n}" for n in range(len(kernel.parameters)))
         text += [
@@ -48,11 +49,9 @@ def cpu_source(exact: bool) -> str:
     return "\n".join(text)
 
 
-def compiled_library(exact: bool = False) -> Path:
+def compiled_library() -> Path:
     """A cache may be shared by unlike nodes, so the processor and the C library go into the file's name."""
-    source = cpu_source(exact)
-    compiler = shlex.split(os.environ.get("CXX", "")) or ["c++"]
-    compiler.append("-ffp-contract=off" if exact else "-ffp-contract=fast")
+    source, compiler = cpu_source(), shlex.split(os.environ.get("CXX", "")) or ["c++"]
     machine = (platform.system(), platform.machine(), platform.libc_ver(), _processor())
     name = hashlib.sha256(repr((source, compiler, FLAGS, CHOICES, machine)).encode()).hexdigest()[:32]
     library = cache_folder() / f"kernels-{name}.so"

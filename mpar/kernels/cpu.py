@@ -1,34 +1,35 @@
-"""The fused ops on a CPU, for float32: the shared kernels, its own for attention, and products that accumulate."""
+"""The fused ops on a CPU, for float32: the shared kernels, and its own for products and attention."""
 
 import ctypes
 import hashlib
 import os
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
-from threadpoolctl import threadpool_info
 
 from mpar.arrays import Array
 from mpar.comm.launch import thread_count
-from mpar.kernels.compiler import NoKernels, compiled_library, cpu_kernels
+from mpar.kernels.compiler import NoKernels, compiled_library
+from mpar.kernels.cpu_products import Gemm, blas_gemm, kernel_gemm
 from mpar.kernels.kernels import Launcher, Strided, kernels
 from mpar.kernels.shared import FusedOps
 from mpar.ops.attention import Heads, Softmax
 from mpar.ops.mask import Mask
+from mpar.ops.primitives import rows_of
 from mpar.ops.random import Noise
 
 FLOAT32 = np.dtype("float32")
-SGEMM_NAMES = ("scipy_cblas_sgemm64_", "cblas_sgemm64_", "cblas_sgemm")
-ROW_MAJOR, AS_STORED, TRANSPOSED = 101, 111, 112  # CBLAS
 ELEMENTS_PER_THREAD = 2**15  # fewer are not worth waking one for
 
 
 class CpuLauncher(Launcher):
-    def __init__(self, library: ctypes.CDLL, exact: bool) -> None:
+    def __init__(self, library: ctypes.CDLL) -> None:
         super().__init__(FLOAT32, FLOAT32)
         self.threads = thread_count()
-        self._functions = {name: getattr(library, f"run_{name}") for name in cpu_kernels(exact)}
+        self.has_avx512 = ctypes.c_int.in_dll(library, "vector_bytes").value == 64
+        self._functions = {name: getattr(library, f"run_{name}") for name in kernels()}
         scalar = {"Int": ctypes.c_int64, "Bits": ctypes.c_uint64, "W": ctypes.c_float, "double": ctypes.c_double}
         for name, function in self._functions.items():
             types = [ctypes.c_void_p if pointer else scalar[kind] for kind, pointer in kernels()[name].parameters]
@@ -40,48 +41,45 @@ class CpuLauncher(Launcher):
         self._functions[name](blocks, threads, *plain)
 
 
-def find_sgemm() -> Any:
-    """The product of the BLAS that NumPy loaded, or None. NumPy has no way to ask it to add to an array."""
-    paths = sorted(pool["filepath"] for pool in threadpool_info() if pool["user_api"] == "blas")
-    libraries = [ctypes.CDLL(path) for path in paths]
-    sgemm = next((getattr(blas, name) for name in SGEMM_NAMES for blas in libraries if hasattr(blas, name)), None)
-    if sgemm:
-        size, matrix = ctypes.c_int64, (ctypes.c_void_p, ctypes.c_int64)  # a 32-bit BLAS reads the lower halves
-        sgemm.argtypes = [*[ctypes.c_int] * 3, size, size, size, ctypes.c_float, *matrix * 2, ctypes.c_float, *matrix]
-        sgemm.restype = None
-    return sgemm
-
-
-def cpu_launcher(exact: bool = False) -> tuple[CpuLauncher, str]:
+def cpu_launcher() -> tuple[CpuLauncher, str]:
     """And the name of its build. Ranks with one build compute the same bits, on any number of threads."""
     if "OMP_WAIT_POLICY" not in os.environ:  # threads that spin for long would take the cores from the BLAS's
         os.environ.update(OMP_WAIT_POLICY="passive", GOMP_SPINCOUNT=os.environ.get("GOMP_SPINCOUNT", "5000"))
     try:
-        path = compiled_library(exact)
+        path = compiled_library()
         library, build = ctypes.CDLL(str(path)), hashlib.sha256(path.read_bytes()).hexdigest()
     except OSError as error:
         raise NoKernels(f"the fused ones could not be loaded: {error}") from None
-    return CpuLauncher(library, exact), build
+    return CpuLauncher(library), build
 
 
 def cpu_ops() -> tuple["CpuOps", str]:
     launcher, build = cpu_launcher()
-    return CpuOps(np, launcher, find_sgemm()), build
+    gemm = partial(kernel_gemm, launcher, launcher.threads) if launcher.has_avx512 else blas_gemm()
+    return CpuOps(np, launcher, gemm), build
 
 
 class CpuOps(FusedOps):
-    def __init__(self, xp: Any, launch: Launcher, sgemm: Any = None) -> None:
+    def __init__(self, xp: Any, launch: Launcher, gemm: Gemm | None = None) -> None:
         super().__init__(FLOAT32, xp, launch)
-        self._sgemm = sgemm
+        self.gemm = gemm
+
+    def product(self, a: Array, b: Array) -> Array:
+        if not (self.gemm and a.ndim == b.ndim == 2 and a.dtype == b.dtype == FLOAT32 and a.size and b.size):
+            return super().product(a, b)
+        return self._multiply(a, b, self.xp.empty((len(a), b.shape[1]), FLOAT32), accumulate=False)
 
     def add_weight_grad(self, grad: Array, a: Array, b: Array, lengths: Sequence[int] | None = None) -> None:
-        a, b, (m, n) = self._rows(a), self._rows(b), grad.shape
-        if not (self._sgemm and grad.flags.c_contiguous and a.size and b.size):
+        if not (self.gemm and grad.flags.c_contiguous and a.size and b.size):
             return super().add_weight_grad(grad, a, b)
-        if a.shape != (len(b), m) or b.shape[1] != n or not a.dtype == b.dtype == grad.dtype == FLOAT32:
-            raise ValueError(f"{a.dtype}{a.shape} and {b.dtype}{b.shape} give no {grad.dtype}{grad.shape} gradient")
-        operands = (1, a.ctypes.data, m, b.ctypes.data, n, 1, grad.ctypes.data, n)
-        self._sgemm(ROW_MAJOR, TRANSPOSED, AS_STORED, m, n, len(a), *operands)
+        self._multiply(rows_of(a).T, rows_of(b), grad, accumulate=True)
+
+    def _multiply(self, a: Array, b: Array, out: Array, accumulate: bool) -> Array:
+        assert self.gemm
+        if a.shape[1] != len(b) or out.shape != (len(a), b.shape[1]) or not a.dtype == b.dtype == out.dtype == FLOAT32:
+            raise ValueError(f"cannot multiply {a.dtype}{a.shape} by {b.dtype}{b.shape} into {out.dtype}{out.shape}")
+        self.gemm(a, b, out, accumulate)
+        return out
 
     def attend(
         self, q: Array, k: Array, v: Array, heads: Heads, mask: Mask, scale: float, noise: Noise | None

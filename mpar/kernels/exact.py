@@ -1,110 +1,85 @@
-"""Exact mode on a CPU, with the kernels of source/exact.cpp. It gives the bits of ops/exact.py, which explains them.
-
-A product's operands are cut so that their halves lie side by side along the summed axis. Its planes are then
-
-    high = a_high @ b_high          low = [a_high | a_low] @ [b_low ; b_high]
-"""
+"""Exact mode on a CPU, with the kernels of source/exact.cpp. It gives the bits of ops/exact.py, which explains them."""
 
 import math
-from collections.abc import Callable
-from functools import partial
+from enum import IntEnum
 
 import numpy as np
 
 from mpar.arrays import Array
 from mpar.comm.group import Group
-from mpar.comm.launch import thread_count
-from mpar.kernels.kernels import Launcher
-from mpar.kernels.workers import Workers
+from mpar.kernels.cpu import CpuLauncher
+from mpar.kernels.cpu_products import as_lines, parts_of
+from mpar.kernels.kernels import Strided
 from mpar.ops import portable
 from mpar.ops.exact import GRID, ExactOps, headroom
 from mpar.ops.primitives import rows_of
 
-ROWS_PER_PIECE = 512  # of a product's result. Fewer would have the BLAS spend its time packing the other operand.
-WORTH_SHARING = 2**24  # multiplications
-Multiply = Callable[[Array, Array], None]  # writes a high and a low plane
 EXP_SERIES = np.array(portable.EXP_SERIES)
+
+
+class Result(IntEnum):
+    """What a product leaves in its output."""
+
+    BOTH_PLANES = 0
+    VALUE = 1
+    ADDED_ON_GRID = 2
 
 
 class FusedExactOps(ExactOps):
     description = "exact ops, compiled"
 
-    def __init__(self, sequences: int, seq_len: int, cp: Group | None, launch: Launcher) -> None:
+    def __init__(self, sequences: int, seq_len: int, cp: Group | None, launch: CpuLauncher) -> None:
         super().__init__(sequences, seq_len, np, cp)
         self.launch = launch
-        self.workers = Workers(thread_count())
 
     def product(self, a: Array, b: Array) -> Array:
         out = np.empty((*a.shape[:-1], b.shape[-1]))
-
-        def keep(rows: slice, multiply: Multiply) -> None:
-            high = out[..., rows, :]
-            low = np.empty(high.shape)
-            multiply(high, low)
-            if high.flags.c_contiguous:
-                self.launch("collapse", 1, 0, high, low, high, high.size)
-            else:
-                high[...] = self.collapse(np.stack([high, low]))
-
-        self._by_pieces(a, b, None, None, a.shape[-1], keep)
+        self._product(a, b, self._peak(a, -1), self._peak(b, -2), a.shape[-1], out, Result.VALUE)
         return out
-
-    def _peaks_across(self, split: Group, rows: Array, b: Array) -> tuple[Array, Array]:
-        """One rank has nothing to agree on, and finds them as it cuts."""
-        return (None, None) if split.size == 1 else super()._peaks_across(split, rows, b)
 
     def _planes(self, a: Array, b: Array, a_peak: Array, b_peak: Array, length: int) -> Array:
         planes = np.empty((2, *a.shape[:-1], b.shape[-1]))
-        self._by_pieces(a, b, a_peak, b_peak, length, lambda rows, multiply: multiply(*planes[..., rows, :]))
+        self._product(a, b, a_peak, b_peak, length, planes, Result.BOTH_PLANES)
         return planes
 
     def _add_one_sequence(self, grad: Array, left: Array, right: Array) -> None:
         if self.adds_magnitudes or not grad.flags.c_contiguous:
             return super()._add_one_sequence(grad, left, right)
+        peaks = self._peak(left, -1), self._peak(right, -2)
+        self._admit(self._product(left, right, *peaks, self.seq_len, grad, Result.ADDED_ON_GRID), self.sequences)
 
-        def add(rows: slice, multiply: Multiply) -> None:
-            high, low = np.empty((2, *grad[rows].shape))
-            multiply(high, low)
-            largest = np.empty(1)
-            self.launch("add_on_grid", 1, 0, grad[rows], high, low, largest, high.size, GRID)
-            self._admit(float(largest[0]), self.sequences)
+    def _product(
+        self, a: Array, b: Array, a_peak: Array, b_peak: Array, length: int, out: Array, result: Result
+    ) -> float:
+        """Returns the largest term that it has added to `out`."""
+        *stack, m, inner = a.shape
+        n, matrices = b.shape[-1], math.prod(stack)
+        if b.shape != (*stack, inner, n) or out.shape[-2:] != (m, n):
+            raise ValueError(f"cannot multiply {a.shape} by {b.shape} into {out.shape}")
+        if not a.size or not b.size:
+            if result != Result.ADDED_ON_GRID:
+                out.fill(0)
+            return 0.0
+        a, a_steps = as_lines(self.wide(a).reshape(matrices, m, inner))
+        b, b_steps = as_lines(self.wide(b).reshape(matrices, inner, n).mT)
+        down, across = parts_of(m, n, 6 * inner, self.launch.threads if matrices == 1 else 1)
+        largest = np.empty(matrices * down * across)
+        arrays = (Strided(a), Strided(b), a_peak, b_peak, out, largest)
+        sizes = (matrices, m, n, inner, *a_steps, *b_steps, down, across)
+        unit = 2.0 ** -(headroom(length) // 2)
+        self.launch("exact_product", len(largest), m * n * inner // 256, *arrays, *sizes, result, unit, GRID)
+        return float(largest.max())
 
-        self._by_pieces(left, right, None, None, self.seq_len, add)
-
-    def _by_pieces(
-        self, a: Array, b: Array, a_peak: Array, b_peak: Array, length: int, work: Callable[[slice, Multiply], None]
-    ) -> None:
-        """Call `work` for each run of the rows of a @ b. It can then use their planes while they are in the cache."""
-        inner = a.shape[-1]
-        cut = partial(self._halves, unit=2.0 ** -(headroom(length) // 2))
-        rights = cut(b.mT, b_peak, high=1).mT  # [..., 2 * inner, n]
-
-        def multiply(rows: slice, high: Array, low: Array) -> None:
-            lefts = cut(a[..., rows, :], None if a_peak is None else a_peak[..., rows, :], high=0)
-            np.matmul(lefts[..., :inner], rights[..., inner:, :], out=high)
-            np.matmul(lefts, rights, out=low)
-
-        count = a.shape[-2]
-        pieces = math.ceil(count / ROWS_PER_PIECE)
-        if a.size * b.shape[-1] > WORTH_SHARING:
-            pieces += -pieces % self.workers.threads
-        runs = list(self.runs(count, math.ceil(count / pieces))) if count else []
-        self.workers.for_each(lambda rows: work(rows, partial(multiply, rows)), runs)
-
-    def _halves(self, x: Array, peak: Array, high: int, unit: float) -> Array:
-        """x [..., rows, width] as [..., rows, 2 * width], with each row's high half at index `high`."""
-        *stack, rows, width = x.shape
-        peaks = np.empty((*stack, rows)) if peak is None else np.ascontiguousarray(peak)
-        settings = (peak is not None, high, unit)
-        if x.strides[-1] <= x.strides[-2]:
-            halves = np.empty((*stack, rows, 2 * width))
-            self.launch("cut_rows", peaks.size, 0, np.ascontiguousarray(x), peaks, halves, width, *settings)
-        else:  # it is stored transposed, and so are its halves
-            halves = np.empty((*stack, 2 * width, rows)).mT
-            arrays = (np.ascontiguousarray(x.mT), peaks, halves.mT)
-            self.launch("cut_columns", math.prod(stack), 0, *arrays, width, rows, *settings)
+    def _peak(self, x: Array, axis: int) -> Array:
+        if x.ndim < 2 or not x.size:
+            return super()._peak(x, axis)
+        lines = x if axis == -1 else x.mT
+        *stack, count, inner = lines.shape
+        lines, steps = as_lines(self.wide(lines).reshape(-1, count, inner))
+        peaks = np.empty((*stack, count))
+        self.launch("line_peaks", len(lines), 0, Strided(lines), peaks, count, inner, *steps)
         self._check_range(peaks)
-        return halves
+        return peaks[..., None] if axis == -1 else peaks[..., None, :]
 
     def collapse(self, total: Array) -> Array:
         total, value = np.ascontiguousarray(total), np.empty(total.shape[1:])

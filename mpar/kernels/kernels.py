@@ -14,6 +14,7 @@ import numpy as np
 from mpar.arrays import Array, DType, widened
 
 SOURCE = Path(__file__).with_name("source")
+CPU_FILES = ("product.cpp", "attention.cpp", "exact.cpp")
 PACK_BYTES = 16  # a GPU loads this many at once, from an address that is a multiple of it
 C_TYPES = {"float32": "float", "float64": "double", "float16": "__half", "bfloat16": "__nv_bfloat16"}
 FIXED_TYPES: dict[str, DType] = {"Int": np.dtype("int64"), "Bits": np.dtype("uint64"), "double": np.dtype("float64")}
@@ -28,7 +29,7 @@ class Kernel(NamedTuple):
 def kernels() -> dict[str, Kernel]:
     """Those in .cu files are for both devices, and those in .cpp files for the CPU."""
     found = {}
-    for path in sorted([*SOURCE.glob("[a-z]*.cu"), *SOURCE.glob("[a-z]*.cpp")]):
+    for path in [*sorted(SOURCE.glob("[a-z]*.cu")), *(SOURCE / name for name in CPU_FILES)]:
         for name, signature in re.findall(r"^KERNEL (\w+)\(([^)]*)\)", path.read_text(), re.MULTILINE):
             parameters = re.findall(r"(\w+)(\*?) \w+(?:,|$)", signature)
             found[name] = Kernel(path, [(kind, bool(star)) for kind, star in parameters])

@@ -120,8 +120,9 @@ def _softmax(ops: Ops, new: Inputs) -> Sequence[Array]:
 
 
 def _attention(heads: Heads, has_dropout: bool, ops: Ops, new: Inputs) -> Sequence[Array]:
-    noise = new.noise(2, heads.kv, heads.group, 37) if has_dropout else None
-    out, saved = ops.attention(new(2, 37, 8 * heads.dim), heads, 0.3, noise)
+    """It has more keys than a CPU's kernel takes at once."""
+    noise = new.noise(1, heads.kv, heads.group, 77) if has_dropout else None
+    out, saved = ops.attention(new(1, 77, 8 * heads.dim), heads, 0.3, noise)
     return out, ops.attention_backward(saved, new(*out.shape), heads, 0.3, noise)
 
 

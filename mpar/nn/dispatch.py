@@ -47,12 +47,16 @@ class Route:
         self.send_order, self.undo_send_order = xp.asarray(send_order), xp.asarray(np.argsort(send_order))
         self.expert_order, self.undo_expert_order = xp.asarray(expert_order), xp.asarray(np.argsort(expert_order))
 
-    def to_experts(self, rows: Array, why: str) -> Array:
-        leaving = rows[self.send_order]
+    def to_experts(self, rows: Array, why: str, repeats: int = 1) -> Array:
+        """Each row stands for `repeats` (token, choice) rows that follow each other."""
+        leaving = rows[self.send_order if repeats == 1 else self.send_order // repeats]
+        if self.ep.size == 1:  # they are in the experts' order already
+            return leaving
         arrived = self.ep.all_to_all(leaving, send_rows=self.sent, recv_rows=self.received, why=why)
         return arrived[self.expert_order]
 
     def from_experts(self, rows: Array, why: str) -> Array:
-        leaving = rows[self.undo_expert_order]
-        returned = self.ep.all_to_all(leaving, send_rows=self.received, recv_rows=self.sent, why=why)
-        return returned[self.undo_send_order]
+        if self.ep.size > 1:
+            leaving = rows[self.undo_expert_order]
+            rows = self.ep.all_to_all(leaving, send_rows=self.received, recv_rows=self.sent, why=why)
+        return rows[self.undo_send_order]

@@ -62,9 +62,7 @@ class MixtureOfExperts(Layer):
             x = self.tp.all_gather(x, axis=SEQ, length=batch.length, why="gather the sequence")
         (chosen, weights), for_router = self.router.forward(x, batch)  # each [batch, seq, top_k]
         route = Route(self.ctx.ep, ops.xp, chosen, self.router.experts)
-        copies = ops.xp.repeat(rows_of(x), self.router.top_k, axis=0)  # a row for each (token, choice)
-        inputs = route.to_experts(copies, "send tokens to their experts")
-        del copies
+        inputs = route.to_experts(rows_of(x), "send tokens to their experts", repeats=self.router.top_k)
 
         partials, for_experts = [], []
         for (up, down), rows in zip(self.experts, route.rows, strict=True):

@@ -61,14 +61,10 @@ class ExactOps(Ops):
             return super().matmul(a, b)
         assert length is not None, "uneven shards would each infer a different length"
         rows = rows_of(a)
-        planes = self._planes(rows, b, *self._peaks_across(split, rows, b), length)
-        return planes.reshape(2, *a.shape[:-1], b.shape[-1])
-
-    def _peaks_across(self, split: Group, rows: Array, b: Array) -> tuple[Array, Array]:
-        """Of each row of the left operand and each column of the right one, over all the ranks' shares."""
         peaks = self.xp.concatenate([self._peak(rows, -1)[:, 0], self._peak(b, -2)[0]])
         split.all_reduce(peaks, op="max", why="agree on the grid of an exact product")
-        return peaks[: len(rows), None], peaks[None, len(rows) :]
+        planes = self._planes(rows, b, peaks[: len(rows), None], peaks[None, len(rows) :], length)
+        return planes.reshape(2, *a.shape[:-1], b.shape[-1])
 
     def collapse(self, total: Array) -> Array:
         value = total[0] + total[1]

@@ -33,15 +33,17 @@ matrix, column = np.arange(9.0).reshape(3, 3), MPI.DOUBLE.Create_vector(3, 1, 3)
 comm.Bcast([matrix, 1, column] if r == 0 else row); assert r == 0 or list(row) == [0, 3, 6]
 y = np.empty(6); comm.Allgather(np.full(2, float(r)), y); assert list(y[::2]) == [0, 1, 2]
 comm.Allgather(MPI.IN_PLACE, y); comm.Gather(MPI.IN_PLACE if r == 0 else y[:2], y if r == 0 else None)
-y = np.empty(6); comm.Allgatherv(np.full(r + 1, float(r)), [y, (1, 2, 3)]); assert y.sum() == 8
+y = np.empty(6); comm.Allgatherv(np.full(r + 1, float(r)), [y, [1, 2, 3]]); assert y.sum() == 8
 y = np.empty(2); comm.Scatter([np.arange(6.0), 2, MPI.DOUBLE] if r == 0 else None, y); assert y[0] == 2 * r
 y = np.empty(r + 1); comm.Scatterv([np.arange(6.0), (1, 2, 3), (0, 1, 3), MPI.DOUBLE] if r == 0 else None, y)
 y = np.empty(2); comm.Reduce_scatter_block(np.ones(6), y); assert (y == 3).all()
 y = np.empty(r + 1); comm.Reduce_scatter(np.ones(6), y, [1, 2, 3]); assert (y == 3).all()
 y = np.empty(3); comm.Alltoall(np.full(3, float(r)), y); assert list(y) == [0, 1, 2]
 y = np.empty(1); comm.Scan(np.ones(1), y); assert y[0] == r + 1; comm.Barrier(); comm.barrier()
-assert comm.bcast("a" * 9 if r == 0 else None) == "a" * 9 and comm.allreduce(r) == 3 and comm.allgather([r] * r)[2] == [2, 2]
-assert comm.scatter([5, 6, 7] if r == 0 else None) == 5 + r and comm.gather(r, root=1) == ([0, 1, 2] if r == 1 else None)
+assert comm.bcast("a" * 9 if r == 0 else None) == "a" * 9
+assert comm.allreduce(r) == 3 and comm.allgather([r] * r)[2] == [2, 2]
+assert comm.scatter([5, 6, 7] if r == 0 else None) == 5 + r
+assert comm.gather(r, root=1) == ([0, 1, 2] if r == 1 else None)
 y = np.empty(2, "f"); comm.Sendrecv(np.full(2, r, "f"), (r + 1) % n, 3, y, (r - 1) % n, 3); assert y[0] == (r - 1) % n
 comm.Sendrecv_replace(y, r + 1 if r < 2 else MPI.PROC_NULL, source=r - 1 if r else MPI.PROC_NULL)
 status = MPI.Status()
@@ -50,7 +52,8 @@ else: assert {comm.recv(status=status)["from"] - status.tag for _ in (1, 2)} == 
 comm.Barrier()
 if r == 0: comm.Send(bytearray(b"abc"), 1); comm.Send(np.ones(2), 1)
 if r == 1: text = bytearray(9); comm.Recv(text, 0); comm.Recv(np.empty(5), 0); assert text[:3] == b"abc"
-y = np.empty(1); MPI.Request.Waitall([comm.Irecv(y, (r - 1) % n), comm.Isend(np.ones(1) * r, (r + 1) % n)]); assert y[0] == (r - 1) % n
+y = np.empty(1); MPI.Request.Waitall([comm.Irecv(y, (r - 1) % n), comm.Isend(np.ones(1) * r, (r + 1) % n)])
+assert y[0] == (r - 1) % n
 asked = comm.irecv(source=(r - 1) % n); comm.isend([r], (r + 1) % n).wait(); assert asked.wait() == [(r - 1) % n]
 request = comm.Ibarrier() if r == 0 else None
 if r == 0: comm.Send(y, 1)
@@ -60,7 +63,8 @@ request = comm.Iallreduce(MPI.IN_PLACE, y := np.ones(1))
 while not request.Test(): pass
 half = comm.Split(r > 0); assert half.Dup().allreduce(1) == half.size
 assert bool(comm.Split(MPI.UNDEFINED if r else 0)) == (r == 0) and isinstance(half, MPI.Intracomm); half.Free()
-ring = comm.Create_cart([3], [True]); assert ring.Shift(0, 1) == ((r - 1) % n, (r + 1) % n) and ring.Sub([True]).allreduce(1) == 3
+ring = comm.Create_cart([3], [True]); assert ring.Shift(0, 1) == ((r - 1) % n, (r + 1) % n)
+assert ring.Sub([True]).allreduce(1) == 3
 assert ring.neighbor_allgather(r) == [(r - 1) % n, (r + 1) % n]
 if r: assert comm.Create_group(comm.group.Excl([0])).allreduce(r) == 3
 """

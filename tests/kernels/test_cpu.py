@@ -1,7 +1,7 @@
 """The kernels as compiled for this CPU, and what happens where they cannot be."""
 
 import shutil
-import threading
+from functools import partial
 
 import numpy as np
 import pytest
@@ -13,10 +13,10 @@ from mpar.comm.group import Group
 from mpar.errors import MparError
 from mpar.golden.compare import compare
 from mpar.kernels import compiler
-from mpar.kernels.cpu import cpu_launcher, cpu_ops
+from mpar.kernels.cpu import CpuOps, cpu_launcher, cpu_ops
+from mpar.kernels.cpu_products import blas_gemm, kernel_gemm
 from mpar.kernels.exact import FusedExactOps
 from mpar.kernels.selfcheck import CASES, Inputs, share_of_tolerance
-from mpar.kernels.workers import Workers
 from mpar.ops import Ops
 from mpar.ops.attention import Heads
 from mpar.ops.exact import ExactOps
@@ -56,7 +56,7 @@ def test_a_lock_that_is_never_released_only_delays_the_compiler(monkeypatch, tmp
 
 
 @given(
-    st.integers(1, 3), st.integers(1, 70), st.builds(Heads, st.integers(1, 3), st.integers(1, 3), st.integers(1, 40))
+    st.integers(1, 3), st.integers(1, 170), st.builds(Heads, st.integers(1, 3), st.integers(1, 3), st.integers(1, 40))
 )
 def test_attention_of_any_shape(ops, batch, length, heads):
     rng = np.random.default_rng(0)
@@ -167,16 +167,22 @@ def test_a_damaged_library_in_the_cache_is_compiled_again(tmp_path):
 
 @pytest.fixture(scope="module")
 def exact_pair():
-    compiled = FusedExactOps(3, 1100, None, cpu_launcher(exact=True)[0])
-    compiled.workers = Workers(3)
-    return compiled, ExactOps(3, 1100)
+    launcher, _ = cpu_launcher()
+    launcher.threads = 3
+    return FusedExactOps(3, 1100, None, launcher), ExactOps(3, 1100)
 
 
 SIDES = st.sampled_from([0, 1, 2, 7, 33])
 
 
 @given(
-    SIDES | st.just(1100), SIDES, SIDES, st.sampled_from([(), (2, 3)]), st.booleans(), st.booleans(), st.integers(0, 99)
+    SIDES | st.just(203),
+    SIDES | st.just(801),
+    SIDES | st.just(203),
+    st.sampled_from([(), (2, 3)]),
+    st.booleans(),
+    st.booleans(),
+    st.integers(0, 99),
 )
 def test_compiled_exact_ops_have_the_plain_ones_bits(exact_pair, m, k, n, stack, turn_a, turn_b, seed):
     rng = np.random.default_rng(seed)
@@ -195,7 +201,7 @@ def test_compiled_exact_ops_have_the_plain_ones_bits(exact_pair, m, k, n, stack,
             ops.product(a, b),
             ops.sum(a),
             ops.exp(a.copy() * 900),
-            ops.collapse(ops.partial_sum(abs(a) / 8, 40)),
+            ops.collapse(ops.partial_sum(abs(a) / 8, 801)),
         ]
         if not stack:
             ops.add_weight_grad(grad, a.T[None], b[None])
@@ -220,12 +226,20 @@ def test_compiled_exact_ops_refuse_what_is_out_of_range(exact_pair, value, order
         ops.add_weight_grad(np.zeros((2, 2)), np.full((1, 3, 2), 30.0), np.full((1, 3, 2), -30.0))
 
 
-def test_the_caller_takes_the_pieces_that_a_stalled_worker_has_not_begun():
-    workers, stall, done_by = Workers(2), threading.Event(), []
-    workers._pool.submit(stall.wait, 60)
-    workers.for_each(lambda piece: done_by.append(threading.current_thread()), [slice(n) for n in range(5)])
-    stall.set()
-    assert done_by == [threading.current_thread()] * 5
+@given(SIDES | st.just(203), SIDES | st.just(801), SIDES | st.just(801), st.booleans(), st.booleans())
+def test_products_of_any_shape_and_order_are_the_same_on_any_number_of_threads(m, k, n, turn_a, turn_b):
+    rng = np.random.default_rng(0)
+    a = rng.normal(size=(m, k)).astype("float32", order="F" if turn_a else "C")
+    b = rng.normal(size=(k, 2 * n)).astype("float32", order="F" if turn_b else "C")[:, ::2]
+    found = []
+    launcher = cpu_launcher()[0]
+    launcher.threads = 6
+    for gemm in (partial(kernel_gemm, launcher, 1), partial(kernel_gemm, launcher, 6), blas_gemm()):
+        ops, grad = CpuOps(np, launcher, gemm), np.ones((m, n), "float32")
+        ops.add_weight_grad(grad, a.T, b)
+        found.append(np.stack([ops.matmul(a, b), grad - 1]))
+    assert np.array_equal(found[0], found[1])
+    assert np.allclose(found, a.astype(float) @ b, rtol=0, atol=1e-6 * (k + 1))
 
 
 def test_a_compiler_that_changes_exact_modes_bits_stops_the_run(tmp_path):

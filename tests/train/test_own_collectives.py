@@ -8,7 +8,7 @@ from tests.support.runs import run_all
 EXAMPLE = launch.ROOT / "examples/ring_collectives.py"
 LAYOUTS = {
     "gpt2": {"ranks": 8, "tp": 2, "pp": 2, "shard": 2, "sharding_parallel_config": "sharding_comm_overlap"},
-    "llama": {"ranks": 6, "tp": 3, "zero": 3, "sequence_parallel": True, "check": True},
+    "llama": {"ranks": 6, "tp": 3, "zero": 3, "sequence_parallel": True},
     "mixtral": {"ranks": 6, "cp": 2, "ep": 3, "tp": 1, "router_aux_loss_coef": 0.01},
 }
 

@@ -1,16 +1,11 @@
-// The attention contract for a CPU, whose BLAS is slow on products this small. A block takes one key head of one
-// sequence, and that head's queries LANES at a time. Scores are held as [keys, LANES], so that each step of a
-// softmax is one operation on a vector of queries. Heads are copied out and padded with zeros to multiples of
-// LANES, which spares every loop an edge case.
+// The attention contract for a CPU. A block takes one key head of one sequence, that head's queries LANES at a time,
+// and their keys KEY_RUN at a time. Scores are held as [keys, LANES], so that each step of a softmax is one operation
+// on a vector of queries. Heads are copied out and padded with zeros to multiples of LANES, which spares every loop an
+// edge case.
 
-#ifdef __AVX512F__
-static constexpr int WIDE = 16;
-#elif defined(__AVX__)
-static constexpr int WIDE = 8;
-#else
-static constexpr int WIDE = 4;
-#endif
-static constexpr int LANES = 2 * WIDE;
+static constexpr int WIDE = VECTOR_BYTES / sizeof(W), LANES = 2 * WIDE;
+static constexpr int TILE_ROWS = REGISTERS / 4;  // of a product, whose sums stay in registers
+static constexpr int KEY_RUN = 64;               // keys whose scores stay in the L1 cache from one step to the next
 typedef W Vector __attribute__((vector_size(WIDE * sizeof(W)), aligned(sizeof(W)), may_alias));
 
 static Int padded(Int n) { return (n + LANES - 1) / LANES * LANES; }
@@ -19,19 +14,19 @@ static Int padded(Int n) { return (n + LANES - 1) / LANES * LANES; }
 template <bool ADD>
 static void multiply(W* c, const W* a, Int row_step, Int inner_step, const W* b, Int rows, Int inner, Int columns) {
   for (Int n = 0; n < columns; n += LANES)
-    for (Int m = 0; m < rows; m += 4) {
-      Vector sums[4][2] = {};
+    for (Int m = 0; m < rows; m += TILE_ROWS) {
+      Vector sums[TILE_ROWS][2] = {};
       for (Int k = 0; k < inner; ++k) {
         Vector left = *(const Vector*)(b + k * columns + n), right = *(const Vector*)(b + k * columns + n + WIDE);
 #ifdef __AVX__
         asm("" : "+v"(left), "+v"(right));  // in registers: GCC would load them again for each row
 #endif
-        for (int i = 0; i < 4; ++i) {
+        PRAGMA(GCC unroll 8) for (int i = 0; i < TILE_ROWS; ++i) {
           W factor = a[(m + i) * row_step + k * inner_step];
           sums[i][0] += factor * left, sums[i][1] += factor * right;
         }
       }
-      for (int i = 0; i < 4; ++i) {
+      PRAGMA(GCC unroll 8) for (int i = 0; i < TILE_ROWS; ++i) {
         Vector* to = (Vector*)(c + (m + i) * columns + n);
         for (int j = 0; j < 2; ++j) to[j] = ADD ? to[j] + sums[i][j] : sums[i][j];
       }
@@ -39,14 +34,10 @@ static void multiply(W* c, const W* a, Int row_step, Int inner_step, const W* b,
 }
 
 // [rows, columns] of zeros, for as long as a block runs.
-struct Matrix {
+struct Matrix : Scratch<W> {
   Int rows, columns;
-  W *memory, *at;
-  Matrix(Int rows, Int columns) : rows(rows), columns(columns) {
-    memory = (W*)__builtin_calloc(rows * columns + 16, sizeof(W));
-    at = (W*)(((Int)memory + 63) / 64 * 64);  // on a cache line
-  }
-  ~Matrix() { __builtin_free(memory); }
+  Matrix(Int rows, Int columns) : Scratch<W>(rows * columns), rows(rows), columns(columns) { clear(); }
+  void clear() { __builtin_memset(at, 0, rows * columns * sizeof(W)); }
 
   // From or to `count` tokens, `step` apart, of `dim` values each. The processor does not foresee such steps.
   void load(const W* from, Int step, Int count, Int dim) {
@@ -88,7 +79,7 @@ struct Head {
   }
 };
 
-// The mask of `count` queries. Between them they see the `keys` keys from `start` on, a multiple of 4.
+// The mask of `count` queries. Between them they see the `keys` keys from `start` on, in whole tiles.
 struct Visible {
   int first[LANES], stop[LANES];
   Int start, keys, clear_start = 0, clear_stop;  // every query sees [clear_start, clear_stop)
@@ -101,11 +92,11 @@ struct Visible {
       clear_start = first[i] > clear_start ? first[i] : clear_start;
       clear_stop = stop[i] < clear_stop ? stop[i] : clear_stop;
     }
-    start = start / 4 * 4;
-    keys = end > start ? (end - start + 3) / 4 * 4 : 0;
+    start = start / TILE_ROWS * TILE_ROWS;
+    keys = end > start ? (end - start + TILE_ROWS - 1) / TILE_ROWS * TILE_ROWS : 0;
   }
-  void hide(W* scores) const {
-    for (int key = start; key < start + keys; ++key, scores += LANES)
+  void hide(W* scores, Int from, Int count) const {
+    for (int key = from; key < from + count; ++key, scores += LANES)
       if (key < clear_start || key >= clear_stop)
         ALONG_ROW(i, LANES) scores[i] = key < first[i] || key >= stop[i] ? -__builtin_inff() : scores[i];
   }
@@ -115,11 +106,12 @@ struct Visible {
 struct Dropout {
   Bits seeds[LANES] = {}, threshold;
   W factor;
-  Dropout(const Bits* of_queries, Int count, Bits threshold, W factor) : threshold(threshold), factor(factor) {
-    for (Int i = 0; i < count; ++i) seeds[i] = of_queries[i];
+  Dropout(const Bits* of_queries, Int first, Int count, Bits threshold, W factor)
+      : threshold(threshold), factor(factor) {
+    for (Int i = 0; of_queries && i < count; ++i) seeds[i] = of_queries[first + i];
   }
-  void write_mask(W* mask, const Visible& seen, const Int* positions, Int keys) const {
-    for (Int key = seen.start; key < seen.start + seen.keys; ++key, mask += LANES) {
+  void write_mask(W* mask, Int from, Int count, const Int* positions, Int keys) const {
+    for (Int key = from; key < from + count; ++key, mask += LANES) {
       Int position = key < keys ? positions[key] : 0;
       ALONG_ROW(i, LANES) mask[i] = dropout_mask(position, seeds[i], threshold, factor);
     }
@@ -133,31 +125,46 @@ KERNEL attend(const T* q, const T* k, const T* v, const Int* firsts, const Int* 
               Int group, Int dim, W scale, Bits threshold, W factor) {
   Head h(blockIdx.x, k, v, {queries, step, keys, key_step, kv, group, dim});
   Int d = padded(dim);
-  Matrix asked(LANES, d), turned(d, LANES), mixed(LANES, d), scores(padded(keys), LANES);
-  Matrix mask(seeds ? padded(keys) : 0, LANES);
+  Matrix asked(LANES, d), turned(d, LANES), mixed(LANES, d), weights(KEY_RUN, LANES), mask(KEY_RUN, LANES);
   for (Int first = 0; first < queries; first += LANES) {
-    Int count = first + LANES < queries ? LANES : queries - first;
+    Int count = least(LANES, queries - first);
     Visible seen(firsts + h.sequence * queries + first, stops + h.sequence * queries + first, count);
-    W *weights = scores.at, *end = weights + seen.keys * LANES;
     for (Int member = 0; member < group; ++member) {
+      Int place = h.in_softmax + member * queries + first;
+      Dropout dropout(seeds, place, count, threshold, factor);
       asked.load(q + h.in_q + first * step + member * dim, step, count, dim);
       turned.transpose(asked);
-      multiply<false>(weights, h.k.at + seen.start * d, d, 1, turned.at, seen.keys, dim, LANES);
-      seen.hide(weights);
-
+      mixed.clear();
       W peak[LANES], total[LANES] = {};
       ALONG_ROW(i, LANES) peak[i] = LOWEST;
-      for (W* row = weights; row < end; row += LANES) ALONG_ROW(i, LANES) peak[i] = row[i] > peak[i] ? row[i] : peak[i];
-      for (W* row = weights; row < end; row += LANES)
-        ALONG_ROW(i, LANES) total[i] += row[i] = exponential((row[i] - peak[i]) * scale);
-      Int place = h.in_softmax + member * queries + first;
-      for (Int i = 0; i < count; ++i) peaks[place + i] = peak[i], totals[place + i] = total[i];
-      if (seeds) {
-        Dropout(seeds + place, count, threshold, factor).write_mask(mask.at, seen, positions, keys);
-        ALONG_ROW(n, seen.keys * LANES) weights[n] *= mask.at[n];
+
+      for (Int key = seen.start; key < seen.start + seen.keys; key += KEY_RUN) {
+        Int run = least(KEY_RUN, seen.start + seen.keys - key);
+        W *scores = weights.at, *end = scores + run * LANES;
+        multiply<false>(scores, h.k.at + key * d, d, 1, turned.at, run, dim, LANES);
+        seen.hide(scores, key, run);
+
+        // A higher peak shrinks all that a query has summed so far.
+        W higher[LANES], shrink[LANES];
+        ALONG_ROW(i, LANES) higher[i] = peak[i];
+        for (W* row = scores; row < end; row += LANES) ALONG_ROW(i, LANES) higher[i] = larger(higher[i], row[i], i);
+        ALONG_ROW(i, LANES) {
+          shrink[i] = exponential((peak[i] - higher[i]) * scale);
+          total[i] *= shrink[i], peak[i] = higher[i];
+        }
+        for (Int i = 0; key > seen.start && i < count; ++i)
+          if (shrink[i] != 1) ALONG_ROW(j, d) mixed.at[i * d + j] *= shrink[i];
+
+        for (W* row = scores; row < end; row += LANES)
+          ALONG_ROW(i, LANES) total[i] += row[i] = exponential((row[i] - peak[i]) * scale);
+        if (seeds) {
+          dropout.write_mask(mask.at, key, run, positions, keys);
+          ALONG_ROW(n, run * LANES) weights.at[n] *= mask.at[n];
+        }
+        multiply<true>(mixed.at, weights.at, 1, LANES, h.v.at + key * d, LANES, run, d);
       }
 
-      multiply<false>(mixed.at, weights, 1, LANES, h.v.at + seen.start * d, LANES, seen.keys, d);
+      for (Int i = 0; i < count; ++i) peaks[place + i] = peak[i], totals[place + i] = total[i];
       for (Int i = 0; i < count; ++i) {
         W inverse = 1 / (total[i] < 1 ? 1 : total[i]);
         ALONG_ROW(j, d) mixed.at[i * d + j] *= inverse;
@@ -174,18 +181,16 @@ KERNEL attend_backward(const T* q, const T* k, const T* v, const Int* firsts, co
                        Bits threshold, W factor) {
   Head h(blockIdx.x, k, v, {queries, step, keys, key_step, kv, group, dim});
   Int d = padded(dim);
-  Matrix dk_sum(padded(keys), d), dv_sum(padded(keys), d), weights(padded(keys), LANES), dscores(padded(keys), LANES);
-  Matrix asked(LANES, d), dasked(LANES, d), dmixed(LANES, d), turned(d, LANES), mask(seeds ? padded(keys) : 0, LANES);
+  Matrix dk_sum(padded(keys), d), dv_sum(padded(keys), d);
+  Matrix weights(KEY_RUN, LANES), dscores(KEY_RUN, LANES), mask(KEY_RUN, LANES);
+  Matrix asked(LANES, d), dasked(LANES, d), dmixed(LANES, d), turned(d, LANES), dmixed_turned(d, LANES);
   for (Int first = 0; first < queries; first += LANES) {
-    Int count = first + LANES < queries ? LANES : queries - first;
+    Int count = least(LANES, queries - first);
     Visible seen(firsts + h.sequence * queries + first, stops + h.sequence * queries + first, count);
-    Int skipped = seen.start * d;
     for (Int member = 0; member < group; ++member) {
       Int in_q = h.in_q + first * step + member * dim, in_out = h.in_out + first * h.out_step + member * dim;
       asked.load(q + in_q, step, count, dim);
       turned.transpose(asked);
-      multiply<false>(weights.at, h.k.at + skipped, d, 1, turned.at, seen.keys, dim, LANES);
-      seen.hide(weights.at);
 
       // With 1 / total folded into dmixed, the scores' gradient is weights * (dweights - mean).
       W peak[LANES] = {}, mean[LANES] = {};
@@ -198,22 +203,30 @@ KERNEL attend_backward(const T* q, const T* k, const T* v, const Int* firsts, co
         REDUCING_ROW(j, dim, +: sum) row[j] *= inverse, sum += row[j] * mixed[j];
         peak[i] = peaks[place], mean[i] = sum;
       }
-      turned.transpose(dmixed);
-      multiply<false>(dscores.at, h.v.at + skipped, d, 1, turned.at, seen.keys, dim, LANES);
-      if (seeds) {
-        Dropout(seeds + in_softmax, count, threshold, factor).write_mask(mask.at, seen, positions, keys);
-        ALONG_ROW(n, seen.keys * LANES) dscores.at[n] *= mask.at[n];
-      }
-      for (Int n = 0; n < seen.keys * LANES; n += LANES)
-        ALONG_ROW(i, LANES) {
-          W weight = exponential((weights.at[n + i] - peak[i]) * scale);
-          weights.at[n + i] = weight, dscores.at[n + i] = (dscores.at[n + i] - mean[i]) * weight;
-        }
-      if (seeds) ALONG_ROW(n, seen.keys * LANES) weights.at[n] *= mask.at[n];
+      dmixed_turned.transpose(dmixed);
+      Dropout dropout(seeds, in_softmax, count, threshold, factor);
+      dasked.clear();
 
-      multiply<false>(dasked.at, dscores.at, 1, LANES, h.k.at + skipped, LANES, seen.keys, d);
-      multiply<true>(dk_sum.at + skipped, dscores.at, LANES, 1, asked.at, seen.keys, LANES, d);
-      multiply<true>(dv_sum.at + skipped, weights.at, LANES, 1, dmixed.at, seen.keys, LANES, d);
+      for (Int key = seen.start; key < seen.start + seen.keys; key += KEY_RUN) {
+        Int run = least(KEY_RUN, seen.start + seen.keys - key);
+        multiply<false>(weights.at, h.k.at + key * d, d, 1, turned.at, run, dim, LANES);
+        seen.hide(weights.at, key, run);
+        multiply<false>(dscores.at, h.v.at + key * d, d, 1, dmixed_turned.at, run, dim, LANES);
+        if (seeds) {
+          dropout.write_mask(mask.at, key, run, positions, keys);
+          ALONG_ROW(n, run * LANES) dscores.at[n] *= mask.at[n];
+        }
+        for (Int n = 0; n < run * LANES; n += LANES)
+          ALONG_ROW(i, LANES) {
+            W weight = exponential((weights.at[n + i] - peak[i]) * scale);
+            weights.at[n + i] = weight, dscores.at[n + i] = (dscores.at[n + i] - mean[i]) * weight;
+          }
+        if (seeds) ALONG_ROW(n, run * LANES) weights.at[n] *= mask.at[n];
+
+        multiply<true>(dasked.at, dscores.at, 1, LANES, h.k.at + key * d, LANES, run, d);
+        multiply<true>(dk_sum.at + key * d, dscores.at, LANES, 1, asked.at, run, LANES, d);
+        multiply<true>(dv_sum.at + key * d, weights.at, LANES, 1, dmixed.at, run, LANES, d);
+      }
       dasked.store(dq + in_q, step, count, dim, scale);
     }
   }

@@ -16,6 +16,27 @@ typedef long long Int;
 
 #define LOWEST -3e38f
 
+#ifdef __AVX512F__
+constexpr int VECTOR_BYTES = 64, REGISTERS = 32;
+#elif defined(__AVX__)
+constexpr int VECTOR_BYTES = 32, REGISTERS = 16;
+#else
+constexpr int VECTOR_BYTES = 16, REGISTERS = 16;
+#endif
+
+extern "C" const int vector_bytes = VECTOR_BYTES;
+
+// Memory that starts on a cache line, for as long as a block runs.
+template <typename E>
+struct Scratch {
+  void* memory;
+  E* at;
+  Scratch(Int count) : memory(__builtin_malloc(count * sizeof(E) + 64)), at((E*)(((Int)memory + 63) / 64 * 64)) {}
+  ~Scratch() { __builtin_free(memory); }
+};
+
+static inline Int least(Int a, Int b) { return a < b ? a : b; }
+
 static inline W load(const W* row, Int i) { return row[i]; }
 static inline void store(W* row, Int i, W value) { row[i] = value; }
 

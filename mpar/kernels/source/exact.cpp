@@ -1,10 +1,10 @@
-// The elementwise passes of ops/exact.py and ops/portable.py, for a CPU. They give the same bits: this file is compiled
-// by itself, with no fusing of a product and a sum, and only exact sums change their order.
+// The primitives of ops/exact.py and the exp of ops/portable.py, for a CPU. They give the same bits, because only exact
+// sums change their order, and only exact products are fused with a sum.
 
 static constexpr double ROUNDER = 0x1.8p52, SMALLEST = 0x1p-400;
 
-static Int bits_of(double x) { Int bits; __builtin_memcpy(&bits, &x, 8); return bits; }
-static double from_bits(Int bits) { double x; __builtin_memcpy(&x, &bits, 8); return x; }
+static DEVICE Int bits_of(double x) { Int bits; __builtin_memcpy(&bits, &x, 8); return bits; }
+static DEVICE double from_bits(Int bits) { double x; __builtin_memcpy(&x, &bits, 8); return x; }
 
 // As integers, magnitudes keep their order, and a NaN is the largest.
 static Int larger_magnitude(Int peak, double x) {
@@ -30,38 +30,67 @@ struct Cut {
   }
 };
 
-// Unless `has_peaks`, these three find the peaks and write them.
-
-// A block takes one row of x, and writes halves [rows, 2, width]. The high half goes at index `high`.
-KERNEL cut_rows(const double* x, double* peaks, double* halves, Int width, Int has_peaks, Int high, double unit) {
-  x += blockIdx.x * width, halves += blockIdx.x * 2 * width;
-  if (!has_peaks) peaks[blockIdx.x] = peak_of(x, width);
-  double peak = peaks[blockIdx.x], *highs = halves + high * width, *lows = halves + (1 - high) * width;
-  ALONG_ROW(i, width) {
-    Cut cut(x[i], peak, unit);
-    highs[i] = cut.high, lows[i] = cut.low;
+// A block takes one matrix of a stack, and finds the peak of each of its `count` lines. See product.cpp.
+KERNEL line_peaks(const double* x, double* peaks, Int count, Int inner, Int stack_step, Int step, Int inner_step) {
+  x += blockIdx.x * stack_step, peaks += blockIdx.x * count;
+  if (step != 1) {
+    for (Int i = 0; i < count; ++i) peaks[i] = peak_of(x + i * step, inner);
+    return;
   }
+  ALONG_ROW(i, count) peaks[i] = 0;
+  for (Int k = 0; k < inner; ++k)
+    ALONG_ROW(i, count) peaks[i] = from_bits(larger_magnitude(bits_of(peaks[i]), x[k * inner_step + i]));
 }
 
-// A block takes one matrix of x [matrices, rows, width], and writes halves [matrices, 2, rows, width].
-KERNEL cut_columns(const double* x, double* peaks, double* halves, Int rows, Int width, Int has_peaks, Int high,
-                   double unit) {
-  Int size = rows * width;
-  x += blockIdx.x * size, peaks += blockIdx.x * width, halves += blockIdx.x * 2 * size;
-  if (!has_peaks) {
-    ALONG_ROW(i, width) peaks[i] = 0;
-    for (Int row = 0; row < size; row += width)
-      ALONG_ROW(i, width) peaks[i] = from_bits(larger_magnitude(bits_of(peaks[i]), x[row + i]));
-  }
-  double *highs = halves + high * size, *lows = halves + (1 - high) * size;
-  for (Int row = 0; row < size; row += width)
-    ALONG_ROW(i, width) {
-      Cut cut(x[row + i], peaks[i], unit);
-      highs[row + i] = cut.high, lows[row + i] = cut.low;
+enum Result { BOTH_PLANES, VALUE, ADDED_ON_GRID };  // as in kernels/exact.py
+
+// For each of `stack` pairs of matrices, a @ b with its operands cut as they are copied. `c` is [2, stack, m, n] for
+// both planes, and otherwise [stack, m, n]. When adding, each block writes the largest of its terms to `largest`.
+KERNEL exact_product(const double* a, const double* b, const double* a_peaks, const double* b_peaks, double* c,
+                     double* largest, Int stack, Int m, Int n, Int inner, Int a_stack_step, Int a_step,
+                     Int a_inner_step, Int b_stack_step, Int b_step, Int b_inner_step, Int down, Int across,
+                     Int result, double unit, double grid) {
+  typedef Product<double, 2> P;
+  Int matrix = blockIdx.x / (down * across), peak = 0;
+  Part part(blockIdx.x % (down * across), m, n, down, across);
+  a += matrix * a_stack_step, a_peaks += matrix * m;
+  b += matrix * b_stack_step, b_peaks += matrix * n;
+  c += matrix * m * n;
+
+  auto put_a = [=](double* to, Int line, double value) {
+    Cut cut(value, a_peaks[line], unit);
+    to[0] = cut.high, to[P::ROWS * P::DEPTH] = cut.low;
+  };
+  auto put_b = [=](double* to, Int line, double value) {
+    Cut cut(value, b_peaks[line], unit);
+    to[0] = cut.high, to[P::TILE_COLUMNS] = cut.low;
+  };
+  Scratch<double> so_far(inner > P::DEPTH ? part.rows * 2 * P::COLUMNS : 0);  // the planes of a sum of several runs
+  auto take = [&](Int row, Int column, Int count, double* high, bool is_first, bool is_last) {
+    double *low = high + P::TILE_ROWS * P::TILE_COLUMNS, *to = c + row * n + column;
+    double* kept = so_far.at + (row - part.row) * 2 * P::COLUMNS + (column - part.column) % P::COLUMNS;
+    if (!is_first) ALONG_ROW(i, count) high[i] += kept[i], low[i] += kept[P::COLUMNS + i];
+    if (!is_last) {
+      ALONG_ROW(i, count) kept[i] = high[i], kept[P::COLUMNS + i] = low[i];
+    } else if (result == BOTH_PLANES) {
+      ALONG_ROW(i, count) to[i] = high[i], to[stack * m * n + i] = low[i];
+    } else if (result == VALUE) {
+      ALONG_ROW(i, count) to[i] = (high[i] + low[i]) + 0.0;
+    } else {
+      Int most = peak;
+      REDUCING_ROW(i, count, max: most) {
+        double term = high[i] + low[i];
+        most = larger_magnitude(most, term);
+        to[i] += (term + ROUNDER * grid) - ROUNDER * grid;
+      }
+      peak = most;
     }
+  };
+  P::run({a, a_step, a_inner_step}, {b, b_step, b_inner_step}, part, inner, c, n, put_a, put_b, take);
+  largest[blockIdx.x] = from_bits(peak);
 }
 
-// A block sums one row of x into planes [2, rows].
+// A block sums one row of x into planes [2, rows]. Unless `has_peaks`, it finds the row's peak and writes it.
 KERNEL sum_planes(const double* x, double* peaks, double* planes, Int rows, Int width, Int has_peaks, double unit) {
   x += blockIdx.x * width;
   if (!has_peaks) peaks[blockIdx.x] = peak_of(x, width);
@@ -79,19 +108,14 @@ KERNEL collapse(const double* high, const double* low, double* value, Int count)
   ALONG_ROW(i, count) value[i] = (high[i] + low[i]) + 0.0;
 }
 
-// grad += high + low, rounded to the grid. `largest` gets the largest magnitude of a term.
-KERNEL add_on_grid(double* grad, const double* high, const double* low, double* largest, Int count, double grid) {
-  Int peak = 0;
-  REDUCING_ROW(i, count, max: peak) {
-    double term = high[i] + low[i];
-    peak = larger_magnitude(peak, term);
-    grad[i] += (term + ROUNDER * grid) - ROUNDER * grid;
-  }
-  *largest = from_bits(peak);
-}
-
-// In place. `series` has 13 coefficients, and ln 2 is `ln2` + `ln2_rest`.
+// In place. `series` has 13 coefficients, and ln 2 is `ln2` + `ln2_rest`. Here a fused product would change the bits.
+#ifndef __clang__
+__attribute__((optimize("fp-contract=off")))
+#endif
 KERNEL portable_exp(double* x, const double* series, Int count, double limit, double ln2, double ln2_rest) {
+#ifdef __clang__
+#pragma clang fp contract(off)
+#endif
   double inverse = 1 / (ln2 + ln2_rest), c[13];
   for (int n = 0; n < 13; ++n) c[n] = series[n];
   ALONG_ROW(i, count) {

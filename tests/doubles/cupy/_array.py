@@ -190,7 +190,7 @@ for _name in ("sum", "max", "min", "all", "any"):
     setattr(ndarray, _name, _reduction(_name))
 for _name in ("lt", "le", "gt", "ge", "eq", "ne", "or", "and"):
     setattr(ndarray, f"__{_name}__", _operator(getattr(operator, f"__{_name}__")))
-for _name in ("add", "sub", "mul", "truediv", "xor", "lshift", "rshift"):
+for _name in ("add", "sub", "mul", "truediv", "floordiv", "xor", "lshift", "rshift"):
     setattr(ndarray, f"__{_name}__", _operator(getattr(operator, _name)))
     setattr(ndarray, f"__r{_name}__", _operator(getattr(operator, _name), reflected=True))
     setattr(ndarray, f"__i{_name}__", _operator(getattr(operator, f"i{_name}"), in_place=True))
