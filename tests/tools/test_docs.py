@@ -7,6 +7,11 @@ import re
 import pytest
 
 from mpar.job.options import WORDS
+from mpar.learn.__main__ import lessons
+from mpar.plan.__main__ import main as plan
+from mpar.terminal.cli import run_command
+from mpar.terminal.tables import size_text
+from mpar.trace.__main__ import main as trace
 from tests.support import launch
 
 PAGES = {path.name: path for path in [launch.ROOT / "README.md", *sorted((launch.ROOT / "docs").glob("*.md"))]}
@@ -37,17 +42,28 @@ def test_two_layouts_print_the_digest_that_the_readme_shows(tmp_path, name):
     assert first == second and first in PAGES["README.md"].read_text(encoding="utf-8")
 
 
-def test_the_tour_has_the_right_bytes_and_one_loss(tmp_path):
+def printed_json(capsys, main, *words):
+    assert run_command(main, [*map(str, words), "--json"]) == 0
+    return json.loads(capsys.readouterr().out)
+
+
+def test_the_tour_has_the_right_costs_and_one_loss(tmp_path, capsys):
     run_page("tour.md", tmp_path)
     text = PAGES["tour.md"].read_text(encoding="utf-8")
-    promised = [int(count.replace(",", "")) for count in re.findall(r"0 gives ([\d,]+) bytes", text)]
-    traces = [
-        launch.python(None, "-m", "mpar.trace", tmp_path / name, "--json")
-        for name in re.findall(r"--trace (\w+)", text)
-    ]
-    assert promised == [json.loads(done.stdout)["bytes_per_step"][0] for done in traces]
-    losses = [launch.summary(folder)["loss"] for folder in (tmp_path / "runs").iterdir()]
-    assert losses == pytest.approx([losses[0]] * 5, abs=1e-4)
+    commands = re.findall(r"^(?:mpirun -n (\d) )?python -m mpar.train (.*) --trace (\w+)$", text, re.M)
+    costs = re.findall(r"Rank 0 sends ([\d,]+) bytes, and holds (.*?) of state and (.*?) of activations", text)
+    losses = []
+    for (ranks, flags, name), cost, run in zip(commands, costs, sorted((tmp_path / "runs").iterdir()), strict=True):
+        planned = printed_json(capsys, plan, "--ranks", ranks or 1, *flags.split())
+        sent, memory = planned["wire_bytes_per_step"][0], planned["memory"][0]
+        assert cost == (f"{sent:,}", size_text(memory["persistent"]), size_text(memory["activations"])), name
+        if name != "ep":
+            assert sent == printed_json(capsys, trace, tmp_path / name)["wire_bytes_per_step"][0], name
+        if name not in ("ep", "bf16"):
+            losses.append(launch.summary(run)["loss"])
+    assert losses == pytest.approx([losses[0]] * 11, abs=1e-4)
+    named = {name for line in text.splitlines() if "lesson" in line for name in re.findall(r"`([a-z]+-[\w-]+)`", line)}
+    assert len(named) > 6 and named <= lessons().keys()
 
 
 @pytest.mark.parametrize(("name", "number"), [(n, i) for n in PAGES for i in range(len(blocks(n, "python")))])
@@ -66,10 +82,17 @@ def test_the_tours_own_model_runs_on_one_rank_too(tmp_path):
     assert "step 60" in launch.script(None, tmp_path, *blocks("tour.md", "python")).stdout
 
 
+def anchors(page):
+    """As GitHub makes them from the headings."""
+    prose = re.sub(r"^```.*?^```", "", page.read_text(encoding="utf-8"), flags=re.S | re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in re.findall(r"^#+ (.*)", prose, re.M)}
+
+
 def test_links_lead_somewhere_and_every_option_word_is_in_the_table():
     for page in PAGES.values():
-        for target in re.findall(r"\]\(([^)#]+)", page.read_text(encoding="utf-8")):
-            assert (page.parent / target).exists(), (page, target)
+        for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+            target = page.parent / path if path else page
+            assert target.exists() and (not anchor or anchor in anchors(target)), (page, path, anchor)
     assert all(
         f"`{word}`" in PAGES["training.md"].read_text(encoding="utf-8") for words in WORDS.values() for word in words
     )
