@@ -34,6 +34,11 @@ def to_host(x: Array) -> Array:
     return x if module_of(x) is np else x.get()
 
 
+def contiguous(x: Array) -> Array:
+    """x itself, or a copy if it is strided."""
+    return x if x.flags.c_contiguous else module_of(x).ascontiguousarray(x)
+
+
 def assign(target: Array, source: Array) -> None:
     """target[...] = source, between host and device in either direction."""
     xp = module_of(target)

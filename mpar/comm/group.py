@@ -12,13 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from mpar.arrays import Array, assign, cast, module_of, to_host
+from mpar.arrays import Array, assign, cast, contiguous, module_of, to_host
 from mpar.comm.envelope import Envelopes
 from mpar.comm.monitor import Monitor, Pending
 from mpar.comm.operands import SCALARS, check_array, check_axis, check_reducible, reduction_name, refuse
 from mpar.comm.record import Call, Transfer
 from mpar.comm.transport import Messages, Request, Transport
-from mpar.comm.wire import kind_of
 from mpar.layout.blocks import replaced, shard_range
 
 Launch = Callable[[Array], list[Request]]  # hands a flat array to the transport
@@ -124,7 +123,8 @@ class Group:
                 check_array(x, written=written)
                 self._member(peer)
         if self.size > 1 and self.monitor.own_collectives.replaces(op):
-            return self._by_own_all_to_all(sends, recvs, why)
+            self.monitor.own_collectives.all_to_all(self, sends, recvs, why)
+            return Pending(self.monitor)
         self._copy_to_self(sends, recvs)
         sends, recvs = self._between_ranks(sends), self._between_ranks(recvs)
         if not sends and not recvs:
@@ -134,8 +134,8 @@ class Group:
         call.sends, call.recvs = _transfers(sends), _transfers(recvs)
         self.monitor.start(call)
         envelopes = self._envelopes(call, _terms(call.sends), _terms(call.recvs))
-        outgoing = [(_contiguous(x), peer) for x, peer in sends]
-        incoming = [(_contiguous(x), peer) for x, peer in recvs]
+        outgoing = [(contiguous(x), peer) for x, peer in sends]
+        incoming = [(contiguous(x), peer) for x, peer in recvs]
         copies = [(x, landed) for (x, _), (landed, _) in zip(recvs, incoming, strict=True)]
 
         def launch() -> list[Request]:
@@ -234,7 +234,8 @@ class Group:
         if self.size == 1:
             return Pending(self.monitor, result=x)
         if self.monitor.own_collectives.replaces(op):
-            return self._by_own_collective(op, why, x, root)
+            self.monitor.own_collectives.in_place(self, op, x, root, why)
+            return Pending(self.monitor, result=x)
         call = Call(op, self, why, tuple(x.shape), _type_name(x.dtype), sent, root, payload=(x,), whole=whole)
         self.monitor.start(call)
         terms = f"{op} {call.dtype} {x.size} {root}"
@@ -242,33 +243,10 @@ class Group:
             terms += f" {list(map(int, whole))} {list(x.shape)}"
         after, before = (self.rank + 1) % self.size, (self.rank - 1) % self.size
         envelopes = self._envelopes(call, [(terms, after)], [(terms, before)])
-        dense = _contiguous(x)  # a copy if x is strided, and then the result must be copied back
+        dense = contiguous(x)  # a copy if x is strided, and then the result must be copied back
         is_read_only = isinstance(x, np.ndarray) and not x.flags.writeable
         copies = [] if is_read_only else [(x, dense)]
         return Pending(self.monitor, call, envelopes, lambda: launch(dense.reshape(-1)), copies, x)
-
-    def _by_own_collective(self, op: str, why: str, x: Array, root: int | None) -> Pending:
-        """It has finished when this returns. x is left as the library would leave it."""
-        kind = kind_of(op)
-        keeps_x = self.rank != root if kind == "reduce" else self.rank == root
-        dense = x.copy() if keeps_x else _contiguous(x)
-        reduction = op.removeprefix(kind).lstrip("_") or "sum"
-        self.monitor.own_collectives.run(kind, self, x=dense.reshape(-1), root=root, op=reduction, why=why)
-        if dense is not x and not keeps_x:
-            x[...] = dense
-        return Pending(self.monitor, result=x)
-
-    def _by_own_all_to_all(self, sends: Messages, recvs: Messages, why: str) -> Pending:
-        """The messages are one or more rounds, each with an array for every rank in order."""
-        for first in range(0, len(sends), self.size):
-            outgoing = [_contiguous(x) for x, _ in sends[first : first + self.size]]
-            targets = [x for x, _ in recvs[first : first + self.size]]
-            incoming = [_contiguous(x) for x in targets]
-            self.monitor.own_collectives.run("all_to_all", self, outgoing=outgoing, incoming=incoming, why=why)
-            for target, landed in zip(targets, incoming, strict=True):
-                if landed is not target:
-                    target[...] = landed
-        return Pending(self.monitor)
 
     def _envelopes(
         self, call: Call, outgoing: list[tuple[str, int]], incoming: list[tuple[str, int]]
@@ -339,10 +317,6 @@ def _transfers(messages: Messages) -> tuple[Transfer, ...]:
 def _terms(transfers: Sequence[Transfer]) -> list[tuple[str, int]]:
     """The two ends of a message may shape it differently."""
     return [(f"{transfer.nbytes} bytes of {transfer.dtype}", transfer.peer) for transfer in transfers]
-
-
-def _contiguous(x: Array) -> Array:
-    return x if x.flags.c_contiguous else module_of(x).ascontiguousarray(x)
 
 
 def _runs(x: Array, rows: Sequence[int]) -> Messages:

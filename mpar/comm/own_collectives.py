@@ -8,6 +8,9 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+from mpar.arrays import Array, contiguous
+from mpar.comm.record import Members
+from mpar.comm.transport import Messages
 from mpar.comm.wire import kind_of
 from mpar.errors import UsageError, nearest
 
@@ -50,7 +53,28 @@ class OwnCollectives:
     def replaces(self, op: str) -> bool:
         return bool(self.functions) and kind_of(op) in self.functions
 
-    def run(self, kind: str, group: object, **given: Any) -> None:
+    def in_place(self, group: Members, op: str, x: Array, root: int | None, why: str) -> None:
+        """x is left as the library would leave it."""
+        kind = kind_of(op)
+        is_only_read = group.rank != root if kind == "reduce" else group.rank == root
+        dense = x.copy() if is_only_read else contiguous(x)
+        reduction = op.removeprefix(kind).lstrip("_") or "sum"
+        self._run(kind, group, x=dense.reshape(-1), root=root, op=reduction, why=why)
+        if dense is not x and not is_only_read:
+            x[...] = dense
+
+    def all_to_all(self, group: Members, sends: Messages, recvs: Messages, why: str) -> None:
+        """The messages are one or more rounds, each with an array for every rank in order."""
+        for first in range(0, len(sends), group.size):
+            outgoing = [contiguous(x) for x, _ in sends[first : first + group.size]]
+            targets = [x for x, _ in recvs[first : first + group.size]]
+            incoming = [contiguous(x) for x in targets]
+            self._run("all_to_all", group, outgoing=outgoing, incoming=incoming, why=why)
+            for target, landed in zip(targets, incoming, strict=True):
+                if landed is not target:
+                    target[...] = landed
+
+    def _run(self, kind: str, group: Members, **given: Any) -> None:
         """Within a function, the group's method of the same name is the library's again."""
         function = self.functions[kind]
         with self._only({name: other for name, other in self.functions.items() if name != kind}):

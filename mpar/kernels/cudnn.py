@@ -75,7 +75,11 @@ class Cudnn:
             lengths, strides = layouts[name]
             tensors[name] = plan.tensor(dim=list(lengths), stride=list(strides), data_type=types[name], name=name)
 
-        settings = {"attn_scale": scale, "diagonal_band_left_bound": band.left, "diagonal_band_right_bound": band.right}
+        settings = {
+            "attn_scale": float(scale),
+            "diagonal_band_left_bound": band.left,
+            "diagonal_band_right_bound": band.right,
+        }
         if is_backward:
             results = plan.sdpa_backward(*tensors.values(), use_deterministic_algorithm=repeatable, **settings)
         else:

@@ -151,9 +151,14 @@ class FusedOps(Ops):
         return y, x
 
     def activation_backward(self, slope: Array, dy: Array) -> Array:
-        if dy.size:
-            rows, width = self._rows(dy), dy.shape[-1]
-            self.launch("activation_backward", len(rows), width, slope, rows, width, slope.shape[-1] // width)
+        rows = rows_of(dy)
+        tokens, width = rows.shape
+        if not (dy.size and slope.flags.c_contiguous and slope.dtype == dy.dtype == self.dtype):
+            return super().activation_backward(slope, dy)
+        parts = slope.shape[-1] // width
+        if slope.size != parts * dy.size:
+            raise ValueError(f"a derivative of {slope.shape} does not go with a gradient of {dy.shape}")
+        self.launch("activation_backward", tokens, width, slope, self._rows(rows), width, parts)
         return slope
 
     # The parts of attention.

@@ -46,8 +46,13 @@ class Attention(Layer):
         kv_heads = kv_heads or heads
         if head_dim is None:
             head_dim = qkv.out_features // (heads + 2 * kv_heads)  # type: ignore[attr-defined]
-        self.ctx, self.ops, self.name = ctx, ctx.ops, name
-        self.qkv, self.norms, self.rotary, self.out = qkv, norms, rotary, out
+        self.ctx = ctx
+        self.ops = ctx.ops
+        self.name = name
+        self.qkv = qkv
+        self.norms = norms
+        self.rotary = rotary
+        self.out = out
         self.shared = None
         if kv_heads % ctx.tp.size == 0:
             share = HeadShare(ctx.tp.share(kv_heads), range(heads // kv_heads), head_dim)

@@ -28,7 +28,10 @@ class Parameter:
     def __init__(
         self, spec: ParamSpec, shape: Shape, data: Array = None, grad: Array = None, context: "Context | None" = None
     ) -> None:
-        self.spec, self.shape, self.data, self._grad = spec, shape, data, grad
+        self.spec = spec
+        self.shape = shape
+        self.data = data
+        self._grad = grad
         self.context = context  # whose groups it is split over
         self.allocate_grad: Callable[[], None] | None = None  # the optimizer's
 

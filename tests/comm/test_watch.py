@@ -130,6 +130,11 @@ def test_a_hang_is_reported_with_the_programs_own_lines(tmp_path, body, check, w
     assert done.stderr.count("mpar: hang:") == 1 and all(word in done.stderr for word in words), done.stderr
 
 
+def test_one_rank_can_make_and_free_more_communicators_than_mpi_has_room_for(tmp_path):
+    run(tmp_path, "for _ in range(2500): (made := comm.Dup()).Barrier(); made.Free()", ranks=1, settings="check=True")
+    assert not read_trace(tmp_path / "trace").summary()["unfinished"]
+
+
 def test_what_is_not_a_communicator_is_refused(tmp_path):
     assert "script.py:6: watch needs an mpi4py" in run(tmp_path, "world.watch(world.host)", ranks=2, status=2).stderr
 

@@ -85,7 +85,9 @@ def test_the_tours_own_model_runs_on_one_rank_too(tmp_path):
 def anchors(page):
     """As GitHub makes them from the headings."""
     prose = re.sub(r"^```.*?^```", "", page.read_text(encoding="utf-8"), flags=re.S | re.M)
-    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in re.findall(r"^#+ (.*)", prose, re.M)}
+    return {
+        re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in re.findall(r"^#+ (.*)", prose, re.M)
+    }
 
 
 def test_links_lead_somewhere_and_every_option_word_is_in_the_table():

@@ -114,6 +114,12 @@ class Calls:
             self.types.compare(call, received, status)
         return result
 
+    def free(self) -> None:
+        """MPI has room for only so many communicators."""
+        self.group.transport.comm.Free()
+        if self.types:
+            self.types.comm.Free()
+
     def _start(self, call: Call) -> None:
         self.monitor.collect_finished()
         self._unopened = [envelopes for envelopes in self._unopened if not envelopes.agree()]

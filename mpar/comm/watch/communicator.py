@@ -58,6 +58,7 @@ def _subclass(base: type) -> type:
     members: dict[str, Any] = {"_calls": None}
     members |= {method.name: _watching(base, method) for method in watched_methods()}
     members |= {name: _making(base, name) for name in MAKERS if hasattr(base, name)}
+    members |= {name: _freeing(base, name) for name in ("Free", "free")}
     return type(f"Watched{base.__name__}", (base,), members)
 
 
@@ -99,3 +100,13 @@ def _making(base: type, name: str) -> Callable[..., Any]:
 
     make.__doc__ = original.__doc__
     return make
+
+
+def _freeing(base: type, name: str) -> Callable[[Any], None]:
+    def free(comm: Any) -> None:
+        getattr(base, name)(comm)
+        if comm._calls and not comm:
+            comm._calls.free()
+            comm._calls = None
+
+    return free
