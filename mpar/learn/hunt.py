@@ -25,7 +25,7 @@ from mpar.nn import IGNORE
 from mpar.run.recorder import PackWriter
 from mpar.trainer import Observer, Trainer
 
-STEPS, VOCAB, SEQ_LEN = 3, 61, 16
+STEPS, BATCH, VOCAB, SEQ_LEN = 3, 24, 61, 16
 VISIBLE = 0.01  # a gap in the loss, relative, that shows on a plot
 DENSE = {"model_type": "gpt2", "n_layer": 4, "n_embd": 32, "n_head": 8, "n_inner": 64, "n_positions": SEQ_LEN}
 EXPERTS = {"model_type": "mixtral", "num_hidden_layers": 2, "hidden_size": 32, "intermediate_size": 16}
@@ -53,15 +53,30 @@ class _Course(Observer):
             trainer.optimizer.publish()
 
 
-def _run(world: mpar.World, folder: Path, model: dict[str, Any], options: dict[str, Any], course: _Course) -> None:
-    """The model has no zero bias, and the samples have uneven counts of targets: tidy inputs hide bugs."""
-    fixed = {"seq_len": SEQ_LEN, "global_batch_size": 24, "max_steps": STEPS, "golden": str(folder)}
+def _samples(packed: bool) -> Samples:
+    """They have uneven counts of targets and, if packed, documents of uneven lengths: tidy inputs hide bugs."""
+    count = STEPS * BATCH
+    text = Synthetic(VOCAB, SEQ_LEN, count, "lesson")
+    inputs, targets = np.swapaxes([text.sample(index) for index in range(count)], 0, 1)  # each [samples, seq]
+    rows, places = np.arange(count)[:, None], np.arange(SEQ_LEN)
+    targets[places > rows * 2 // 3] = IGNORE
+    positions = None
+    if packed:
+        document_lengths = 3 + rows % 7
+        positions = places % document_lengths
+        targets[positions == document_lengths - 1] = IGNORE  # no document predicts the next
+    return Samples.from_rows(inputs, targets, np.full(count, SEQ_LEN), "", positions)
+
+
+def _run(
+    world: mpar.World, folder: Path, model: dict[str, Any], data: Samples, options: dict[str, Any], course: _Course
+) -> None:
+    """The model has no zero bias, which would hide bugs too."""
+    fixed = {"seq_len": SEQ_LEN, "global_batch_size": BATCH, "max_steps": STEPS, "golden": str(folder)}
     fixed["fused_kernels"] = False  # a lesson may plant its bug in the plain ops
     config = model_from_config({**model, "vocab_size": VOCAB}, "the lesson's model")
     job = make_job(Options(**typed(fixed | options)), config, world.size)
-    inputs, targets = np.swapaxes([Synthetic(VOCAB, SEQ_LEN, 72, "lesson").sample(index) for index in range(72)], 0, 1)
-    targets[np.arange(SEQ_LEN) > np.arange(72)[:, None] * 2 // 3] = IGNORE
-    trainer = Trainer(world, job, Samples.from_rows(inputs, targets, np.full(72, SEQ_LEN), ""))
+    trainer = Trainer(world, job, data)
     trainer.optimizer.load_weights(RandomWeights([replace(spec, std=0.05) for spec in job.model.specs], seed=0))
     trainer.observers += [PackWriter(trainer, folder), course]
     trainer.train()
@@ -73,21 +88,26 @@ def hunt(
     reload: Callable[[State], State] | None = None,
     model: dict[str, Any] = DENSE,
     dropout: float = 0.0,
+    balance: float = 0.0,
+    packed: bool = False,
+    max_grad_norm: float = 1.0,
     **layout: Any,
 ) -> None:
-    """`bug` is in force during the float32 run on `layout`, which has the training flags' names."""
+    """`bug` is in force during the float32 run on `layout`, which has the training flags' names.
+
+    The options from `model` to `max_grad_norm` hold for the pack too. `balance` weighs the experts' balance loss,
+    and `packed` puts several documents in each sample.
+    """
+    data = _samples(packed)
+    shared = {"dropout": dropout, "router_aux_loss_coef": balance, "max_grad_norm": max_grad_norm}
     with mpar.connect(device="cpu", hang_timeout=20) as world, tempfile.TemporaryDirectory() as scratch:
-        pack, candidate, right, wrong = (
-            Path(scratch, "pack"),
-            Path(scratch, "candidate"),
-            _Course(None),
-            _Course(reload),
-        )
+        pack, candidate = Path(scratch, "pack"), Path(scratch, "candidate")
+        right, wrong = _Course(None), _Course(reload)
         if world.rank == 0:
-            _run(mpar.World(), pack, model, {"dtype": "float64", "dropout": dropout}, right)
+            _run(mpar.World(), pack, model, data, {"dtype": "float64", **shared}, right)
             write_manifest(pack, Pack(pack).manifest | {"tolerances": {"float32": measure(Pack(pack), "float32")}})
         with bug or nullcontext():
-            _run(world, candidate, model, {"tp": 1, "dropout": dropout, **layout}, wrong)
+            _run(world, candidate, model, data, {"tp": 1, **shared, **layout}, wrong)
         if world.rank:
             return
         print("step   right loss   with the bug")

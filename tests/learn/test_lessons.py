@@ -27,6 +27,14 @@ BUGS = {
     "fused-concatenation": ("exp_avg/transformer.h.0.attn.c_attn.weight", "permuted blocks"),
     "local-layer-numbers": ("exp_avg/transformer.h.0.ln_1.weight", "the pack's exp_avg/transformer.h.2.ln_1.weight"),
     "stale-padding": ("exp_avg/transformer.wpe.weight", "displaced by -64 elements"),
+    "stage-clip-norm": ("grad_norm", "that of layers 0 to 1 with the embedding alone"),
+    "accumulated-balance": ("loss", "its balance loss weighs 0.04, 4 times the pack's"),
+    "tied-clip-norm": ("grad_norm", "the tied transformer.wte.weight counted twice"),
+    "micro-batch-scale": ("dact/lm_head", "its gradients are 4 times too large"),
+    "unreduced-context": ("grad/transformer.ln_f.bias", "the last being dact/transformer.wte"),
+    "ring-document-leak": ("act/transformer.h.0.attn", "only indices 4-15 of axis 1"),
+    "zero2-overwrite": ("grad/transformer.ln_f.bias", "the last being dact/transformer.wte"),
+    "reduce-before-w": ("grad/lm_head.weight", "the last being dact/transformer.wte"),
 }
 HANGS = {
     "skipped-call": 'ranks 0, 2, 3 wait for rank 1 in all_reduce float64[1] on replicas "sum the squared norm"',
@@ -59,9 +67,16 @@ def test_a_silent_error_is_caught_at_the_expected_tensor(name):
     assert f"FAIL: {key} is the first difference" in text and words in text and "Would the loss have told?" in text
 
 
-def test_without_its_bug_a_lesson_passes(tmp_path):
-    source = "from mpar.learn.hunt import hunt\nhunt(tp=2, sequence_parallel=True, recompute=True, dropout=0.1)"
-    assert "PASS" in launch.script(2, tmp_path, source).stdout
+@pytest.mark.parametrize(
+    ("ranks", "options"),
+    [
+        (2, "tp=2, sequence_parallel=True, recompute=True, dropout=0.1"),
+        (4, "model=EXPERTS, balance=0.01, packed=True, max_grad_norm=0.1, cp=2, shard=2, zero=2, micro_batch_size=6"),
+    ],
+)
+def test_without_its_bug_a_lesson_passes(ranks, options, tmp_path):
+    source = f"from mpar.learn.hunt import EXPERTS, hunt\nhunt({options})"
+    assert "PASS" in launch.script(ranks, tmp_path, source).stdout
 
 
 @pytest.mark.parametrize("name", HANGS)

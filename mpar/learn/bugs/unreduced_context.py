@@ -1,0 +1,26 @@
+"""Context-parallel ranks never sum their gradients when there is one replica.
+
+Each cp rank has seen only its share of the tokens, so its gradients need the same sum as a replica's. If that sum
+is only switched on by data parallelism, the cp ranks' weights drift apart. Two replicas hide this. It was
+found in a small stack written for teaching.
+"""
+
+from collections.abc import Iterator
+from unittest.mock import patch
+
+from mpar.comm.monitor import Pending
+from mpar.learn.hunt import hunt
+from mpar.optim.bucket import Bucket
+from mpar.optim.reducer import Reducer
+
+RANKS = 2
+correct = Reducer.reduction
+
+
+def reduction(self: Reducer, bucket: Bucket) -> Iterator[Pending]:
+    if self.axes.dp.size > 1:  # the bug: cp ranks hold copies of the weights too
+        yield from correct(self, bucket)
+
+
+if __name__ == "__main__":
+    hunt(patch.object(Reducer, "reduction", reduction), cp=2)
