@@ -18,13 +18,15 @@ from mpar.job.describe import job_lines, labelled, mesh_lines
 from mpar.job.flags import add_options, checked, given_options
 from mpar.job.job import make_job
 from mpar.job.options import Options
+from mpar.plan import figures
 from mpar.plan.estimate import Hardware
 from mpar.plan.ranking import rank_layouts
 from mpar.plan.report import Plan, ranking_table
 from mpar.sources.models import find_model
 from mpar.sources.schedules import csv_text
 from mpar.terminal.cli import Parser, run_command
-from mpar.trace.page import write_page
+from mpar.trace.output import add_figure_flags, wants_every_figure, write_figures
+from mpar.trace.page import mesh_tables
 
 
 def _hardware(arguments: argparse.Namespace) -> Hardware | None:
@@ -39,11 +41,19 @@ def _hardware(arguments: argparse.Namespace) -> Hardware | None:
     return Hardware(**given)
 
 
+def _write_schedule(path: Path, text: str) -> None:
+    """A file that is there already may be a schedule that someone wrote by hand."""
+    if not path.exists():
+        write_text(path, text)
+    elif not path.is_file() or path.read_bytes() != text.encode():
+        raise UsageError(f"{path} exists and is not this schedule; remove it, or give --schedule_csv another name")
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     parser = Parser("mpar plan", __doc__)
     parser.add_argument("--ranks", type=int, required=True, metavar="N")
     parser.add_argument("--json", action="store_true", help="print JSON in place of the tables")
-    parser.add_argument("--html", type=Path, metavar="FILE", help="write a page too")
+    add_figure_flags(parser)
     parser.add_argument("--schedule_csv", type=Path, metavar="OUT", help="write the schedule in PyTorch's form")
     for field in fields(Hardware):
         parser.add_argument(f"--{field.name}", metavar="X", help=field.metadata["help"])
@@ -57,18 +67,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     job = make_job(options, find_model(options.model, weights=False).model, arguments.ranks)
 
     if arguments.schedule_csv:
-        write_text(arguments.schedule_csv, csv_text(job.schedule.orders, job.schedule.placement))
+        _write_schedule(arguments.schedule_csv, csv_text(job.schedule.orders, job.schedule.placement))
 
     plan, lines = Plan(job), job_lines(job)
     ranking = rank_layouts(job, options, hardware, plan.message_plan) if hardware else []
     tables = [plan.placement_table(), plan.buffer_table(), *plan.schedule.tables()]
     tables += [plan.memory_table(), *plan.message_tables()]
     tables += [ranking_table(ranking, hardware)] if hardware else []
-    if arguments.html:
-        subtitle = f"{lines['model']}; {lines['batch']}"
-        timelines = [plan.schedule.page_timeline()]
-        title = f"Plan: {lines['layout']}"
-        write_page(arguments.html, title, subtitle, timelines, plan.coords, tables, plan.wire_traffic())
+    title, subtitle = f"Plan: {lines['layout']}", f"{lines['model']}; {lines['batch']}"
+    if wants_every_figure(arguments):
+        write_figures(arguments, title, subtitle, figures.every_figure(plan), [*mesh_tables(plan.coords), *tables])
+    elif arguments.svg:  # the other figures need more dry runs
+        write_figures(arguments, title, subtitle, {"timeline": [figures.timeline(plan.schedule)]}, [])
     if arguments.json:
         print(json.dumps(plan.json(ranking)))
         return 0

@@ -137,10 +137,14 @@ class Plan:
         title = f"{zero_name(self.job.layout())} buffers of rank 0{shown}"
         return Table(title, (">elements", ">padding", "updated by", "summed over", "holds"), rows)
 
+    def fullest_rank(self, stage: int) -> int:
+        ranks = [rank for rank, at in self.coords.items() if at["pp"] == stage]
+        return max(ranks, key=lambda rank: sum(self.memory[rank]))
+
     def memory_table(self) -> Table:
         rows = []
         for stage in range(self.job.degrees.pp):
-            rank = max((r for r, at in self.coords.items() if at["pp"] == stage), key=lambda r: sum(self.memory[r]))
+            rank = self.fullest_rank(stage)
             sent = sum(message.wire_bytes for message in self.messages[rank])
             rows.append((stage, rank, *map(size_text, (*self.memory[rank], sum(self.memory[rank]), sent))))
         head = (

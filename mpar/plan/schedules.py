@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 from mpar.errors import UsageError
 from mpar.job.dry.costs import ORIGIN, DryRun
 from mpar.job.job import Job, make_job
-from mpar.pipeline.runner import SPANS
 from mpar.pipeline.schedule import SCHEDULES
 from mpar.pipeline.timeline import play
 from mpar.pipeline.work import Compute, most_held, ticks
@@ -65,6 +64,10 @@ class SchedulePlan:
             yield self
 
     @cached_property
+    def fitting(self) -> list["SchedulePlan"]:
+        return list(self._others())
+
+    @cached_property
     def comparison(self) -> list[dict[str, Any]]:
         return [
             {
@@ -75,7 +78,7 @@ class SchedulePlan:
                 "step_flops": plan.by_flops.length,
                 "stages": [stage._asdict() for stage in plan.stages],
             }
-            for plan in self._others()
+            for plan in self.fitting
         ]
 
     def json(self) -> dict[str, Any]:
@@ -123,19 +126,3 @@ class SchedulePlan:
             more = " etc." if len(text) > PICTURE_WIDTH else ""
             lines.append(f"  stage {stage:<3}{text[:PICTURE_WIDTH].rstrip()}{more}")
         return "\n".join(lines)
-
-    def page_timeline(self) -> dict[str, Any]:
-        chunks = len(self.job.chunks)
-        slots = [(stage, slot) for stage, own in enumerate(self.timeline.stages) for slot in own]
-        sent = {slot.work.gives(chunks): (stage, slot.end) for stage, slot in slots}
-        lanes: list[tuple[str, str, list[Any]]] = [(f"stage {stage}", "", []) for stage in range(self.job.degrees.pp)]
-        arrows = []
-        for stage, (work, start, end) in slots:
-            blocks = self.job.chunks[work.chunk]
-            details = [f"{SPANS[work.kind]} of micro-batch {work.micro}", f"layers {blocks[0]} to {blocks[-1]}"]
-            kind = "forward" if work.kind == "F" else "backward"
-            lanes[stage][2].append((kind, short(work).upper(), start, end, details))
-            if (needed := work.takes(chunks)) and sent[needed][0] != stage:
-                arrows.append((*sent[needed], stage, start))
-        label = f"{self.job.schedule.name}, {self.timeline.bubble:.1%} idle"
-        return {"label": label, "unit": "ticks", "lanes": lanes, "arrows": arrows}

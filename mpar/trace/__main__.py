@@ -9,8 +9,9 @@ from mpar.errors import some
 from mpar.files.durable import write_text
 from mpar.terminal.cli import Parser, run_command
 from mpar.terminal.tables import size_text
-from mpar.trace import views
-from mpar.trace.page import write_page
+from mpar.trace import figures, views
+from mpar.trace.output import add_figure_flags, wants_every_figure, write_figures
+from mpar.trace.page import mesh_tables
 from mpar.trace.reader import read_trace
 
 
@@ -18,17 +19,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = Parser("mpar trace", __doc__)
     parser.add_argument("folder", type=Path, metavar="DIR")
     parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
-    parser.add_argument("--html", type=Path, metavar="FILE", help="write a page with a timeline of the last steps")
+    add_figure_flags(parser)
     parser.add_argument("--perfetto", type=Path, metavar="FILE", help="write every event for ui.perfetto.dev")
     arguments = parser.parse(argv)
     trace = read_trace(arguments.folder)
     summary = trace.summary()
     tables = views.tables(summary)
-    if arguments.html:
+    if arguments.svg or wants_every_figure(arguments):
         title, _, subtitle = (trace.title or f"{trace.size} ranks").partition("\n")
-        write_page(
-            arguments.html, title, subtitle, views.timelines(trace), trace.coords, tables, summary["wire_traffic"]
-        )
+        charts = {"timeline": figures.timelines(trace), "traffic": figures.traffic(summary["wire_traffic"])}
+        write_figures(arguments, title, subtitle, charts, [*mesh_tables(trace.coords), *tables])
     if arguments.perfetto:
         write_text(arguments.perfetto, json.dumps(views.perfetto(trace)), sync=False)
     if arguments.json:

@@ -2,6 +2,7 @@ import json
 import re
 import shutil
 from collections import Counter
+from xml.etree import ElementTree
 
 import pytest
 
@@ -11,7 +12,9 @@ from mpar.plan.__main__ import main as plan
 from mpar.plan.report import Plan
 from mpar.sources.models import find_model
 from mpar.terminal.cli import run_command
+from mpar.trace import figures
 from mpar.trace.__main__ import main as trace
+from mpar.trace.reader import read_trace
 from mpar.train import read_flags
 from tests.support import launch
 from tests.support.runs import run_all
@@ -126,23 +129,53 @@ def test_the_table_gives_reasons_and_the_layers_own_lines(runs, capsys):
     assert "self.tp.all_reduce(partial" in (launch.ROOT / "mpar" / file).read_text().splitlines()[int(number) - 1]
 
 
-def page_data(path):
-    return json.loads(re.search(r'<script id="data" type="application/json">(.*?)</script>', path.read_text(), re.S)[1])
+def page_tree(path):
+    return ElementTree.fromstring(re.search(r"<main>.*</main>", path.read_text(), re.S)[0])
 
 
 def test_the_page_and_perfetto(runs, tmp_path, capsys):
     output(capsys, trace, runs[0][1]["trace"], "--html", tmp_path / "t.html", "--perfetto", tmp_path / "t.json")
-    data = page_data(tmp_path / "t.html")
-    view = data["timelines"][-1]
-    assert len(view["lanes"]) == 8 and len(view["arrows"]) == 4 * 4 * 2  # pipelines x micro-batches x directions
-    assert all(sent <= received and abs(a - b) == 1 for a, sent, b, received in view["arrows"])
-    assert {box[0] for box in view["lanes"][0][2]} == {"forward", "backward", "optimizer", "waiting"}
-    assert data["traffic"][0][1] == data["traffic"][1][0] > data["traffic"][0][2] > data["traffic"][0][7]
+    timeline = figures.timelines(read_trace(runs[0][1]["trace"]))[-1]
+    assert len(timeline.lanes) == 8 and len(timeline.arrows) == 4 * 4 * 2  # pipelines x micro-batches x directions
+    assert all(sent <= received and abs(a - b) == 1 for a, sent, b, received in timeline.arrows)
+    page = page_tree(tmp_path / "t.html")
+    assert [section.get("id") for section in page.iter("section")] == ["timeline", "traffic"]
+    assert [option.text for option in page.iter("option")] == ["Step 1", "Step 2"]
+    assert [cell.text for cell in page.findall(".//tr")[1]] == ["dp 0, sharding 0", "0, 1", "2, 3"]
     assert not re.search(r"\b(src|href)=", (tmp_path / "t.html").read_text())
     events = json.loads((tmp_path / "t.json").read_text())["traceEvents"]
     assert {event["ph"] for event in events} == {"M", "X", "s", "f"} and {event["pid"] for event in events} == set(
         range(8)
     )
+
+
+def test_a_timeline_colours_waits_by_group_and_reduction_apart_from_the_optimizer(runs):
+    timeline = figures.timelines(read_trace(runs[0][1]["trace"]))[-1]
+    assert len(set(timeline.legend.values())) == len(timeline.legend)
+    boxes = timeline.lanes[0].boxes
+    work = {box.labels[0]: box.colour for box in boxes if box.labels}
+    assert [work["reduce"], work["optimizer"]] == [timeline.legend["reduce"], timeline.legend["optimizer"]]
+    waits = {(box.details[1].split()[2], box.colour) for box in boxes if not box.labels}
+    assert waits == {
+        (group, timeline.legend[f"waits for {group}"]) for group in ("tp", "pp", "sharding", "tie", "world")
+    }
+
+
+def test_a_trace_and_its_plan_draw_the_same_chunks_and_traffic(runs, tmp_path, capsys):
+    options = runs[0][len(LAYOUTS) - 1]  # dualpipe-v, which has F, B, I and W on two chunks
+    output(capsys, trace, options["trace"], "--figures", tmp_path / "trace")
+    output(capsys, plan, *launch.flags(**options), "--figures", tmp_path / "plan")
+
+    def first_lane(path):
+        lane = ElementTree.parse(path).find(".//{*}g[@class='lane']")
+        labelled = lane.findall("{*}g/{*}text/..")
+        return [(box.find("{*}text").get("data-labels"), box.find("{*}rect").get("fill")) for box in labelled]
+
+    planned = first_lane(tmp_path / "plan/timeline.svg")
+    assert first_lane(tmp_path / "trace/timeline.svg")[:-2] == planned  # then come reduce and the optimizer
+    colours = {labels[:2]: colour for labels, colour in planned}
+    assert {"0F", "3F", "0B", "0I", "0W"} <= colours.keys() and len(set(colours.values())) == len(colours)
+    assert first_lane(tmp_path / "trace/traffic.svg") == first_lane(tmp_path / "plan/traffic.svg") != []
 
 
 OWN_SCRIPT = """
@@ -162,13 +195,14 @@ with mpar.connect(device="cpu") as world:
 
 def test_a_users_own_script_is_traced_through_a_crash_and_its_names_stay_text(tmp_path, capsys):
     assert launch.script(2, tmp_path, OWN_SCRIPT, status=None).returncode
-    summary = json.loads(output(capsys, trace, tmp_path / "trace", "--json", "--html", tmp_path / "t.html"))
+    files = ("--html", tmp_path / "t.html", "--svg", tmp_path / "t.svg")
+    summary = json.loads(output(capsys, trace, tmp_path / "trace", "--json", *files))
     assert summary["bytes_per_step"] == [48000, 48000] and [c["why"] for c in summary["unfinished"]] == ["never ends"]
     assert "<script>alert" not in (tmp_path / "t.html").read_text()
-    assert page_data(tmp_path / "t.html")["tables"][0]["rows"][0][:2] == [
-        "</script><script>alert(1)</script>",
-        "<b>mine</b>",
-    ]
+    reason, group = page_tree(tmp_path / "t.html").findall(".//td")[:2]
+    assert (reason.text, group.text) == ("</script><script>alert(1)</script>", "<b>mine</b>")
+    picture = "".join(ElementTree.parse(tmp_path / "t.svg").getroot().itertext())
+    assert all(text in picture for text in (reason.text, "waits for <b>mine</b>", "never finished"))
 
 
 def test_a_damaged_or_absent_trace_is_named(runs, tmp_path, capsys):
@@ -198,7 +232,7 @@ def test_the_plan_shows_everything_and_launches_nothing(tmp_path):
         part in text
         for part in ("ranks 6,7", "[128, 384/tp]", "padding", "idle 20.0%", "f0 f1", "sum the partial products")
     )
-    assert len(page_data(tmp_path / "p.html")["timelines"][0]["arrows"]) == 8
+    assert len(page_tree(tmp_path / "p.html").findall("section[@id='timeline']//line[@marker-end]")) == 8
 
 
 def test_layouts_are_ranked_by_what_the_hardware_favours(capsys):

@@ -27,6 +27,13 @@ class Footprint(NamedTuple):
         return self.weights + self.gradients + self.optimizer
 
 
+class Level(NamedTuple):
+    """The bytes of activations on a rank, during one piece of work and after it."""
+
+    peak: int
+    after: int
+
+
 class DryRun:
     """It remembers what it has run, and may be asked about any layout of one model and one set of options."""
 
@@ -61,6 +68,9 @@ class DryRun:
         return Footprint(cost.weights, cost.gradients, state, self.peak_activations(job, at))
 
     def peak_activations(self, job: Job, at: PerAxis) -> int:
+        return max(level.peak for level in self.activations(job, at))
+
+    def activations(self, job: Job, at: PerAxis) -> list[Level]:
         """Follows the stage's order, in which each piece of work takes over some bytes and leaves some."""
         order = job.schedule.order(at["pp"])
         is_split = any(work.kind == "I" for work in order)
@@ -71,13 +81,13 @@ class DryRun:
             if is_split:
                 uses[chunk, "I"], uses[chunk, "W"] = _input_and_weights(self.chunks(job, at, True)[chunk], passing)
 
-        held = peak = 0
+        held, levels = 0, []
         for work in order:
             use = uses[work.chunk, work.kind]
             held -= use.takes
-            peak = max(peak, held + use.peak)
+            levels.append(Level(held + use.peak, held + use.leaves))
             held += use.leaves
-        return peak
+        return levels
 
     def flops_of(self, job: Job) -> dict[tuple[int, str], int]:
         """For each chunk and kind of work, on the first rank of its stage."""
