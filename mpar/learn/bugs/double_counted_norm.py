@@ -20,4 +20,4 @@ def grad_norm(self: ZeroAdamW) -> float:
 
 
 if __name__ == "__main__":
-    hunt(patch.object(ZeroAdamW, "grad_norm", grad_norm), tp=2)
+    hunt(patch.object(ZeroAdamW, "grad_norm", grad_norm), max_grad_norm=0.1, tp=2)
