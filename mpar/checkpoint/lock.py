@@ -43,8 +43,9 @@ class FolderLocks:
                 lost = [path for path in locks if not self._try(path)]
             owners = {path: _owner(path) for path in lost}
             rivals = {path: owner for path, owner in owners.items() if owner != self._name}
-            if not self.group.all_reduce(len(rivals), why="count the folders that other jobs own"):
-                return
+            with self.group.monitor.own_collectives.set_aside():
+                if not self.group.all_reduce(len(rivals), why="count the folders that other jobs own"):
+                    return
             if attempts_left:
                 time.sleep(RETRY_SECONDS)
         with together(self.group, "refuse a folder that another job owns"):

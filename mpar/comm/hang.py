@@ -44,7 +44,8 @@ def explain(headline: str, statuses: Mapping[int, Status], asked: Iterable[int])
         lines.append(f"{_ranks(silent)} did not answer: stopped, gone, or stuck in a library that holds the GIL")
     elif cycle := _cycle(waits_for):
         path = " -> ".join(f"rank {rank}" for rank in cycle)
-        lines.append(f"cycle: {path}. One of them skipped a call, or they call their groups in different orders")
+        causes = "One of them skipped a call, or they call their groups in different orders"
+        lines.append(f"cycle: {path}. {causes}, or they all send first or all receive first")
     elif not outside and not any(waits_for.values()):
         lines.append("every rank has reached its call, so a GPU or the network has stalled, or the calls do not match")
     return "\n".join(lines)

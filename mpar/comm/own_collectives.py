@@ -3,16 +3,17 @@
 Each is a blocking function over the group's sends and receives. examples/ring_collectives.py has them all.
 """
 
+import difflib
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from mpar.arrays import Array, contiguous
+from mpar.arrays import Array, contiguous, module_of
 from mpar.comm.record import Members
 from mpar.comm.transport import Messages
 from mpar.comm.wire import kind_of
-from mpar.errors import UsageError, nearest
+from mpar.errors import UsageError
 
 # What each is given after the group. Its arrays are contiguous, and it works in place.
 PARAMETERS = {
@@ -24,19 +25,24 @@ PARAMETERS = {
     "all_to_all": ("outgoing", "incoming", "why"),
     "barrier": ("why",),
 }
+MISSPELT = 0.85  # a name that is this like one of them, by difflib's ratio, is taken for a slip
 
 
 class OwnCollectives:
     def __init__(self) -> None:
         self.functions: dict[str, Callable[..., object]] = {}
+        self.called: set[str] = set()
 
     def load(self, names: Mapping[str, Any], file: str) -> None:
         """Take those that a module defines."""
         found = {kind: names[kind] for kind in PARAMETERS if kind in names}
         for name, value in names.items():
-            meant = [kind for kind in PARAMETERS if kind.replace("_", "") == name.replace("_", "").lower()]
+            meant = difflib.get_close_matches(name.lower(), PARAMETERS, n=1, cutoff=MISSPELT)
             if meant and callable(value) and meant[0] not in found and not name.startswith("_"):
-                raise UsageError(f"{file} defines {name}, which would not be used{nearest(name, meant)}")
+                raise UsageError(
+                    f"{file} defines {name}, which would not be used; did you mean {meant[0]}? "
+                    "If it is a helper, start its name with an underscore"
+                )
         if not found:
             raise UsageError(f"{file} defines none of {', '.join(PARAMETERS)}; see examples/ring_collectives.py")
         for kind, function in found.items():
@@ -59,7 +65,11 @@ class OwnCollectives:
         is_only_read = group.rank != root if kind == "reduce" else group.rank == root
         dense = x.copy() if is_only_read else contiguous(x)
         reduction = op.removeprefix(kind).lstrip("_") or "sum"
-        self._run(kind, group, x=dense.reshape(-1), root=root, op=reduction, why=why)
+        flat = dense.reshape(-1)
+        result = self._run(kind, group, x=flat, root=root, op=reduction, why=why)
+        xp = module_of(x)
+        if isinstance(result, xp.ndarray) and flat.size and not xp.may_share_memory(result, flat):
+            raise UsageError(f"your {kind} returned a new array, which would be lost; write it into x, as x[...] = ...")
         if dense is not x and not is_only_read:
             x[...] = dense
 
@@ -74,11 +84,12 @@ class OwnCollectives:
                 if landed is not target:
                     target[...] = landed
 
-    def _run(self, kind: str, group: Members, **given: Any) -> None:
+    def _run(self, kind: str, group: Members, **given: Any) -> object:
         """Within a function, the group's method of the same name is the library's again."""
         function = self.functions[kind]
+        self.called.add(kind)
         with self._only({name: other for name, other in self.functions.items() if name != kind}):
-            function(group, *(given[name] for name in PARAMETERS[kind]))
+            return function(group, *(given[name] for name in PARAMETERS[kind]))
 
     @contextmanager
     def set_aside(self) -> Iterator[None]:

@@ -49,6 +49,7 @@ class Call:
     source: str = ""
     whole: tuple[int, ...] | None = None  # if the array is the ranks' shares, padded: the shape that they stand for
     can_be_checked: bool = True  # by `--check`, which blocks and pairs calls by their order
+    is_watched: bool = False  # a program's own mpi4py call, which has no reason, so only its line tells it apart
     # What the call waits for: (world rank, one of that rank's counters, the value it has to reach).
     needs: list[tuple[int, str, int]] = field(default_factory=list)
 

@@ -61,6 +61,8 @@ def described(call: Call) -> dict[str, Any]:
     fields |= {"group": call.group.name, "ranks": ranks, "root": None if call.root is None else ranks[call.root]}
     for side, transfers in (("sends", call.sends), ("recvs", call.recvs)):
         fields[side] = [transfer._replace(peer=ranks[transfer.peer])._asdict() for transfer in transfers]
+    if call.is_watched:
+        fields["watched"] = True
     return fields
 
 

@@ -37,6 +37,7 @@ class World:
         self._destructors: list[Callable[[], None]] = []  # of communicators, in the order made
         self._stream: Any = None
         self._watched: Any = None
+        self._is_closed = False
         self._watchdog = watchdog or (Watchdog(self.rank, self.size, HANG_TIMEOUT) if comm else None)
         if self._watchdog:
             self._watchdog.join(comm)
@@ -97,12 +98,14 @@ class World:
 
     def watch(self, comm: Any, name: str | None = None) -> Any:
         """An mpi4py communicator like `comm`, whose calls are traced, checked and timed. All its ranks call this."""
-        from mpar.comm.watch.communicator import Communicators
+        from mpar.comm.watch.communicator import Communicators, before_finalize
 
         if self._comm is None:
             raise UsageError("only a world from mpar.connect() can watch a communicator")
         is_checked = any(isinstance(watcher, CallChecker) for watcher in self.monitor.watchers)
-        self._watched = self._watched or Communicators(self._comm, self.monitor, is_checked)
+        if not self._watched:
+            self._watched = Communicators(self._comm, self.monitor, is_checked)
+            before_finalize(self.close)  # many mpi4py programs end with MPI.Finalize()
         return self._watched.watch(comm, name)
 
     def say(self, text: str) -> None:
@@ -111,6 +114,8 @@ class World:
             print(text, flush=True)
 
     def close(self) -> None:
+        if self._is_closed:
+            return
         self.monitor.collect_finished()
         with self.monitor.own_collectives.set_aside():
             self.host.barrier(why="end the job")
@@ -122,6 +127,7 @@ class World:
             while self._destructors:  # destroying is collective, so all ranks do it in one order
                 self._destructors.pop(0)()
         self._watchdog.close()
+        self._is_closed = True
 
     def __enter__(self) -> "World":
         return self

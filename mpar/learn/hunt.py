@@ -110,7 +110,7 @@ def hunt(
             _run(world, candidate, model, data, {"tp": 1, **shared, **layout}, wrong)
         if world.rank:
             return
-        print("step   right loss   with the bug")
+        print("step   right loss    this run's")
         for step, losses in enumerate(zip(right.losses, wrong.losses, strict=True), start=1):
             print(f"{step:4}{losses[0]:13.5f}{losses[1]:15.5f}")
         gap = np.abs(np.divide(wrong.losses, right.losses) - 1).max()

@@ -33,7 +33,8 @@ class Saver(Observer):
         step, every = trainer.progress.step, self.options.save_steps
         # A signal may reach one rank only, and the writers finish at different times.
         votes = np.array([stop_request.received is not None, self._pending is not None and self._pending.busy], "i4")
-        stop, busy = trainer.world.host.all_reduce(votes, op="max", why=VOTE)
+        with trainer.world.monitor.own_collectives.set_aside():
+            stop, busy = trainer.world.host.all_reduce(votes, op="max", why=VOTE)
         if stop:
             trainer.request_stop()
             stop_request.is_granted = True

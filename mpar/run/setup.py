@@ -22,6 +22,7 @@ from mpar.job.options import THOROUGH, Options
 from mpar.models.source import RandomWeights
 from mpar.ops.exact import ExactOps
 from mpar.run.budget import ExactBudget
+from mpar.run.collectives import UncalledCollectives, use_own_collectives
 from mpar.run.inputs import read_inputs, with_steps
 from mpar.run.memory import check_memory
 from mpar.run.resume import Resume, new_run_id
@@ -29,7 +30,6 @@ from mpar.sources.data import BUILT_IN
 from mpar.sources.hub import GENERATION_FILE
 from mpar.sources.models import ModelSource, StoredWeights, find_model
 from mpar.sources.tokenizer import BYTES, Tokenizer, find_tokenizer
-from mpar.sources.user_code import run_file
 from mpar.trainer import Trainer
 
 
@@ -96,9 +96,11 @@ def set_up(world: World, given: Given, start: Callable[[Trainer], None] | None =
         notices += check_memory(world, job)
 
     if options.collectives:
-        notices.append(_use_own_collectives(world, user_path(options.collectives)))
+        notices.append(use_own_collectives(world, user_path(options.collectives)))
 
     trainer = Trainer(world, job, data, eval_data)
+    if options.collectives and world.size > 1:
+        trainer.observers.append(UncalledCollectives())
     if isinstance(trainer.ops, ExactOps):
         trainer.observers.append(ExactBudget(trainer.ops))
     if resume:
@@ -114,16 +116,6 @@ def set_up(world: World, given: Given, start: Callable[[Trainer], None] | None =
     run_id = resume.index.run["run_id"] if resume and trainer.progress.step else new_id
     is_picked = not fit.layout_is_given(options) and not job.schedule.name.lower().endswith(".csv")
     return Run(trainer, tokenizer, resume, run_id, is_picked, [*job.notices, *notices], inputs.details, companions)
-
-
-def _use_own_collectives(world: World, path: Path) -> str:
-    """Returns a notice."""
-    own = world.monitor.own_collectives
-    with together(world.host, "load the collectives"):
-        own.load(vars(run_file(path, path.read_bytes(), "mpar_user_collectives")), str(path))
-    if world.size == 1:
-        return "--collectives has no effect on one rank"
-    return f"{path} replaces {', '.join(own.functions)}"
 
 
 def _generation_settings(folder: Path | None) -> dict[str, bytes]:

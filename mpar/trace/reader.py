@@ -59,12 +59,13 @@ class Trace:
     def summary(self) -> dict[str, Any]:
         step, nbytes = self.steady_step, [0] * self.size
         wire = [[0] * self.size for _ in range(self.size)]  # from rank, to rank
-        rows: dict[tuple[str, str, str], dict[str, Any]] = {}
+        rows: dict[tuple[str, ...], dict[str, Any]] = {}
         for call in self.calls_of(step):
             what = call.what
             blank = {key: what[key] for key in ("group", "op", "why", "source")}
             blank |= {"group_size": len(what["ranks"]), "calls": 0, "wire_bytes": 0, "bytes": 0, "wait_seconds": 0}
-            row = rows.setdefault((what["group"], what["op"], what["why"]), blank)
+            line = what["source"] if what.get("watched") else ""
+            row = rows.setdefault((what["group"], what["op"], what["why"], line), blank)
             row["calls"] += 1
             row["bytes"] += what["nbytes"]
             row["wait_seconds"] += sum(end - start for start, end in call.waits)

@@ -54,6 +54,7 @@ class TraceWriter(Watcher):
     def call_started(self, call: Call) -> None:
         key = (
             call.group.identity,
+            call.group.name,
             call.op,
             call.why,
             call.shape,

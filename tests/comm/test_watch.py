@@ -75,11 +75,14 @@ def test_a_right_program_runs_as_ever_and_is_traced_with_its_own_lines(tmp_path,
     run(tmp_path, EVERYTHING, settings=f"hang_timeout=20, check={check}")
     summary = read_trace(tmp_path / "trace").summary()
     rows = {(row["group"], row["why"]): row for row in summary["messages"]}
+    broadcasts = {
+        row["source"].split(":")[-1]: row["wire_bytes"] for row in summary["messages"] if row["why"] == "Bcast"
+    }
     assert not summary["unfinished"]
     first = rows["MPI_COMM_WORLD", "Allreduce"]
     assert first["source"].endswith("script.py:6") and (first["calls"], first["wire_bytes"]) == (3, 3 * 64)
     assert rows["MPI_COMM_WORLD", "Reduce"]["op"] == "reduce_max"
-    assert rows["MPI_COMM_WORLD", "Bcast"]["wire_bytes"] == 2 * (32 + 24)
+    assert broadcasts == {"8": 2 * 32, "10": 2 * 24}  # each line has its own row
     assert rows["MPI_COMM_WORLD", "Scatter"]["wire_bytes"] == 2 * 16
     for group in ("Split.Dup", "Create_cart.Sub", "Create_group"):
         assert (f"MPI_COMM_WORLD.{group}", "allreduce") in rows
@@ -145,3 +148,33 @@ def test_pdb_stops_the_chosen_rank():
     words = ["mpirun", "-n", "3", sys.executable, launch.ROOT / "examples/debug_one_rank.py", "2", os.ttyname(its_side)]
     done = launch.finish(launch.start(words), 60)
     assert re.search(r"\(Pdb\) 222", os.read(terminal, 4096).decode()) and "the sum is [1030." in done.stdout
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "comm.Bcast(np.ones(2), root=np.int64(1)); comm.sendrecv(1, np.int64(1 - r), np.int32(4))",
+        "comm.Barrier() if r else comm.barrier()",
+        "if r: comm.Mprobe().Recv(np.ones(4)); comm.Recv(np.ones(4, 'l'))\n"
+        "else: comm.Send(np.ones(4), 1); comm.Send(np.ones(4, 'l'), 1)",
+        "if r: comm.Recv(np.ones(4)); comm.Recv(np.ones(4, 'l'))\n"
+        "else: (asked := comm.Send_init(np.ones(4), 1)).Start(); comm.Send(np.ones(4, 'l'), 1); asked.Wait()",
+        "comm.Barrier(); MPI.Finalize()",
+    ],
+    ids=["NumPy's integers", "both barriers", "a matched probe", "a persistent send", "Finalize"],
+)
+def test_the_check_raises_no_false_alarm(tmp_path, body):
+    assert "mpar" not in run(tmp_path, body, ranks=2, settings="hang_timeout=20, check=True").stderr
+    assert not read_trace(tmp_path / "trace").summary()["unfinished"]
+
+
+def test_a_collectives_two_buffers_must_have_one_type(tmp_path):
+    body = "comm.Gather(np.ones(1), np.ones(2, 'l'))"
+    done = run(tmp_path, body, ranks=2, status=2, settings="hang_timeout=20, check=True")
+    assert "script.py:6: Gather sends float64, but its receive buffer holds int64" in done.stderr
+
+
+def test_a_communicator_can_be_named(tmp_path):
+    run(tmp_path, "row = comm.Dup(); row.Set_name('row'); row.Barrier(); world.watch(comm.Dup(), 'column').Barrier()")
+    rows = read_trace(tmp_path / "trace").summary()["messages"]
+    assert {row["group"] for row in rows if row["why"] == "Barrier"} == {"row", "column"}

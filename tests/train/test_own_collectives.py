@@ -2,6 +2,7 @@
 
 import pytest
 
+from mpar.run.saver import VOTE
 from tests.support import launch
 from tests.support.runs import run_all
 
@@ -30,7 +31,7 @@ def results(tmp_path_factory, base):
 def test_the_example_gives_the_librarys_digest_from_messages_alone(results, model):
     assert results[model].digest == results[f"{model} alone"].digest
     for rank in range(LAYOUTS[model]["ranks"]):
-        assert {call["op"] for call in results[model].calls(rank)} == {"exchange"}
+        assert {call["op"] for call in results[model].calls(rank) if call["why"] != VOTE} == {"exchange"}
 
 
 def test_a_wrong_collective_changes_the_digest_and_still_saves(results):
@@ -43,6 +44,7 @@ def test_a_wrong_collective_changes_the_digest_and_still_saves(results):
     [
         ("x = 1", "defines none of"),
         ("def allreduce(group, x, op, why): ...", "allreduce, which would not be used"),
+        ("def barrier(group, why): ...\ndef all_redcue(group, x, op, why): ...", "did you mean all_reduce?"),
         ("def all_reduce(group, x): ...", "a function of (group, x, op, why)"),
         ("def all_gather(group, x, why): yield", "has a `yield`"),
     ],
@@ -51,3 +53,20 @@ def test_a_file_that_would_do_nothing_is_refused(tmp_path, source, words):
     (tmp_path / "own.py").write_text(source)
     (message,) = launch.messages(launch.train(2, tmp_path / "out", collectives=tmp_path / "own.py", status=2))
     assert words in message
+
+
+def train_with(tmp_path, source, status=0):
+    (tmp_path / "own.py").write_text(source)
+    options = {"tp": 1, "seq_len": 8, "max_steps": 2, "collectives": tmp_path / "own.py"}
+    return launch.train(2, tmp_path / "out", **options, status=status)
+
+
+def test_a_wrong_sum_cannot_stop_the_run_and_an_uncalled_function_is_named(tmp_path):
+    source = "def all_reduce(group, x, op, why): x += 1\ndef reduce_scatter(group, x, op, why): 1 / 0"
+    assert "never called your reduce_scatter\n" in train_with(tmp_path, source).stdout
+    assert len(launch.metrics(tmp_path / "out")) == 2
+
+
+def test_a_result_that_is_returned_and_not_written_is_refused(tmp_path):
+    done = train_with(tmp_path, "def all_reduce(group, x, op, why): return 2 * x", status=2)
+    assert "your all_reduce returned a new array" in done.stderr

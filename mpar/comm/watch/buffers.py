@@ -18,6 +18,11 @@ class Contents(NamedTuple):
 
 
 NOTHING = Contents("", 0, 0)
+UNTYPED = ("", "uint8", "int8", "bytes8")  # objects, and bytes that may stand for anything
+
+
+def types_clash(sent: str, received: str) -> bool:
+    return sent != received and sent not in UNTYPED and received not in UNTYPED
 
 
 def is_absent(buffer: Any) -> bool:

@@ -12,9 +12,10 @@ from mpi4py import MPI
 from mpar.comm.envelope import Envelopes
 from mpar.comm.group import Group
 from mpar.comm.monitor import Monitor
+from mpar.comm.operands import refuse
 from mpar.comm.record import Call, Transfer
 from mpar.comm.watch.message_types import MessageTypes
-from mpar.comm.watch.methods import End, Method, collective_contents, message_ends, operation
+from mpar.comm.watch.methods import End, Method, clashing_types, collective_contents, message_ends, operation
 
 Make = Callable[..., Any]  # the real call; keywords replace its arguments
 ENVELOPE_TAG = 1
@@ -64,11 +65,14 @@ class Calls:
         common, given = collective_contents(method, arguments, group.rank, group.size)
         shape = (common.count,) if common.dtype else ()
         root = arguments.get("root")
-        call = Call(operation(method, arguments), group, method.name, shape, common.dtype, given, root)
+        name = "Barrier" if method.name == "barrier" else method.name  # these two are one call of MPI's
+        call = Call(operation(method, arguments), group, name, shape, common.dtype, given, root)
         call.can_be_checked = method.is_blocking  # the check would make a nonblocking call wait
         self._start(call)
+        if self.is_checked and (types := clashing_types(method, arguments, group.rank)):
+            refuse(f"{method.name} sends {types[0]}, but its receive buffer holds {types[1]}")
 
-        terms = f"{method.name} {call.op} {common.nbytes} {root}"
+        terms = f"{name} {call.op} {common.nbytes} {root}"
         if self.is_checked:
             terms += f" {common.dtype}"
         after, before = (group.rank + 1) % group.size, (group.rank - 1) % group.size
@@ -114,6 +118,9 @@ class Calls:
             self.types.compare(call, received, status)
         return result
 
+    def rename(self, name: str) -> None:
+        self.group.name = self._anyone.name = name
+
     def free(self) -> None:
         """MPI has room for only so many communicators."""
         self.group.transport.comm.Free()
@@ -123,6 +130,7 @@ class Calls:
     def _start(self, call: Call) -> None:
         self.monitor.collect_finished()
         self._unopened = [envelopes for envelopes in self._unopened if not envelopes.agree()]
+        call.is_watched = True
         self.monitor.start(call)
 
     def _blocking(self, call: Call, make: Make) -> Any:

@@ -14,7 +14,7 @@ from mpar.comm.mpi import MpiTransport
 from mpar.comm.operands import refuse
 from mpar.comm.record import Call
 from mpar.comm.watch.calls import Calls
-from mpar.comm.watch.methods import MAKERS, Method, watched_methods
+from mpar.comm.watch.methods import MAKERS, UNSEEN_RECEIVES, UNSEEN_SENDS, Method, watched_methods
 
 # Under `check`. MPI may buffer a small message, which hides a deadlock until the messages grow.
 SYNCHRONOUS = {"Send": "Ssend", "send": "ssend"}
@@ -32,7 +32,9 @@ class Communicators:
     def watch(self, comm: Any, name: str | None = None) -> Any:
         if not isinstance(comm, MPI.Intracomm) or not comm:
             refuse("watch needs an mpi4py intracommunicator, such as MPI.COMM_WORLD")
-        if getattr(comm, "_calls", None):
+        if already := getattr(comm, "_calls", None):
+            if name:
+                already.rename(name)
             return comm
         ranks = tuple(comm.group.Translate_ranks(None, self.everyone.group))
         if MPI.UNDEFINED in ranks:
@@ -52,6 +54,12 @@ class Communicators:
         return watched
 
 
+def before_finalize(action: Callable[[], None]) -> None:
+    """MPI_Finalize first deletes the attributes of COMM_SELF, while every call still works."""
+    key = MPI.Comm.Create_keyval(delete_fn=lambda *_: action())
+    MPI.COMM_SELF.Set_attr(key, True)
+
+
 @cache
 def _subclass(base: type) -> type:
     """mpi4py makes some results of its caller's class. Those have no `_calls`, and are not watched."""
@@ -59,6 +67,8 @@ def _subclass(base: type) -> type:
     members |= {method.name: _watching(base, method) for method in watched_methods()}
     members |= {name: _making(base, name) for name in MAKERS if hasattr(base, name)}
     members |= {name: _freeing(base, name) for name in ("Free", "free")}
+    members |= {name: _unseen(base, name) for name in (*UNSEEN_SENDS, *UNSEEN_RECEIVES)}
+    members["Set_name"] = _naming
     return type(f"Watched{base.__name__}", (base,), members)
 
 
@@ -76,6 +86,8 @@ def _watching(base: type, method: Method) -> Callable[..., Any]:
         peers = [arguments[name] for name in ("root", "dest", "source") if name in arguments]
         if any(peer not in range(comm.size) and peer not in (MPI.ANY_SOURCE, MPI.PROC_NULL) for peer in peers):
             return original(comm, **arguments)  # for MPI's own error
+        for name in arguments.keys() & {"root", "dest", "source", "tag", "sendtag", "recvtag"}:
+            arguments[name] = int(arguments[name])  # it may be NumPy's
         real = getattr(base, SYNCHRONOUS.get(method.name, method.name)) if calls.is_checked else original
         watch = calls.message if method.kind == "exchange" else calls.collective
         return watch(method, arguments, lambda **changes: real(comm, **arguments | changes))
@@ -110,3 +122,21 @@ def _freeing(base: type, name: str) -> Callable[[Any], None]:
             comm._calls = None
 
     return free
+
+
+def _unseen(base: type, name: str) -> Callable[..., Any]:
+    def call(comm: Any, *positional: Any, **keywords: Any) -> Any:
+        types = comm._calls.types if comm._calls else None
+        if types and name in UNSEEN_SENDS:
+            types.fall_silent()
+        elif types:
+            types.lose_track()
+        return getattr(base, name)(comm, *positional, **keywords)
+
+    return call
+
+
+def _naming(comm: Any, name: str) -> None:
+    MPI.Comm.Set_name(comm, name)
+    if comm._calls:
+        comm._calls.rename(name)

@@ -10,9 +10,9 @@ from mpi4py import MPI
 from mpar.comm.envelope import disagreement
 from mpar.comm.group import Group
 from mpar.comm.record import Call
+from mpar.comm.watch.buffers import types_clash
 from mpar.comm.watch.methods import End
 
-UNTYPED = ("", "uint8", "int8", "bytes8")  # objects, and bytes that may stand for anything
 PATIENCE = 0.5  # seconds, for an announcement. None comes if the sender's call was not watched.
 
 
@@ -22,8 +22,15 @@ class MessageTypes:
         self.comm = group.transport.comm.Dup()
         self._announcing: list[MPI.Request] = []
         self._is_in_step = True
+        self._is_silent = False
+
+    def fall_silent(self) -> None:
+        """After a send that has no announcement, its receive could take a later message's."""
+        self._is_silent = True
 
     def announce(self, call: Call, sent: End) -> None:
+        if self._is_silent:
+            return
         self._announcing = [request for request in self._announcing if not request.Test()]
         note = (sent.contents.dtype, sent.contents.nbytes, f"{call} at {call.source}")
         self._announcing.append(self.comm.isend(note, sent.peer, sent.tag))
@@ -43,5 +50,5 @@ class MessageTypes:
         own = received.contents.dtype
         if nbytes != status.Get_count():  # it is another message's
             self.lose_track()
-        elif dtype != own and dtype not in UNTYPED and own not in UNTYPED:
+        elif types_clash(dtype, own):
             raise disagreement(call, {self.group.rank: f"{call} at {call.source}", status.source: line})

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from mpi4py import MPI
 
-from mpar.comm.watch.buffers import NOTHING, Contents, is_absent, of_buffer, of_object
+from mpar.comm.watch.buffers import NOTHING, Contents, is_absent, of_buffer, of_object, types_clash
 
 # Each of these also stands for its nonblocking form and its form for Python objects, where mpi4py has them.
 _COLLECTIVES = {
@@ -28,6 +28,9 @@ _COLLECTIVES = {
 }
 _MESSAGES = dict.fromkeys(("Send", "Ssend", "Bsend", "Rsend", "Recv", "Sendrecv", "Sendrecv_replace"), "exchange")
 MAKERS = ("Dup", "Clone", "Split", "Split_type", "Create", "Create_group", "Create_cart", "Create_graph", "Sub")
+# These are not watched, but they send or take messages that a watched call could have been paired with.
+UNSEEN_SENDS = ("Send_init", "Ssend_init", "Bsend_init", "Rsend_init")
+UNSEEN_RECEIVES = ("Mprobe", "mprobe", "Improbe", "improbe", "Recv_init")
 REDUCTIONS = ("MAX", "MIN", "PROD", "LAND", "LOR", "LXOR", "BAND", "BOR", "BXOR", "MAXLOC", "MINLOC")
 
 
@@ -84,6 +87,14 @@ def collective_contents(method: Method, arguments: Mapping[str, Any], rank: int,
         given = common.nbytes
     has_uneven_shares = method.name.endswith("v")
     return NOTHING if has_uneven_shares else common, given
+
+
+def clashing_types(method: Method, arguments: Mapping[str, Any], rank: int) -> tuple[str, str] | None:
+    """The types of a collective's two buffers, if they differ. MPI would copy the bytes all the same."""
+    if "recvbuf" not in arguments or arguments.get("root", rank) != rank:  # only the root uses both
+        return None
+    sent, received = of_buffer(arguments["sendbuf"]).dtype, of_buffer(arguments["recvbuf"]).dtype
+    return (sent, received) if types_clash(sent, received) else None
 
 
 class End(NamedTuple):
