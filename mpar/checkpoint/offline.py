@@ -118,7 +118,8 @@ def target_job(reader: Reader, given: Mapping[str, Any], ranks: int | None) -> J
     """The saved run on another layout. Only the layout matters here, so the batch is made to fit."""
     named = find_model(given["model"], weights=False).model if "model" in given else None
     model, saved = saved_model(reader.index, reader.path, named), saved_options(reader.index, reader.path)
-    options = Options(**{**saved, "global_batch_size": None, "tensor_parallel_degree": 1, **given})
+    any_batch = {"global_batch_size": None, "loss_group_size": None}
+    options = Options(**{**saved, **any_batch, "tensor_parallel_degree": 1, **given})
     if own := own_schedule(options):
         options = with_sizes_of(own, options)
     tp, pp = given_split(options)

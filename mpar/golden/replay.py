@@ -111,6 +111,8 @@ class Replayer:
     def own(self) -> Recipe:
         options = self.options
         decayed = {name for name in self.names if len(self.shapes[name]) > 1 or options.decay_tensors == "all"}
+        if self.model:
+            decayed -= {spec.name for spec in self.model.specs if spec.is_fixed}
         return Recipe(
             start_dtype=None,
             loss_group=options.loss_group_size,

@@ -262,7 +262,9 @@ def _derive_others(table: dict[str, Any], flags: Collection[str]) -> list[str]:
         table["save_steps"] = 0
     elif strategy != "steps":
         dropped.append("save_strategy")
-    if table.pop("use_cpu", False) is True or table.pop("no_cuda", False) is True:
+    use_cpu = table.pop("use_cpu", False)
+    no_cuda = table.pop("no_cuda", False)  # its older name
+    if use_cpu is True or no_cuda is True:
         table["device"] = "cpu"
     if "hybrid_parallel_topo_order" in table:
         orders = {"pp_first": "dp pp sharding tp", "sharding_first": "dp sharding pp tp"}

@@ -169,7 +169,9 @@ class Job:
     def decays(self, spec: ParamSpec) -> bool:
         if self.options.decay_tensors == "linear":
             return spec.decays and 0 not in self._users[spec.name]  # unit 0 is the embedding
-        return spec.decays or self.options.decay_tensors == "all"
+        if self.options.decay_tensors == "all":
+            return not spec.is_fixed
+        return spec.decays
 
     def experts_at(self, at: PerAxis) -> range:
         return shard_range(self.model.experts, self.spread.degree, self.spread.rank(at))

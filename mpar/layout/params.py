@@ -55,6 +55,7 @@ class ParamSpec:
     partial: tuple[str, ...] = ()  # mesh axes whose ranks each see only some of a replica's data, and sum gradients
     expert: int | None = None
     over: str = "tp"  # the mesh axis that splits `axis`
+    is_fixed: bool = False  # it gets no gradient, and weight decay must leave it alone too
 
     def __str__(self) -> str:
         words = [" + ".join(str(list(part.box.shape)) for part in self.parts)]
@@ -75,7 +76,7 @@ class ParamSpec:
 
     @property
     def decays(self) -> bool:
-        return len(self.parts[0].shape) >= 2
+        return len(self.parts[0].shape) >= 2 and not self.is_fixed
 
     def dims_mapping(self, mesh_axes: Sequence[str]) -> tuple[int, ...]:
         """For each tensor axis, the mesh axis that splits it, or -1."""

@@ -3,7 +3,7 @@
 from typing import Any
 
 from mpar.models.config import Fields
-from mpar.nn.rotary import yarn_magnitude
+from mpar.nn.rotary import default_yarn_magnitude
 
 NUMBERS = {
     "default": (),
@@ -44,9 +44,7 @@ def _read_yarn(fields: Fields, positions: int) -> dict[str, Any]:
     original = fields.number(positions, "original_max_position_embeddings")
     factor = fields.number(positions / original, "factor")
     own, all_dims = (fields.number(None, key) if fields.get(key)[1] else 0.0 for key in ("mscale", "mscale_all_dim"))
-    magnitude = yarn_magnitude(factor)
-    if own and all_dims:
-        magnitude = yarn_magnitude(factor, own) / yarn_magnitude(factor, all_dims)
+    magnitude = default_yarn_magnitude(factor, own, all_dims)
     return {
         "factor": factor,
         "original_max_position_embeddings": original,

@@ -129,7 +129,11 @@ class RowParallelLinear(Linear):
         self.skip_bias_add = skip_bias_add
         part = Part.whole(f"{name}.weight", (in_features, out_features) if in_out else (out_features, in_features))
         self.weight = ctx.declare(ParamSpec((part,), 0 if in_out else 1, std=std, expert=expert))
-        self.bias = ctx.replicated(f"{name}.bias", (out_features,)) if bias else None
+        self.bias = None
+        if bias:
+            partial = ("tp",) if ctx.sequence_parallel else ()  # a rank then adds it to only some of the tokens
+            whole = Part.whole(f"{name}.bias", (out_features,))
+            self.bias = ctx.declare(ParamSpec((whole,), partial=partial, expert=expert))
 
     @property
     def skipped_bias(self) -> Array | None:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from mpar.arrays import Array
+from mpar.errors import UsageError
 from mpar.nn.batch import MicroBatch
 from mpar.nn.layer import Context, Layer
 from mpar.nn.linear import ColumnParallelLinear, RowParallelLinear
@@ -18,7 +19,14 @@ class MLP(Layer):
         self, ctx: Context, up: ColumnParallelLinear, down: RowParallelLinear, gated: bool = False, erf: bool = False
     ) -> None:
         self.ops, self.up, self.down = ctx.ops, up, down
-        self.activation = ctx.ops.swiglu if gated else ctx.ops.erf_gelu if erf else ctx.ops.gelu
+        if gated and erf:
+            raise UsageError("a gated MLP uses SwiGLU, so it cannot have GELU's erf form")
+        if gated:
+            self.activation = ctx.ops.swiglu
+        elif erf:
+            self.activation = ctx.ops.erf_gelu
+        else:
+            self.activation = ctx.ops.gelu
 
     def forward(self, x: Array, batch: MicroBatch) -> tuple[Array, Any]:
         inner, for_up = self.up.forward(x, batch, add_bias=False)  # the activation adds it in the same pass

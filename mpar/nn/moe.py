@@ -11,6 +11,7 @@ from functools import partial, reduce
 from typing import Any, NamedTuple
 
 from mpar.arrays import Array
+from mpar.errors import UsageError
 from mpar.nn.batch import MicroBatch
 from mpar.nn.dispatch import Route
 from mpar.nn.layer import Context, Layer
@@ -48,6 +49,8 @@ class MixtureOfExperts(Layer):
         self.ctx, self.ops, self.tp, self.ffn = ctx, ctx.ops, ctx.tp, ffn
         names = names or ExpertNames()
         self.router = router or Router(ctx, f"{name}.{names.router}", hidden, experts, top_k, std=std, balance=balance)
+        if (self.router.experts, self.router.top_k) != (experts, top_k) or balance not in (0, self.router.balance):
+            raise UsageError(f"{name}: its router must have the same `experts`, `top_k` and `balance`")
         self.experts = []
         for index in ctx.ep.share(experts):
             fused = [(f"{name}.{part.format(index)}", ffn) for part in (names.gate, names.up)]

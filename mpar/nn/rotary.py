@@ -7,9 +7,12 @@ from functools import lru_cache
 import numpy as np
 
 from mpar.arrays import Array, DType
+from mpar.errors import UsageError, either
 from mpar.nn.batch import MicroBatch
 from mpar.ops import Ops, portable
 from mpar.ops.attention import Heads
+
+KINDS = ("default", "linear", "llama3", "yarn")
 
 
 class Rotary:
@@ -19,10 +22,11 @@ class Rotary:
     """
 
     def __init__(self, ops: Ops, head_dim: int, theta: float, scaling: Mapping[str, float | str] | None = None) -> None:
-        self.ops, scaling = ops, scaling or {}
+        self.ops = ops
+        scaling = scaling or {}
         exponents = np.arange(0, head_dim, 2) / head_dim
         self.frequencies = _scaled(portable.exp(-exponents * _log(theta)), theta, scaling)
-        self.magnitude = float(scaling.get("attention_factor", 1.0))  # YaRN lengthens what it turns
+        self.magnitude = _magnitude(scaling)
         self._tables: tuple[Array, ...] = ()
 
     def tables(self, length: int) -> tuple[Array, ...]:
@@ -54,6 +58,29 @@ def _log(x: float) -> float:
     return float(portable.log(np.array([float(x)]))[0])
 
 
+def _kind(scaling: Mapping[str, float | str]) -> str:
+    kind = scaling.get("rope_type", scaling.get("type", "default"))  # older configs say `type`
+    if kind not in KINDS:
+        raise UsageError(f"rotary scaling has the type {either(KINDS)}, not {kind!r}")
+    return str(kind)
+
+
+def _magnitude(scaling: Mapping[str, float | str]) -> float:
+    """YaRN lengthens what it turns."""
+    if "attention_factor" in scaling:
+        return float(scaling["attention_factor"])
+    if _kind(scaling) != "yarn":
+        return 1.0
+    factor = float(scaling["factor"])
+    return default_yarn_magnitude(factor, float(scaling.get("mscale", 0)), float(scaling.get("mscale_all_dim", 0)))
+
+
+def default_yarn_magnitude(factor: float, mscale: float, mscale_all_dim: float) -> float:
+    if mscale and mscale_all_dim:
+        return yarn_magnitude(factor, mscale) / yarn_magnitude(factor, mscale_all_dim)
+    return yarn_magnitude(factor)
+
+
 def yarn_magnitude(factor: float, weight: float = 1.0) -> float:
     return 0.1 * weight * _log(factor) + 1.0 if factor > 1 else 1.0
 
@@ -67,7 +94,7 @@ def _tables(frequencies: tuple[float, ...], magnitude: float, length: int, wide:
 
 
 def _scaled(frequencies: Array, theta: float, scaling: Mapping[str, float | str]) -> Array:
-    kind = scaling.get("rope_type", "default")
+    kind = _kind(scaling)
     if kind == "default":
         return frequencies
     slowed = frequencies / float(scaling["factor"])

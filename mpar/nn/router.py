@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from mpar.arrays import Array
+from mpar.layout.params import ParamSpec, Part
 from mpar.nn.batch import MicroBatch
 from mpar.nn.layer import Context, Layer
 from mpar.ops.primitives import rows_of
@@ -107,7 +108,8 @@ class GroupedRouter(Router):
     ) -> None:
         super().__init__(ctx, name, hidden, experts, top_k, std=std, balance=0.0, normalise=normalise)
         self.groups, self.top_groups, self.factor = groups, top_groups, factor
-        self.bias = ctx.parameter(f"{name}.e_score_correction_bias", (experts,))
+        bias = Part.whole(f"{name}.e_score_correction_bias", (experts,))
+        self.bias = ctx.declare(ParamSpec((bias,), is_fixed=True))
 
     def forward(self, x: Array, batch: MicroBatch) -> tuple[tuple[Array, Array], Any]:
         ops, xp = self.ops, self.ops.xp

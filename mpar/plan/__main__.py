@@ -9,7 +9,7 @@ import argparse
 import json
 import sys
 from collections.abc import Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 
 from mpar.errors import UsageError
@@ -64,6 +64,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     options = Options(**given.values)
     if options.collectives:
         raise UsageError("a plan has the library's collectives; to see the messages of your own, train with --trace")
+    if options.device == "cpu":  # training does the same
+        options = replace(options, offload_optimizer=False)
     job = make_job(options, find_model(options.model, weights=False).model, arguments.ranks)
 
     if arguments.schedule_csv:

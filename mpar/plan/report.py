@@ -27,8 +27,9 @@ class Plan:
     def __init__(self, job: Job) -> None:
         self.job = job
         self.coords = {rank: job.mesh.coords(rank) for rank in job.mesh.ranks}
-        # The 16-bit types are no faster on a CPU, so a plan for them is a plan for GPUs.
-        self.on_gpu = job.options.device == "cuda" or (job.options.device == "auto" and is_half(job.dtype))
+        # The 16-bit types are no faster on a CPU, and offloading does nothing there.
+        is_meant_for_gpus = is_half(job.dtype) or job.options.offload_optimizer
+        self.on_gpu = job.options.device == "cuda" or (job.options.device == "auto" and is_meant_for_gpus)
         self.message_plan = MessagePlan(DryRun(self.on_gpu))
         self.schedule = SchedulePlan(job, self.message_plan.dry)
         self.memory: list[Footprint] = []

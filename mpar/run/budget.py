@@ -12,6 +12,7 @@ from typing import Any
 from mpar.comm.values import together
 from mpar.nn import MicroBatch
 from mpar.nn.batch import unobserved
+from mpar.ops import Ops
 from mpar.ops.exact import BUDGET, ExactOps, over_budget
 from mpar.trainer import Observer, Trainer
 
@@ -49,5 +50,10 @@ class ExactBudget(Observer):
                     raise over_budget(name, total)
 
     def step_finished(self, trainer: Trainer, metrics: dict[str, Any]) -> None:
-        if self.ops.met_large_term:  # since the gradients were checked, only an evaluation has run
-            raise over_budget("the evaluation loss", metrics["eval_loss"])
+        if "eval_loss" in metrics:
+            check_evaluation(self.ops, metrics["eval_loss"])
+
+
+def check_evaluation(ops: Ops, loss: float) -> None:
+    if isinstance(ops, ExactOps) and ops.met_large_term:
+        raise over_budget("the evaluation loss", loss)

@@ -10,6 +10,7 @@ from mpar.comm.values import together
 from mpar.files.durable import write_text
 from mpar.files.text import user_path
 from mpar.job.describe import labelled
+from mpar.run.budget import check_evaluation
 from mpar.run.console import introduction
 from mpar.run.output import writable_folder
 from mpar.run.setup import Run
@@ -25,6 +26,7 @@ def evaluate_only(run: Run, locks: FolderLocks) -> None:
     world.say(introduction(run))
     with np.errstate(all="ignore"), trainer.span("evaluate"):
         loss = trainer.evaluate(trainer.eval_data)
+    check_evaluation(trainer.ops, loss)
     run.summary |= {"finished": True, "step": step, "eval_loss": loss}
     run.summary |= {"options": options.recorded(), "layout": trainer.job.layout()}
     world.say(labelled({"done": f"evaluation loss {loss:.6f}, after step {step}"}))

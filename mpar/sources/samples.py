@@ -98,4 +98,10 @@ def _packed(documents: Iterable[Document], seq_len: int) -> Iterator[Sample]:
 def _from_zero(positions: Array) -> Array:
     """The first document of a packed row must not seem to go on from the one that it now follows."""
     first_length = int(np.argmax(np.append(np.diff(positions) != 1, True))) + 1
-    return np.concatenate([np.arange(first_length), positions[first_length:]])
+    renumbered = np.concatenate([np.arange(first_length), positions[first_length:]])
+    if first_length < len(positions) and positions[first_length] == first_length:
+        raise UsageError(
+            f"a row's position_ids start at {positions[0]} and start again at {first_length}, so --pack_documents "
+            "cannot keep those two documents apart; start every document at 0"
+        )
+    return renumbered

@@ -222,3 +222,9 @@ def test_an_export_loads_in_transformers_with_the_same_logits(results, folder, t
 def test_the_offline_commands_need_no_mpi(results, folder):
     done = launch.python(None, "-m", "mpar.checkpoint", "inspect", folder / "degrees", env={"MPI4PY_LIBMPI": "absent"})
     assert "step 8 of 8" in done.stdout and "float64[61, 48] in 3 block(s)" in done.stdout
+
+
+def test_a_run_with_loss_groups_can_be_resharded(tmp_path):
+    launch.train(None, tmp_path / "run", seq_len=8, max_steps=1, global_batch_size=16, loss_group_size=16)
+    assert cli("reshard", tmp_path / "run", tmp_path / "out", "--tp", 2) == 0
+    assert offline.open_checkpoint(tmp_path / "out").index.run["options"]["loss_group_size"] == 16

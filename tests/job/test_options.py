@@ -199,3 +199,14 @@ def test_experts_that_ignore_the_balance_flag_are_noted():
         return job(1, "--router_aux_loss_coef 0.1", nn.Model(units, vocab=8, positions=128)).notices
 
     assert not notices(True) and "without balance=ctx.balance" in notices(False)[0]
+
+
+def test_a_fixed_routing_bias_never_decays():
+    made = job(1, "--model tiny-deepseek-v3 --decay_tensors all")
+    spared = [spec.name for spec in made.model.specs if not made.decays(spec)]
+    assert spared and all(name.endswith("e_score_correction_bias") for name in spared)
+
+
+def test_a_trainers_file_may_have_both_names_for_the_cpu(tmp_path):
+    (tmp_path / "job.json").write_text('{"use_cpu": true, "no_cuda": false}')
+    assert job(1, f"--config {tmp_path / 'job.json'}").options.device == "cpu"

@@ -1,3 +1,4 @@
+import math
 from types import SimpleNamespace
 
 import pytest
@@ -63,3 +64,28 @@ def test_a_parameter_that_is_hidden_from_the_search_is_refused():
     outer.parts = {nn.RMSNorm(ctx, "inner", 8)}
     with pytest.raises(UsageError, match="set, which has no order"):
         outer.parameters()
+
+
+def test_rotary_scaling_is_read_as_transformers_reads_it():
+    ops = nn.Context().ops
+    plain = nn.Rotary(ops, 8, 1e4)
+    assert (nn.Rotary(ops, 8, 1e4, {"type": "linear", "factor": 2}).frequencies == plain.frequencies / 2).all()
+    yarn = {"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 64}
+    assert nn.Rotary(ops, 8, 1e4, yarn).magnitude == pytest.approx(1 + 0.1 * math.log(4))
+    with pytest.raises(UsageError, match="not 'longrope'"):
+        nn.Rotary(ops, 8, 1e4, {"type": "longrope", "factor": 2})
+
+
+def test_an_experts_bias_belongs_to_that_expert():
+    assert nn.RowParallelLinear(nn.Context(), "down", 8, 8, expert=3).bias.spec.expert == 3
+
+
+def test_arguments_that_would_be_ignored_are_refused():
+    ctx = nn.Context()
+    up, down = nn.ColumnParallelLinear(ctx, 8, [("up", 8)]), nn.RowParallelLinear(ctx, "down", 4, 8)
+    with pytest.raises(UsageError, match="SwiGLU"):
+        nn.MLP(ctx, up, down, gated=True, erf=True)
+    router = nn.Router(ctx, "gate", 8, 4, 2, std=0.02, balance=0.0)
+    for top_k, balance in ((1, 0.0), (2, 0.1)):
+        with pytest.raises(UsageError, match="its router must have the same"):
+            nn.MixtureOfExperts(ctx, "moe", 8, 8, 4, top_k, balance=balance, router=router)

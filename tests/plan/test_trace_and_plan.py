@@ -269,3 +269,11 @@ def test_an_offloaded_optimizer_takes_none_of_the_devices_memory(capsys):
     assert (
         kept["optimizer"] == 2 * kept["weights"] and offloaded["persistent"] == kept["persistent"] - kept["optimizer"]
     )
+
+
+def test_a_plan_offloads_the_optimizer_only_from_a_gpu():
+    def plan(*words):
+        return launch.python(None, "-m", "mpar.plan", "--ranks", 1, *words).stdout
+
+    assert "on a GPU" in plan("--offload_optimizer")
+    assert plan("--offload_optimizer", "--device", "cpu") == plan("--device", "cpu")

@@ -258,3 +258,9 @@ def test_spaces_after_separators_are_text_unless_the_header_has_them(tmp_path):
     assert [row[1]["text"] for row in read_rows(path)] == ["yes, and no", "plain"]
     path.write_text("id,text\n1,  indented\n")
     assert [row[1]["text"] for row in read_rows(path)] == ["  indented"]
+
+
+def test_packing_never_joins_two_documents_of_a_row(tmp_path):
+    path = write_samples(tmp_path / "a.jsonl", [{"input_ids": [5, 6, 7, 8, 9], "position_ids": [5, 6, 7, 3, 4]}])
+    with pytest.raises(UsageError, match="cannot keep those two documents apart"):
+        read(path, is_packing=True)

@@ -229,3 +229,10 @@ def test_the_limit_is_on_the_sum_of_magnitudes_on_any_layout(tmp_path, base, ran
     words = launch.flags(**base(exact=True, tp=1, global_batch_size=4, max_steps=1, save_steps=0))
     done = launch.script(ranks, tmp_path, CANCELLING, size, *words, status=status)
     assert ("ln_f.weight: its terms' magnitudes come to 4.11e+03" in done.stderr) == bool(status)
+
+
+def test_an_evaluation_alone_is_held_to_the_budget_too(tmp_path):
+    launch.train(None, tmp_path, seq_len=8, max_steps=1, learning_rate=8)
+    alone = {"exact": True, "max_steps": 0, "eval_data": "synthetic", "max_eval_samples": 24}
+    done = launch.train(None, tmp_path, resume=tmp_path, **alone, status=1)
+    assert "cannot sum the evaluation loss" in done.stderr
