@@ -59,7 +59,7 @@ def run(*, observers: Sequence["Observer"] = (), **options: Any) -> Result:
     """The command as a function, in this process. Its flags are the keywords: `run(max_steps=3, exact=True)`."""
     with stop_request.listening(), launch.join(hang_timeout_in(lambda: given_keywords(options))) as world:
         from mpar.comm.values import broadcast_json, together
-        from mpar.run.records import History
+        from mpar.run.metrics import History
 
         with together(world.host, "read the options"):
             given = given_keywords(options)

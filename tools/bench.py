@@ -20,7 +20,7 @@ from bench_models import models
 from bench_runs import TOOLS, Result, Workload, alternate, row, run, run_mpar, run_torch, table, thread_settings
 from bench_schedules import schedules
 
-from mpar.comm.launch import usable_cores
+from mpar.comm.cores import usable_cores
 from mpar.kernels.compiler import compiled_library
 
 CORES = len(usable_cores())

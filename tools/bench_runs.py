@@ -14,9 +14,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mpar.comm.launch import THREAD_VARIABLES
+from mpar.comm.cores import THREAD_VARIABLES
 from mpar.job.dry.costs import flops_per_token
-from mpar.job.job import make_job
+from mpar.job.make import make_job
 from mpar.job.options import Options
 from mpar.layout.blocks import Box, TensorInfo
 from mpar.layout.params import tensor_shapes

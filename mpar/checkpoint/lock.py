@@ -49,7 +49,8 @@ class FolderLocks:
             if attempts_left:
                 time.sleep(RETRY_SECONDS)
         with together(self.group, "refuse a folder that another job owns"):
-            for path, owner in rivals.items():
+            if rivals:
+                path, owner = next(iter(rivals.items()))
                 raise UsageError(
                     f"{path.parent} is in use by another job ({owner}). Wait for it to end, or choose another folder"
                 )

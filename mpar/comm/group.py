@@ -22,6 +22,10 @@ from mpar.layout.blocks import replaced, shard_range
 
 Launch = Callable[[Array], list[Request]]  # hands a flat array to the transport
 
+# Order pairs envelopes too, so each order that a program has to keep gets a tag. Tag 0 is the data's.
+# The keys are (a message and not a collective, on a GPU and not on the host).
+ENVELOPE_TAGS = {(False, False): 1, (True, False): 2, (False, True): 3, (True, True): 4}
+
 
 class Group:
     """`ranks` are world ranks. `rank`, roots and peers are positions in that list."""
@@ -253,9 +257,8 @@ class Group:
     ) -> Envelopes | None:
         if self.host.transport.comm is None:  # a dry run
             return None
-        # Order pairs envelopes too, so each order that a program has to keep gets a tag. Tag 0 is the data's.
         is_message, is_on_device = bool(call.sends or call.recvs), self.host is not self
-        tag = 1 + is_message + 2 * is_on_device
+        tag = ENVELOPE_TAGS[is_message, is_on_device]
         return Envelopes(call, self.host.transport.comm, tag, outgoing, incoming)
 
     def _check(self, x: Array, op: str | None = None, written: bool = True) -> None:

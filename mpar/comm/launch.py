@@ -1,4 +1,4 @@
-"""Starting MPI, and fitting the process to its node.
+"""Starting MPI.
 
 This module does not import NumPy: a BLAS sizes its thread pool when it loads, and the right size is
 known only once MPI has said how many ranks share the node.
@@ -7,24 +7,16 @@ known only once MPI has said how many ranks share the node.
 import contextlib
 import ctypes
 import os
-import sys
 import time
 import warnings
 from typing import TYPE_CHECKING, Any
 
+from mpar.comm.cores import keep_freed_memory, share_cores, wake_gently
 from mpar.comm.watchdog import HANG_TIMEOUT, Watchdog
 from mpar.errors import UsageError
 
 if TYPE_CHECKING:
     from mpar.comm.world import World
-
-THREAD_VARIABLES = (
-    "OMP_NUM_THREADS",
-    "OPENBLAS_NUM_THREADS",
-    "MKL_NUM_THREADS",
-    "BLIS_NUM_THREADS",
-    "VECLIB_MAXIMUM_THREADS",
-)
 
 # What launchers tell a process: job size and rank. Slurm is last, as mpirun may run inside one of its steps.
 LAUNCHERS = (
@@ -126,46 +118,3 @@ def mpi_library() -> str:
 
     name, version = MPI.get_vendor()
     return f"{name} {'.'.join(map(str, version))}"
-
-
-def usable_cores() -> set[int]:
-    if hasattr(os, "sched_getaffinity"):
-        return os.sched_getaffinity(0)
-    return set(range(os.cpu_count() or 1))
-
-
-def thread_count() -> int:
-    """The threads that this process may compute on."""
-    chosen = (os.environ.get(name, "").partition(",")[0] for name in THREAD_VARIABLES)
-    return max(1, next((int(text) for text in chosen if text.isdecimal()), len(usable_cores())))
-
-
-def share_cores(node: Any) -> bool:
-    """Give this rank its share of BLAS threads, unless the user chose. True if ranks outnumber cores."""
-    mine = usable_cores()
-    rivals = sum(bool(mine & theirs) for theirs in node.allgather(mine))
-    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "19")  # spin for 2^19 cycles, then leave the fused ops the cores
-    if not any(os.environ.get(name) for name in THREAD_VARIABLES):
-        threads = max(1, len(mine) // rivals)
-        os.environ.update(dict.fromkeys(THREAD_VARIABLES, str(threads)))
-        if "numpy" in sys.modules:
-            from threadpoolctl import threadpool_limits
-
-            threadpool_limits(threads)
-    return rivals > len(mine)
-
-
-def wake_gently() -> None:
-    """Have Linux let a working rank finish its time slice when a waiting one wakes to poll."""
-    with contextlib.suppress(AttributeError, OSError):
-        if os.sched_getscheduler(0) == os.SCHED_OTHER:
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-
-
-def keep_freed_memory() -> None:
-    """Have glibc reuse freed arrays. It would return them to the kernel and fault them in every step."""
-    mallopt = getattr(ctypes.CDLL(None), "mallopt", None) if sys.platform == "linux" else None
-    if mallopt:
-        trim_threshold, mmap_threshold = -1, -3
-        mallopt(mmap_threshold, 32 * 2**20)
-        mallopt(trim_threshold, 2**30)

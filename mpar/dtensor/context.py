@@ -69,7 +69,8 @@ class DistributedContext:
     def annotate(self, name: str, **attributes: Any) -> None:
         """Set any of mesh, dims_mapping, partial, shard_mask and offload_device, and note that the user did."""
         old, known = self._tensor(name), ("mesh", "dims_mapping", "partial", "shard_mask", "offload_device")
-        for key in attributes.keys() - known:
+        if unknown := attributes.keys() - known:
+            key = min(unknown)
             raise UsageError(f"{name}: unknown attribute {key}{nearest(key, known)}")
         annotated, device = old.annotated.union(attributes), attributes.pop("offload_device", old.offload_device)
         with _about(name):

@@ -97,7 +97,8 @@ def _exchange(x: Array, source: Placement, target: Placement, group: Group, worl
     for move in plan_moves(boxes, wanted):
         copies, taker = holders[boxes[move.source]], takers[move.target]
         giver = taker if taker in copies else min(copies, key=load.__getitem__)
-        load[giver] += move.box.size * (giver != taker)
+        if giver != taker:
+            load[giver] += move.box.size
         if giver == group.rank:
             sends.append((x[move.box.within(boxes[move.source])], taker))
         if taker == group.rank and out is not None:

@@ -17,7 +17,7 @@ from mpar.layout.blocks import Shard
 from mpar.models.families import model_from_config
 from mpar.nn import MicroBatch, Model
 from mpar.optim.bucket import MOMENTS
-from mpar.optim.zero import clip_factor
+from mpar.optim.zero import CLIP_EPSILON, clip_factor
 from mpar.trainer import Observer, Trainer
 
 Values = dict[str, Array]  # by the pack's keys
@@ -123,7 +123,7 @@ class Replayer:
             norms=None,
             counts_lost_term=False,
             limit=options.max_grad_norm,
-            clip_epsilon=1e-6 if options.clip_epsilon is None else options.clip_epsilon,
+            clip_epsilon=CLIP_EPSILON if options.clip_epsilon is None else options.clip_epsilon,
             clip_ratio=1.0,
             rate_ratio=1.0,
             beta1=options.adam_beta1,
@@ -200,7 +200,8 @@ class Replayer:
             head = np.tensordot(latest("dact/lm_head"), latest(final_norm), ((0, 1), (0, 1)))
             terms = {"head": head, "embedding": values[key] - head}
             values[key] = terms.pop(recipe.tied)
-            lost = sum(float(np.vdot(term, term)) for term in terms.values()) * recipe.counts_lost_term
+            if recipe.counts_lost_term:
+                lost = sum(float(np.vdot(term, term)) for term in terms.values())
         if recipe.scale != 1:
             for key in self.pack.keys:
                 if kind_of(key) in ("loss", "dact", "grad"):

@@ -11,7 +11,7 @@ from mpar.data.datasets import Samples
 from mpar.files.pack import MANIFEST, MOMENTS_FILE, TOKEN_KEYS, Pack
 from mpar.files.tensors import TensorFile
 from mpar.job.flags import resumed
-from mpar.job.job import make_job
+from mpar.job.make import make_job
 from mpar.job.options import Options
 from mpar.nn import Model
 from mpar.optim.bucket import MOMENTS

@@ -114,7 +114,7 @@ def measure(pack: Pack, dtype: str, model: Model | None = None) -> dict[str, Any
     roundoff, adam = 2.0 ** -SIGNIFICANT_BITS[dtype], defaultdict[str, float](float)
     for moment, beta in (("exp_avg/", pack.options["adam_beta1"]), ("exp_avg_sq/", pack.options["adam_beta2"])):
         # Many kernels take beta in float32 and then form 1 - beta, which for 0.999 is wrong in the fifth digit.
-        slip = abs(float(np.float32(beta)) - beta) / (1 - beta) * (dtype != "float64")
+        slip = abs(float(np.float32(beta)) - beta) / (1 - beta) if dtype != "float64" else 0.0
         for found in (found for step in figures.values() for key, found in step.items() if key.startswith(moment)):
             found["error"] = max(found["error"], slip * found["norm"])
     steps = {step: _tolerances(found, roundoff, MARGINS[dtype], adam) for step, found in figures.items()}

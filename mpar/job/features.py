@@ -6,7 +6,7 @@ from mpar.arrays import DType, is_half
 from mpar.job.fit import Degrees, chunks_of
 from mpar.job.options import WORDS, Options
 from mpar.nn import Context, MixtureOfExperts, Model, Sequential
-from mpar.optim.zero import OptimizerOptions
+from mpar.optim.zero import CLIP_EPSILON, OptimizerOptions
 from mpar.pipeline.link import LinkOptions
 from mpar.pipeline.schedule import SCHEDULES
 
@@ -58,9 +58,12 @@ def choose_features(options: Options, degrees: Degrees, notices: list[str]) -> F
                 notices.append(f"{word} in --{config} has no effect {reason}")
             else:
                 on.add(word)
-    handshake = (
-        "message" if "disable_p2p_cache_shape" in on else "step" if "enable_clear_every_step_cache" in on else "run"
-    )
+    if "disable_p2p_cache_shape" in on:
+        handshake = "message"
+    elif "enable_clear_every_step_cache" in on:
+        handshake = "step"
+    else:
+        handshake = "run"
     return Features(
         LinkOptions(
             handshake=handshake,
@@ -74,7 +77,7 @@ def choose_features(options: Options, degrees: Degrees, notices: list[str]) -> F
             eps=options.adam_epsilon,
             weight_decay=options.weight_decay,
             max_grad_norm=options.max_grad_norm,
-            clip_epsilon=1e-6 if options.clip_epsilon is None else options.clip_epsilon,
+            clip_epsilon=CLIP_EPSILON if options.clip_epsilon is None else options.clip_epsilon,
             master_grad=options.amp_master_grad,
             offload=options.offload_optimizer,
             overlap=bool(on & OVERLAP_WORDS),

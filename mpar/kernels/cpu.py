@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from mpar.arrays import Array
-from mpar.comm.launch import thread_count
+from mpar.comm.cores import thread_count
 from mpar.kernels.compiler import NoKernels, compiled_library
 from mpar.kernels.cpu_products import Gemm, blas_gemm, kernel_gemm
 from mpar.kernels.kernels import Launcher, Strided, kernels

@@ -45,6 +45,3 @@ class ExpertSpread(NamedTuple):
     def holders(self, degrees: PerAxis, at: PerAxis) -> dict[str, range]:
         """Along each axis, the coordinates of the ranks that have the same experts as `at`."""
         return {axis: range(at[axis] % step, degrees[axis], step) for axis, step in self._asdict().items()}
-
-
-UNSPREAD = ExpertSpread()

@@ -17,7 +17,7 @@ from mpar.files.pack import Pack, write_manifest
 from mpar.golden.compare import compare
 from mpar.golden.tolerance import measure
 from mpar.job.flags import typed
-from mpar.job.job import make_job
+from mpar.job.make import make_job
 from mpar.job.options import Options
 from mpar.models.families import model_from_config
 from mpar.models.source import RandomWeights

@@ -13,10 +13,11 @@ the whole sequence otherwise. Under context parallelism, read "seq" as this rank
 from mpar.nn.attention import Attention
 from mpar.nn.batch import IGNORE, MicroBatch
 from mpar.nn.block import Added, Recomputed, Residual, Sequential
+from mpar.nn.context import Context, Parameter
 from mpar.nn.dropout import Dropout
 from mpar.nn.embedding import PositionEmbedding, VocabParallelEmbedding
 from mpar.nn.gradcheck import GradientError, check_gradients
-from mpar.nn.layer import Context, Layer, Parameter
+from mpar.nn.layer import Layer
 from mpar.nn.linear import ColumnParallelLinear, RowParallelLinear
 from mpar.nn.loss import VocabParallelCrossEntropy
 from mpar.nn.mlp import MLP

@@ -10,8 +10,9 @@ from typing import Any
 from mpar.arrays import Array
 from mpar.errors import UsageError
 from mpar.nn.batch import MicroBatch
+from mpar.nn.context import Context
 from mpar.nn.core import Core, HeadShare
-from mpar.nn.layer import Context, Layer
+from mpar.nn.layer import Layer
 from mpar.nn.norm import HeadNorms
 from mpar.nn.ring import RingCore
 from mpar.nn.rotary import Rotary

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 from mpar.arrays import Array
 from mpar.nn.batch import MicroBatch
-from mpar.nn.layer import Context, Layer
+from mpar.nn.context import Context
+from mpar.nn.layer import Layer
 from mpar.nn.masks import mask_between
 from mpar.ops.attention import Heads
 from mpar.ops.random import Noise

@@ -2,7 +2,8 @@
 
 from mpar.arrays import Array
 from mpar.nn.batch import MicroBatch
-from mpar.nn.layer import Context, Layer
+from mpar.nn.context import Context
+from mpar.nn.layer import Layer
 from mpar.ops.random import Noise
 from mpar.ops.residual import Term
 

@@ -5,7 +5,8 @@ import numpy as np
 from mpar.arrays import Array
 from mpar.layout.sequence import Runs, places_of
 from mpar.nn.batch import MicroBatch
-from mpar.nn.layer import Context, Layer
+from mpar.nn.context import Context
+from mpar.nn.layer import Layer
 from mpar.nn.linear import SEQ
 
 

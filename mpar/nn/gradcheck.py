@@ -16,7 +16,8 @@ from mpar.comm.values import all_gather_json
 from mpar.errors import MparError, UsageError
 from mpar.layout.blocks import Box, Shard
 from mpar.nn.batch import MicroBatch
-from mpar.nn.layer import Context, Layer, Parameter
+from mpar.nn.context import Context, Parameter
+from mpar.nn.layer import Layer
 from mpar.ops import random
 
 DIRECTIONS = 3

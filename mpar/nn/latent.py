@@ -16,7 +16,8 @@ import numpy as np
 from mpar.arrays import Array
 from mpar.nn.batch import MicroBatch
 from mpar.nn.block import Sequential
-from mpar.nn.layer import Context, Layer
+from mpar.nn.context import Context
+from mpar.nn.layer import Layer
 from mpar.nn.linear import SEQ, ColumnParallelLinear, ReplicatedLinear
 from mpar.nn.norm import RMSNorm
 

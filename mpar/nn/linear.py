@@ -13,7 +13,8 @@ from mpar.arrays import Array
 from mpar.layout.blocks import Box
 from mpar.layout.params import ParamSpec, Part
 from mpar.nn.batch import MicroBatch
-from mpar.nn.layer import Context, Layer, Parameter
+from mpar.nn.context import Context, Parameter
+from mpar.nn.layer import Layer
 
 SEQ = -2  # the sequence axis
 

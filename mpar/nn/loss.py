@@ -4,8 +4,9 @@ from typing import Any
 
 from mpar.arrays import Array
 from mpar.nn.batch import IGNORE, MicroBatch
+from mpar.nn.context import Context
 from mpar.nn.embedding import local_ids
-from mpar.nn.layer import Context, Layer
+from mpar.nn.layer import Layer
 
 
 class VocabParallelCrossEntropy(Layer):

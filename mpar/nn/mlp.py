@@ -5,7 +5,8 @@ from typing import Any
 from mpar.arrays import Array
 from mpar.errors import UsageError
 from mpar.nn.batch import MicroBatch
-from mpar.nn.layer import Context, Layer
+from mpar.nn.context import Context
+from mpar.nn.layer import Layer
 from mpar.nn.linear import ColumnParallelLinear, RowParallelLinear
 
 

@@ -9,7 +9,8 @@ from functools import cached_property
 from typing import Any
 
 from mpar.layout.params import ParamSpec
-from mpar.nn.layer import Context, Layer
+from mpar.nn.context import Context
+from mpar.nn.layer import Layer
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 from mpar.arrays import Array
 from mpar.errors import UsageError
 from mpar.nn.batch import MicroBatch
+from mpar.nn.context import Context
 from mpar.nn.dispatch import Route
-from mpar.nn.layer import Context, Layer
+from mpar.nn.layer import Layer
 from mpar.nn.linear import SEQ, ColumnParallelLinear, RowParallelLinear
 from mpar.nn.router import Router
 from mpar.ops.primitives import rows_of

@@ -8,7 +8,8 @@ from typing import Any
 
 from mpar.arrays import Array
 from mpar.nn.batch import MicroBatch
-from mpar.nn.layer import Context, Layer, Parameter
+from mpar.nn.context import Context, Parameter
+from mpar.nn.layer import Layer
 from mpar.ops.attention import Heads
 from mpar.ops.residual import Term
 

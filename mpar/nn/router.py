@@ -7,7 +7,8 @@ import numpy as np
 from mpar.arrays import Array
 from mpar.layout.params import ParamSpec, Part
 from mpar.nn.batch import MicroBatch
-from mpar.nn.layer import Context, Layer
+from mpar.nn.context import Context
+from mpar.nn.layer import Layer
 from mpar.ops.primitives import rows_of
 
 

@@ -14,8 +14,8 @@ from collections.abc import Sequence
 
 from mpar.arrays import Array
 from mpar.layout.blocks import shard_range
+from mpar.nn.context import Context
 from mpar.nn.core import HeadShare
-from mpar.nn.layer import Context
 
 
 class Columns:
@@ -71,7 +71,8 @@ class SharedHeads:
             if not ctx.ops.is_exact:
                 shares.append(HeadShare(range(head, head + 1), shard_range(group, sharers, place), dim))
             else:  # a key's gradient is rounded once for all its query heads, so the first sharer attends for all
-                shares.append(HeadShare(range(head, head + (place == 0)), range(group), dim))
+                count = 1 if place == 0 else 0
+                shares.append(HeadShare(range(head, head + count), range(group), dim))
         self.share = shares[ctx.tp.rank]
 
         projected_queries = [shard_range(heads * dim, len(ranks), rank) for rank in ranks]

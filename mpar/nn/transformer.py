@@ -12,8 +12,9 @@ from typing import Any
 from mpar.arrays import Array
 from mpar.nn.batch import MicroBatch, unobserved
 from mpar.nn.block import Sequential
+from mpar.nn.context import Context
 from mpar.nn.dropout import Dropout
-from mpar.nn.layer import Context, Layer
+from mpar.nn.layer import Layer
 from mpar.nn.linear import RowParallelLinear
 from mpar.nn.norm import RMSNorm
 from mpar.ops.residual import Term

@@ -12,8 +12,9 @@ from mpar.arrays import Array
 from mpar.layout.blocks import shard_range
 from mpar.layout.sequence import sequence_runs
 from mpar.nn.batch import MicroBatch
+from mpar.nn.context import Context
 from mpar.nn.core import Core, HeadShare
-from mpar.nn.layer import Context, Layer
+from mpar.nn.layer import Layer
 
 
 class UlyssesCore(Layer):

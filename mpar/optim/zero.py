@@ -28,6 +28,8 @@ from mpar.optim.reducer import Reducer
 from mpar.optim.stages import STAGES
 from mpar.optim.weights import Weights, fill
 
+CLIP_EPSILON = 1e-6  # PyTorch's
+
 
 @dataclass(frozen=True)
 class OptimizerOptions:
@@ -41,7 +43,7 @@ class OptimizerOptions:
     overlap: bool = False
     release_grads: bool = False
     sync: frozenset[str] = frozenset()  # of "grad", "param" and "moment": what tp rank 0 imposes on its peers
-    clip_epsilon: float = 1e-6
+    clip_epsilon: float = CLIP_EPSILON
 
     def grad_dtype(self, dtype: DType) -> DType:
         return widened(dtype) if self.master_grad else dtype
@@ -208,8 +210,9 @@ def _by_name(parameters: Sequence[Parameter], layouts: Sequence[BucketLayout]) -
         if found.setdefault(parameter.spec.name, parameter) is not parameter:
             raise UsageError(f"two contexts declare {parameter.spec.name}; rename one, or tie them in one context")
     planned = {spec for layout in layouts for spec in layout.specs}
-    for spec in planned ^ {parameter.spec for parameter in parameters}:
-        raise UsageError(f"the declaration of {spec.name} depends on the layout or on chance, and it must not")
+    if differing := planned ^ {parameter.spec for parameter in parameters}:
+        name = min(spec.name for spec in differing)
+        raise UsageError(f"the declaration of {name} depends on the layout or on chance, and it must not")
     return found
 
 

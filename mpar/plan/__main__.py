@@ -16,7 +16,7 @@ from mpar.errors import UsageError
 from mpar.files.durable import write_text
 from mpar.job.describe import job_lines, labelled, mesh_lines
 from mpar.job.flags import add_options, checked, given_options
-from mpar.job.job import make_job
+from mpar.job.make import make_job
 from mpar.job.options import Options
 from mpar.plan import figures
 from mpar.plan.estimate import Hardware

@@ -6,7 +6,8 @@ from dataclasses import replace
 from mpar.errors import UsageError
 from mpar.job.describe import zero_name
 from mpar.job.dry.costs import ORIGIN, DryRun, Footprint
-from mpar.job.job import Job, make_job
+from mpar.job.job import Job
+from mpar.job.make import make_job
 from mpar.pipeline.runner import SPANS
 from mpar.plan.report import Plan
 from mpar.plan.schedules import SchedulePlan

@@ -26,8 +26,8 @@ from mpar.trainer import Trainer
 
 class _StandIn(Layer):
     def __init__(self, ctx: Context, cost: UnitCost) -> None:
-        self.new_input: Callable[[], Array] = lambda: cost.input and ctx.ops.xp.empty(*cost.input)
-        self.new_output: Callable[[], Array] = lambda: cost.output and ctx.ops.xp.empty(*cost.output)
+        self.new_input: Callable[[], Array] = lambda: ctx.ops.xp.empty(*cost.input) if cost.input else None
+        self.new_output: Callable[[], Array] = lambda: ctx.ops.xp.empty(*cost.output) if cost.output else None
 
     def forward(self, x: Array, batch: MicroBatch) -> tuple[Array, None]:
         return self.new_output(), None

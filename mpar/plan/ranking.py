@@ -10,7 +10,8 @@ from dataclasses import replace
 
 from mpar.errors import UsageError
 from mpar.job import fit
-from mpar.job.job import Job, make_job
+from mpar.job.job import Job
+from mpar.job.make import make_job
 from mpar.job.options import Options
 from mpar.pipeline.schedule import SCHEDULES
 from mpar.plan.estimate import Estimate, Hardware, estimate

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 from mpar.errors import UsageError
 from mpar.job.dry.costs import ORIGIN, DryRun
-from mpar.job.job import Job, make_job
+from mpar.job.job import Job
+from mpar.job.make import make_job
 from mpar.pipeline.schedule import SCHEDULES
 from mpar.pipeline.timeline import play
 from mpar.pipeline.work import Compute, most_held, ticks

@@ -12,9 +12,10 @@ from mpar.job.flags import Given
 from mpar.run.checks import NumberChecker
 from mpar.run.console import Console, OpsNotices
 from mpar.run.evaluation import evaluate_only
+from mpar.run.metrics import TensorBoard
 from mpar.run.output import claim_output_dir, writable_folder
 from mpar.run.recorder import PackWriter
-from mpar.run.records import Records, TensorBoard, complete_records
+from mpar.run.records import Records, complete_records
 from mpar.run.saver import Saver
 from mpar.run.setup import Run, set_up
 from mpar.run.timers import Timers

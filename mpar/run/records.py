@@ -1,6 +1,5 @@
-"""What a run leaves for programs to read: metrics.jsonl, summary.json and TensorBoard's events."""
+"""What a run leaves for programs to read: metrics.jsonl and summary.json."""
 
-import importlib.util
 import json
 import math
 import os
@@ -20,7 +19,6 @@ from mpar.checkpoint.lock import FolderLocks
 from mpar.checkpoint.training import digest
 from mpar.comm.launch import mpi_library
 from mpar.comm.values import together
-from mpar.errors import UsageError
 from mpar.files.durable import write_text
 from mpar.files.text import user_path
 from mpar.job.describe import labelled
@@ -187,38 +185,3 @@ def _step_of(line: str) -> float:
         return float(json.loads(line)["step"]) if line.endswith("\n") else float("inf")
     except (ValueError, KeyError, TypeError):
         return float("inf")
-
-
-class History(Observer):
-    """Each step's metrics, for a caller in Python."""
-
-    def __init__(self) -> None:
-        self.metrics: list[dict[str, Any]] = []
-
-    def step_finished(self, trainer: Trainer, metrics: dict[str, Any]) -> None:
-        self.metrics.append(metrics)
-
-
-class TensorBoard(Observer):
-    """For rank 0."""
-
-    def __init__(self, folder: str) -> None:
-        if not importlib.util.find_spec("tensorboardX"):
-            raise UsageError("--logging_dir needs `pip install tensorboardX`")
-        self.folder = user_path(folder)
-
-    def run_started(self, trainer: Trainer) -> None:
-        from tensorboardX import SummaryWriter
-
-        # It writes from a thread of its own, every two minutes unless told, and an abort does not wait for that.
-        self._writer = SummaryWriter(str(self.folder), purge_step=trainer.progress.step + 1, flush_secs=0.1)
-
-    def step_finished(self, trainer: Trainer, metrics: dict[str, Any]) -> None:
-        scalars = {f"train/{key}": value for key, value in metrics.items() if key not in ("step", "timers")}
-        scalars |= {f"timers/{name.replace(' ', '_')}": seconds for name, seconds in metrics.get("timers", {}).items()}
-        for tag, value in scalars.items():
-            if value is not None:
-                self._writer.add_scalar(tag, float(value), metrics["step"])
-
-    def run_finished(self, trainer: Trainer) -> None:
-        self._writer.close()

@@ -34,7 +34,7 @@ def run_record(trainer: Trainer, run_id: str, paths: Mapping[str, str]) -> dict[
         "step": progress.step,
         "samples": progress.samples,
         "adam_updates": trainer.optimizer.updates,
-        "loss_scale": progress.loss_scale and asdict(progress.loss_scale),
+        "loss_scale": asdict(progress.loss_scale) if progress.loss_scale else None,
         "options": job.options.recorded() | dict(paths),
         "layout": job.layout(),
         "model_config": job.model.config,

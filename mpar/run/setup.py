@@ -17,7 +17,8 @@ from mpar.errors import UsageError
 from mpar.files.text import user_path
 from mpar.job import fit
 from mpar.job.flags import Given
-from mpar.job.job import Job, make_job
+from mpar.job.job import Job
+from mpar.job.make import make_job
 from mpar.job.options import THOROUGH, Options
 from mpar.models.source import RandomWeights
 from mpar.ops.exact import ExactOps

@@ -38,7 +38,7 @@ def encode_chat(tokenizer: Tokenizer, messages: Messages, first: int, tools: Any
             raise UsageError(f"{where}: the chat template refuses it: {error}") from None
 
     whole = apply(messages, tokenize=False)
-    ids, ends = tokenizer.encode_with_ends(whole, special_tokens=False)
+    ids, ends = tokenizer.encode_with_ends(whole)
     if MARKS_ANSWERS.search(tokenizer.auto.get_chat_template(tools=tools)):
         marked = apply(messages, return_dict=True, return_assistant_tokens_mask=True)["assistant_masks"]
         start = _agreeing(apply(messages[:first], tokenize=False), whole) if first else 0

@@ -67,7 +67,7 @@ class RowReader:
         used = [self._fields_to_use(row) for row in rows]
         is_text = [keys[0] == self._text_key(row) for row, keys in zip(rows, used, strict=True)]
         texts = [_text(row, keys[0]) for row, keys, yes in zip(rows, used, is_text, strict=True) if yes]
-        encoded = iter(self.tokenizer.encode(texts, special_tokens=False))
+        encoded = iter(self.tokenizer.encode(texts))
         if texts:
             before, after, words = special_tokens(self.tokenizer, self.is_packing)
             self._note(HOW, words)
@@ -127,7 +127,7 @@ class RowReader:
         prompt = _text(row, "prompt")
         before, after, words = special_tokens(self.tokenizer, is_packing=True)
         self._note(HOW, f"joined, as there is no chat template, and trained on the completions; {words}")
-        ids, ends = self.tokenizer.encode_with_ends(prompt + _text(row, "completion"), special_tokens=False)
+        ids, ends = self.tokenizer.encode_with_ends(prompt + _text(row, "completion"))
         ids = ids.astype(np.int64)
         labels = np.concatenate([[IGNORE] * len(before), np.where(ends > len(prompt), ids, IGNORE), after])
         return Document(np.concatenate([before, ids, after]).astype(int), labels.astype(int), row.where, is_text=False)

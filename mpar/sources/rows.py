@@ -71,7 +71,9 @@ def _json_array(file: TextIO, path: Path) -> Iterator[Row]:
             except (json.JSONDecodeError, RecursionError) as error:
                 more = file.read(max(len(text), 2**14)) if len(text) <= MAX_ROW_CHARACTERS else ""
                 if not more:
-                    limit = f", or is longer than {MAX_ROW_CHARACTERS:,} characters" * (len(text) > MAX_ROW_CHARACTERS)
+                    limit = ""
+                    if len(text) > MAX_ROW_CHARACTERS:
+                        limit = f", or is longer than {MAX_ROW_CHARACTERS:,} characters"
                     raise UsageError(
                         f"{where} is not JSON ({getattr(error, 'msg', 'nested too deeply')}){limit}"
                     ) from None

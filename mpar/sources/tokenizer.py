@@ -68,20 +68,20 @@ class Tokenizer:
                 raise UsageError(f"{self.path} is not a tokenizer that transformers can load ({error})") from None
         return auto
 
-    def encode(self, texts: Sequence[str], special_tokens: bool) -> list[Array]:
+    def encode(self, texts: Sequence[str]) -> list[Array]:
         if not self.path:
             return [np.frombuffer(text.encode(), np.uint8) for text in texts]
         if not texts:
             return []
-        encodings = self.auto.backend_tokenizer.encode_batch_fast(list(texts), add_special_tokens=special_tokens)
+        encodings = self.auto.backend_tokenizer.encode_batch_fast(list(texts), add_special_tokens=False)
         return [np.array(encoding.ids, np.int32) for encoding in encodings]
 
-    def encode_with_ends(self, text: str, special_tokens: bool) -> tuple[Array, Array]:
+    def encode_with_ends(self, text: str) -> tuple[Array, Array]:
         """Also the character at which each token ends."""
         if not self.path:
             lengths = [len(character.encode()) for character in text]
             return np.frombuffer(text.encode(), np.uint8), np.repeat(np.arange(1, len(text) + 1), lengths)
-        encoding = self.auto.backend_tokenizer.encode(text, add_special_tokens=special_tokens)
+        encoding = self.auto.backend_tokenizer.encode(text, add_special_tokens=False)
         return np.array(encoding.ids, np.int32), np.maximum.accumulate([0, *(end for _, end in encoding.offsets)])[1:]
 
     @cached_property
@@ -107,7 +107,7 @@ class Tokenizer:
     @cached_property
     def _adds_a_space(self) -> bool:
         """Some tokenizers put a space before every text, so a piece must leave its own out."""
-        joined, first, second = self.encode(["a b", "a", " b"], special_tokens=False)
+        joined, first, second = self.encode(["a b", "a", " b"])
         return not np.array_equal(joined, np.concatenate([first, second]))
 
     def encode_stream(self, blocks: Iterable[str]) -> Iterator[Array]:
@@ -120,8 +120,8 @@ class Tokenizer:
                 cut = word_end.end() if word_end else PIECE_CHARACTERS
                 pieces.append(rest[:cut])
                 rest = rest[cut + bool(word_end and self._adds_a_space) :]
-            yield from self.encode(pieces, special_tokens=False)
-        yield from self.encode([rest], special_tokens=False)
+            yield from self.encode(pieces)
+        yield from self.encode([rest])
 
 
 def find_tokenizer(name: str | None, model_folder: Path | None) -> Tokenizer:

@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from mpar.comm.launch import THREAD_VARIABLES, usable_cores
+from mpar.comm.cores import THREAD_VARIABLES, usable_cores
 from tests.support import launch
 
 QUICK = {"max_steps": 2, "seq_len": 8, "global_batch_size": 4, "save_steps": 0, "fused_kernels": False}

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from mpar import DistributedContext, Mesh, Placement, Split, UsageError
-from mpar.job.job import make_job
+from mpar.job.make import make_job
 from mpar.job.options import Options
 from mpar.sources.models import find_model
 

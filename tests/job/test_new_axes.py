@@ -5,7 +5,7 @@ import json
 import pytest
 
 from mpar.errors import UsageError
-from mpar.job.job import make_job
+from mpar.job.make import make_job
 from mpar.job.options import NEWER_AXES, Options
 from mpar.plan.__main__ import main as plan
 from mpar.sources.models import find_model

@@ -8,7 +8,7 @@ import pytest
 from mpar import nn
 from mpar.errors import UsageError
 from mpar.job.fit import Degrees
-from mpar.job.job import make_job
+from mpar.job.make import make_job
 from mpar.job.options import Options
 from mpar.models.families import model_from_config
 from mpar.sources.models import find_model

@@ -8,7 +8,7 @@ import pytest
 from mpar.data.datasets import Windows
 from mpar.data.sampler import Sampler, sample_order
 from mpar.job.fit import fit_split
-from mpar.job.job import make_job
+from mpar.job.make import make_job
 from mpar.job.options import Options
 from mpar.layout.blocks import shard_range
 from mpar.layout.buckets import assign_owners, group_by_size, plan_buckets

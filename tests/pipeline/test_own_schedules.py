@@ -6,7 +6,7 @@ import random
 import pytest
 
 from mpar.errors import UsageError
-from mpar.job.job import make_job
+from mpar.job.make import make_job
 from mpar.job.options import Options
 from mpar.pipeline.check import check_schedule
 from mpar.pipeline.exchanges import with_exchanges

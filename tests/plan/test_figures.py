@@ -5,7 +5,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from mpar.job.job import make_job
+from mpar.job.make import make_job
 from mpar.job.options import Options
 from mpar.plan import figures
 from mpar.plan.__main__ import main

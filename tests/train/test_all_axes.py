@@ -6,7 +6,7 @@ import pytest
 
 from mpar.errors import UsageError
 from mpar.job.flags import typed
-from mpar.job.job import make_job
+from mpar.job.make import make_job
 from mpar.job.options import Options
 from mpar.sources.models import find_model
 from tests.support.launch import ROOT

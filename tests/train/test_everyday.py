@@ -12,7 +12,7 @@ from mpar.checkpoint.__main__ import main as checkpoint
 from mpar.comm.world import World
 from mpar.errors import UsageError
 from mpar.job.flags import given_keywords
-from mpar.run.records import History
+from mpar.run.metrics import History
 from mpar.terminal.cli import run_command
 from mpar.train import train
 from tests.support import reference

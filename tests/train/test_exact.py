@@ -8,7 +8,7 @@ import pytest
 
 from mpar.errors import UsageError
 from mpar.job.flags import typed
-from mpar.job.job import make_job
+from mpar.job.make import make_job
 from mpar.job.options import WORDS, Options
 from mpar.models.families import model_from_config
 from tests.support import launch

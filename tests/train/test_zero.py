@@ -6,7 +6,7 @@ import pytest
 
 from mpar.checkpoint.__main__ import main as checkpoint
 from mpar.checkpoint.index import Index
-from mpar.job.job import make_job
+from mpar.job.make import make_job
 from mpar.job.options import Options
 from mpar.sources.models import find_model
 from mpar.terminal.cli import run_command

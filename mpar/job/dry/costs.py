@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from mpar.job.dry.optimizer import BucketCost, OptimizerCost, Passing, optimizer_cost, passing_bytes
 from mpar.job.dry.units import UnitCost, unit_costs
-from mpar.job.job import Job, make_job
+from mpar.job.job import Job
+from mpar.job.make import make_job
 from mpar.job.options import Options
 from mpar.layout.mesh import AXES
 from mpar.layout.params import PerAxis

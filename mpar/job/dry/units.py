@@ -73,7 +73,7 @@ def _run(
     before, flops_before = memory.live, dry.flops
 
     memory.peak = before
-    y, saved = unit.forward(arriving and memory.empty(*arriving), batch)
+    y, saved = unit.forward(memory.empty(*arriving) if arriving else None, batch)
     output = None if y is None else TensorInfo(y.shape, y.dtype)
     del y  # if the next unit keeps it, it counts there
     forward_peak, held = memory.peak - before, memory.live - before
@@ -84,7 +84,7 @@ def _run(
     del saved
     with ExitStack() as scope:
         deferred = scope.enter_context(batch.deferring()) if split else []
-        unit.backward(stack.pop(), output and memory.empty(*output), batch)
+        unit.backward(stack.pop(), memory.empty(*output) if output else None, batch)
     backward_peak, waiting, flops_until_w = memory.peak - before, memory.live - before, dry.flops
 
     memory.peak = memory.live

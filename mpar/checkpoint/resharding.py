@@ -1,0 +1,82 @@
+"""`mpar checkpoint reshard`: writing the files that another layout would have saved, without MPI."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from mpar.arrays import cast
+from mpar.checkpoint.files import BlockWriter, Reader
+from mpar.checkpoint.index import Index
+from mpar.checkpoint.offline import new_folder, tokenizer_files
+from mpar.checkpoint.training import best_weights, holdings, saved_model, saved_options
+from mpar.files.durable import write_files
+from mpar.job.fit import given_split
+from mpar.job.flags import FIELDS
+from mpar.job.job import Job
+from mpar.job.make import make_job
+from mpar.job.options import NEWER_AXES, Options
+from mpar.job.pipeline import own_schedule, with_sizes_of
+from mpar.layout.blocks import Box, TensorInfo
+from mpar.layout.params import tensor_shapes
+from mpar.sources.models import find_model
+from mpar.terminal.progress import progress
+
+
+def target_job(reader: Reader, given: Mapping[str, Any], ranks: int | None) -> Job:
+    """The saved run on another layout. Only the layout matters here, so the batch is made to fit."""
+    named = find_model(given["model"], weights=False).model if "model" in given else None
+    model, saved = saved_model(reader.index, reader.path, named), saved_options(reader.index, reader.path)
+    any_batch = {"global_batch_size": None, "loss_group_size": None}
+    options = Options(**{**saved, **any_batch, "tensor_parallel_degree": 1, **given})
+    if own := own_schedule(options):
+        options = with_sizes_of(own, options)
+    tp, pp = given_split(options)
+    replicas = math.lcm(options.sharding_parallel_degree or 1, options.expert_parallel_degree or 1)
+    ranks = ranks or tp * (options.context_parallel_degree or 1) * pp * replicas
+    return make_job(
+        replace(options, gradient_accumulation_steps=options.gradient_accumulation_steps or 2 * pp), model, ranks
+    )
+
+
+def planned_files(job: Job) -> dict[str, list[tuple[str, Box]]]:
+    """The blocks of each file that the job's ranks would write."""
+    files: dict[str, list[tuple[str, Box]]] = defaultdict(list)
+    for rank in job.mesh.ranks:
+        at = job.mesh.coords(rank)
+        for layout in job.buckets(at):
+            for file, what, prefix in holdings(layout, at, job):
+                stretch = range(layout.size) if what == "data" else layout.owned(at)
+                if stretch:
+                    files[file] += [(prefix + piece.name, piece.box) for piece in layout.pieces(at, stretch)]
+    return {file: blocks for file, blocks in files.items() if blocks}
+
+
+def reshard(reader: Reader, out: Path, job: Job) -> str:
+    files, wide = planned_files(job), reader.tensors[best_weights(reader.index, job.model.specs[0].name)].dtype
+    shapes = tensor_shapes(job.model.specs)
+    kept = {name: value for name, value in reader.index.run["options"].items() if name not in NEWER_AXES}
+    layout_options = {k: v for k, v in job.options.recorded().items() if FIELDS[k].metadata["topic"] == "layout"}
+    run = reader.index.run | {"layout": job.layout(), "options": kept | layout_options}
+    index = Index(values=reader.index.values, run=run)
+    places = defaultdict(list)
+    for file, blocks in files.items():
+        for name, box in blocks:
+            index.tensors[name] = TensorInfo(
+                shapes[name if name in shapes else name.partition("/")[2]], job.dtype if name in shapes else wide
+            )
+            places[name].append((file, box))
+    with new_folder(out), progress("resharding", sum(info.nbytes for info in index.tensors.values())) as advance:
+        writers = {file: BlockWriter(out / file, blocks, index.tensors) for file, blocks in files.items()}
+        for name, info in index.tensors.items():  # each tensor is read once, and dealt out to all its files
+            whole = reader.read(name if name in reader.tensors else best_weights(reader.index, name))
+            for file, box in places[name]:
+                writers[file].write(name, box, cast(whole[box.slices], info.dtype, name))
+            advance(info.nbytes)
+            del whole
+        index.blocks = [block for writer in writers.values() for block in writer.finish()]
+        write_files(out, tokenizer_files(reader))
+        index.write(out)
+    return f"wrote {out}: {job.degrees}, in {len(files)} files"
