@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from mpar.arrays import Array
+from mpar.arrays import Array, contiguous
 from mpar.errors import UsageError
 from mpar.nn.batch import MicroBatch
 from mpar.nn.context import Context
@@ -73,6 +73,7 @@ class Attention(Layer):
         if self.ctx.cp.size > 1 and batch.whole is None:
             raise UsageError(f"{self.name} splits sequences over cp, so it needs the batch from `ctx.cut(batch)`")
         qkv, for_qkv = self.qkv.forward(x, batch)  # [batch, seq, fused heads/tp]
+        qkv = contiguous(qkv)  # a user's layer may return a view, and the heads are turned in place
         if self.shared:
             qkv = self.shared.inputs.fetch(qkv, why="put the shared heads together")
         for_norms = None

@@ -1,6 +1,7 @@
 import math
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from mpar import UsageError, nn
@@ -74,6 +75,27 @@ def test_rotary_scaling_is_read_as_transformers_reads_it():
     assert nn.Rotary(ops, 8, 1e4, yarn).magnitude == pytest.approx(1 + 0.1 * math.log(4))
     with pytest.raises(UsageError, match="not 'longrope'"):
         nn.Rotary(ops, 8, 1e4, {"type": "longrope", "factor": 2})
+
+
+class Projection(nn.Layer):
+    def __init__(self, order):
+        self.order = order
+
+    def forward(self, x, batch):
+        return np.array(x, order=self.order), None
+
+    def backward(self, saved, dy, batch):
+        return dy
+
+
+def test_packed_positions_turn_a_projection_whatever_its_strides():
+    ctx, tokens = nn.Context(), np.zeros((2, 5), int)
+    x = np.random.default_rng(0).normal(size=(2, 5, 24)).astype(ctx.ops.dtype)
+    batch = nn.MicroBatch(tokens, tokens, 10, np.zeros(1), position_ids=np.array([[0, 1, 2, 0, 1], [0, 0, 1, 2, 3]]))
+    settings = {"heads": 2, "head_dim": 4, "rotary": nn.Rotary(ctx.ops, 4, 50.0)}
+    layers = [nn.Attention(ctx, "a", Projection(order), Projection("C"), **settings) for order in "CF"]
+    dense, strided = (layer.forward(x, batch)[0] for layer in layers)
+    assert np.array_equal(dense, strided)
 
 
 def test_an_experts_bias_belongs_to_that_expert():
