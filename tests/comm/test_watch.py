@@ -110,6 +110,12 @@ def test_calls_that_disagree_end_the_job_with_both_lines(tmp_path, body, check, 
     assert "disagree about a call" in done.stderr and all(word in done.stderr for word in words), done.stderr
 
 
+def test_a_message_that_ends_within_an_element_is_refused_at_its_receive(tmp_path):
+    body = "if r: comm.Recv(np.ones(9))\nelse: comm.Send(bytearray(11), 1)"
+    done = run(tmp_path, body, ranks=2, status=2, settings="hang_timeout=20, check=True")
+    assert "Recv expects float64, but rank 0 sent 11 bytes" in done.stderr and "script.py:6" in done.stderr
+
+
 @pytest.mark.parametrize(
     ("body", "check", "words"),
     [

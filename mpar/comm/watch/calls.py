@@ -48,9 +48,10 @@ class WatchedRequest(MPI.Request):
 
 
 class Calls:
-    """Of one communicator. `group` has its members, and the duplicate as its transport."""
+    """Of one communicator, `comm`. `group` has its members, and the duplicate as its transport."""
 
-    def __init__(self, group: Group, is_checked: bool) -> None:
+    def __init__(self, comm: MPI.Intracomm, group: Group, is_checked: bool) -> None:
+        self.comm = comm
         self.group = group
         self.monitor = group.monitor
         self.is_checked = is_checked
@@ -111,12 +112,26 @@ class Calls:
             return self._blocking(call, make)
 
         status = arguments["status"] or MPI.Status()
+        if self.is_checked and method.name == "Recv":
+            make = partial(self._receive_whole_elements, received, make)
         result = self._blocking(call, partial(make, status=status))
         if is_from_anyone:
             self.monitor.count_receipt(self.group, status.source)
         if self.types:
             self.types.compare(call, received, status)
         return result
+
+    def _receive_whole_elements(self, received: End, make: Make, status: MPI.Status) -> Any:
+        """MPICH crashes, naming no line of the program, on a message that ends within an element."""
+        self.comm.Probe(received.peer, received.tag, status)
+        dtype, count, room = received.contents
+        nbytes = status.Get_count()
+        if count and nbytes % (room // count):
+            refuse(
+                f"Recv expects {dtype}, but rank {self.group.ranks[status.source]} sent {nbytes} bytes, which is no "
+                "whole number of those; a Python object from `send` needs `recv`"
+            )
+        return make(source=status.source, tag=status.tag, status=status)
 
     def rename(self, name: str) -> None:
         self.group.name = self._anyone.name = name

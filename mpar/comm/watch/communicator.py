@@ -45,7 +45,7 @@ class Communicators:
             duplicate = MPI.Intracomm(comm).Dup()
             group = Group(unconnected.name, ranks, comm.rank, self.monitor, MpiTransport(duplicate))
             group.identity += f" {self._made[ranks]}"
-            calls = Calls(group, self.is_checked)
+            calls = Calls(MPI.Intracomm(comm), group, self.is_checked)
         base = next(
             kind for kind in (MPI.Cartcomm, MPI.Graphcomm, MPI.Distgraphcomm, MPI.Intracomm) if isinstance(comm, kind)
         )
