@@ -103,7 +103,7 @@ def speed(works, rounds):
                 sys.exit(f"{work.name}, {name}: mpar reached loss {ours.loss}, and PyTorch {theirs.loss}")
             row(
                 work.name,
-                name + f" ({share:.0%} of sgemm)" * (name == base),
+                f"{name} ({share:.0%} of sgemm)" if name == base else name,
                 *(f"{work.tokens / side.seconds:,.0f}" for side in (ours, theirs)),
                 *(f"{side.seconds / ours.seconds:.2f}x" for side in (theirs, alone)),
                 f"{ours.launch_seconds:.1f} / {theirs.launch_seconds:.1f}",

@@ -94,11 +94,14 @@ def mpar_side(world, folder):
     found["bare"] = timed(world, bare, clearing(world, folder))
     copy = timed(world, lambda: saves.append([array.copy() for array in arrays]), saves.clear)
     saves.clear()
-    stall = timed(
-        world,
-        lambda: saves.append(begin(True)),
-        lambda: (saves and saves.pop().commit(), world.host.barrier(why="wait"), clearing(world, folder)()),
-    )
+
+    def finish_and_clear() -> None:
+        if saves:
+            saves.pop().commit()
+        world.host.barrier(why="wait")
+        clearing(world, folder)()
+
+    stall = timed(world, lambda: saves.append(begin(True)), finish_and_clear)
     saves.pop().commit()
     optimizer, read = trainer_of(world, tp=2).optimizer, []
 

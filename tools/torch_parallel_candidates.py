@@ -53,7 +53,9 @@ def pipeline(model, mesh, inputs, labels):
     stage = PipelineStage(Chunk(model, rank, ranks), rank, ranks, torch.device("cpu"))
     count = (labels != -100).sum()
     schedule = Schedule1F1B(stage, ranks, lambda logits, rows: summed_loss(logits, rows) / count, scale_grads=False)
-    schedule.step(*[inputs] * (rank == 0), **({"target": labels, "losses": losses} if rank == ranks - 1 else {}))
+    given = [inputs] if rank == 0 else []
+    wanted = {"target": labels, "losses": losses} if rank == ranks - 1 else {}
+    schedule.step(*given, **wanted)
     return all_rows(sum(losses, torch.zeros(1))).sum()
 
 

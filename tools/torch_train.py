@@ -56,9 +56,9 @@ def main(s):
         shard_fully(model, s.ranks)
     parameters, groups = list(model.parameters()), {}
     for p in parameters:
-        groups.setdefault((type(p), p.ndim), {"params": [], "weight_decay": s.weight_decay * (p.ndim > 1)})[
-            "params"
-        ].append(p)
+        decay = s.weight_decay if p.ndim > 1 else 0.0
+        group = groups.setdefault((type(p), p.ndim), {"params": [], "weight_decay": decay})
+        group["params"].append(p)
     if s.shard > 1 and not mesh and s.zero == 1:
         from torch.distributed.optim import ZeroRedundancyOptimizer
 

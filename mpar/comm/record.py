@@ -55,11 +55,11 @@ class Call:
 
     def needs_by_rank(self) -> list[tuple[int, str, int]]:
         """`needs`, with EVERY_MEMBER spelled out."""
-        return [
-            (peer, counter, value)
-            for rank, counter, value in self.needs
-            for peer in (self.group.ranks if rank == EVERY_MEMBER else [rank])
-        ]
+        spelled = []
+        for rank, counter, value in self.needs:
+            peers = self.group.ranks if rank == EVERY_MEMBER else [rank]
+            spelled += [(peer, counter, value) for peer in peers]
+        return spelled
 
     def __str__(self) -> str:
         ranks = self.group.ranks

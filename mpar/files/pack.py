@@ -47,6 +47,7 @@ class Pack:
         if not (folder / MANIFEST).is_file():
             raise UsageError(f"{folder} is not a complete golden pack: it has no {MANIFEST}")
         self.folder = folder
+        self.init = folder / "init"  # the model that the first step starts from
         self.manifest = manifest = read_versioned(folder / MANIFEST, FORMAT, FORMAT_VERSION)
         for key, kind in {"keys": list, "steps": dict, "options": dict, "layout": dict, "tolerances": dict}.items():
             if not isinstance(manifest.get(key), kind):

@@ -21,7 +21,7 @@ def name_the_cause(comparison: Comparison, verdict: Verdict, after: int) -> None
     """Step `after` is the last that is known to agree, or 0."""
     if not all(math.isfinite(verdict.tensors[key]["share"]) for key in verdict.differing):
         return  # other tokens, a transpose or a NaN, which the pattern has named
-    if not (comparison.pack.folder / "init").is_dir():
+    if not comparison.pack.init.is_dir():
         return
     found = comparison.all_found(comparison.candidate.keys)
     causes = _another_step(comparison, found) or _replayed(comparison, found, verdict.differing, after)

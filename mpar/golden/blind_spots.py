@@ -39,7 +39,7 @@ def blind_spots(pack: Pack, steps: Sequence[int], kinds: Collection[str]) -> lis
 
 
 def _has_tidy_vectors(pack: Pack) -> bool:
-    path = pack.folder / "init" / "model.safetensors"
+    path = pack.init / "model.safetensors"
     if not path.exists():  # a pack may be passed round without it
         return False
     file = TensorFile(path)

@@ -100,7 +100,7 @@ class Comparison:
 
     def rerunnable_model(self) -> Model | None:
         """None for a user's own that has not been named."""
-        init = self.pack.folder / "init"
+        init = self.pack.init
         if self.model or is_users(read_json(init / "config.json")):
             return self.model
         return find_model(str(init)).model

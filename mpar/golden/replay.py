@@ -73,7 +73,7 @@ class Replayer:
 
     def __init__(self, pack: Pack, model: Model | None) -> None:
         self.pack, self.model, self.options = pack, model, pack_options(pack)
-        self._initial = TensorFile(pack.folder / "init" / "model.safetensors").read
+        self._initial = TensorFile(pack.init / "model.safetensors").read
         self.names = [key.removeprefix("param/") for key in pack.keys if kind_of(key) == "param"]
         self.shapes = {name: pack.step(1).tensors[f"param/{name}"].shape for name in self.names}
         self._read: dict[tuple[int, str], Array] = {}
@@ -183,7 +183,7 @@ class Replayer:
         changes = {"loss_group_size": recipe.loss_group, "router_aux_loss_coef": recipe.balance}
         trainer = trainer_for(self.pack, model, "float64", batch, **changes)
         for shard in trainer.optimizer.shards("master", "param/"):
-            shard.data[...] = state[shard.name][shard.box.slices]
+            shard.fill_from(state[shard.name])
         trainer.progress.step += step - 1
         trainer.progress.samples = (step - 1) * batch
         trainer.observers.append(keeper)

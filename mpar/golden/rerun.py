@@ -47,9 +47,10 @@ def trainer_for(pack: Pack, model: Model, dtype: str, micro_batch: int, **change
     )
     lengths = np.concatenate([pack.manifest["steps"][str(n)]["lengths"] for n in steps])
     trainer = Trainer(World(), job, Samples.from_rows(inputs, labels, lengths, "", positions))
-    trainer.optimizer.load_weights(StoredWeights(pack.folder / "init", model))
+    trainer.optimizer.load_weights(StoredWeights(pack.init, model))
     trainer.progress.step, trainer.optimizer.updates = step, updates
     if moments := initial_moments(pack):
-        for shard in (shard for what in MOMENTS for shard in trainer.optimizer.shards(what, f"{what}/")):
-            shard.data[...] = moments[shard.name][shard.box.slices]
+        for what in MOMENTS:
+            for shard in trainer.optimizer.shards(what, f"{what}/"):
+                shard.fill_from(moments[shard.name])
     return trainer

@@ -20,7 +20,7 @@ STATE = ("param", "exp_avg", "exp_avg_sq")
 def second_look(comparison: Comparison, previous: Comparison | None, judge: Callable[[], Verdict]) -> Verdict | None:
     """A verdict that finds no difference, or None."""
     pack, step = comparison.pack, comparison.step
-    if not (pack.folder / "init").is_dir():
+    if not pack.init.is_dir():
         return None
     replayer = Replayer(pack, comparison.rerunnable_model())
 

@@ -100,7 +100,7 @@ def _replay(pack: Pack, model: Model, dtype: str, micro_batch: int, figures: Fig
 
 def measure(pack: Pack, dtype: str, model: Model | None = None) -> dict[str, Any]:
     """The manifest's entry for one precision. A pack of a user's own model needs that `model`."""
-    model = model or find_model(str(pack.folder / "init")).model
+    model = model or find_model(str(pack.init)).model
     figures: Figures = {}
     batch = pack.options["global_batch_size"]
     is_plain_float64 = pack.options["dtype"] == "float64" and not pack.options["exact"]

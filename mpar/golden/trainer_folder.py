@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from mpar.arrays import Array, assign
+from mpar.arrays import Array
 from mpar.errors import UsageError
 from mpar.files.text import read_json
 from mpar.interop.torch_files import Inert, read_torch_file
@@ -104,11 +104,17 @@ class TrainerFolder:
         if not self.groups:
             raise UsageError(f"{self.path} has no optimizer.pt; for its weights alone, give it as --model")
         saved = read_torch_file(self.path / "training_args.bin")
-        arguments, group = saved.fields if isinstance(getattr(saved, "fields", None), dict) else {}, self.groups[0]
+        arguments = saved.fields if isinstance(getattr(saved, "fields", None), dict) else {}
+        group = self.groups[0]
         kind = arguments.get("lr_scheduler_type")
-        kind = kind.arguments[0] if isinstance(kind, Inert) and kind.arguments else kind
-        total, warmup = self.state["max_steps"], arguments.get("warmup_steps") or 0
-        warmup = math.ceil(total * (warmup or arguments.get("warmup_ratio") or 0)) if warmup < 1 else int(warmup)
+        if isinstance(kind, Inert) and kind.arguments:  # a member of an enum
+            kind = kind.arguments[0]
+        total = self.state["max_steps"]
+        warmup = arguments.get("warmup_steps") or 0
+        if warmup < 1:
+            share = warmup or arguments.get("warmup_ratio") or 0
+            warmup = math.ceil(total * share)
+        warmup = int(warmup)
         options = {
             "model": str(self.path),
             "adam_beta1": group["betas"][0],
@@ -134,5 +140,5 @@ class TrainerFolder:
         for what in MOMENTS:
             for shard in trainer.optimizer.shards(what, f"{what}/"):
                 if shard.name in self.moments:
-                    assign(shard.data, self.moments[shard.name][shard.box.slices].astype(shard.data.dtype))
+                    shard.fill_from(self.moments[shard.name])
         trainer.progress.step, trainer.optimizer.updates = self.step, self.updates

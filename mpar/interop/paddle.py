@@ -57,7 +57,8 @@ def read_saved(path: Path) -> Saved:
                 value.array.view(dtype_named("bfloat16")) if value.array.dtype == np.uint16 else value.array
             )
         elif isinstance(value, dict | list | tuple):
-            for inner, item in value.items() if isinstance(value, dict) else enumerate(value):
+            entries = value.items() if isinstance(value, dict) else enumerate(value)
+            for inner, item in entries:
                 visit(f"{key}/{inner}" if depth else str(inner), item, depth + 1)
 
     with expecting(path):

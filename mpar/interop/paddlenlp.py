@@ -12,7 +12,7 @@ import sys
 from collections import defaultdict
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -211,12 +211,15 @@ def _read_map(path: Path) -> dict[str, Split | None]:
     splits: dict[str, Split | None] = {}
     for pattern, how in read_json(path).items():
         try:
-            settings = (
-                {"axis": how}
-                if type(how) is int
-                else how and {k: tuple(v) if isinstance(v, list) else v for k, v in how.items()}
-            )
-            splits[pattern] = None if how is None else Split(**settings)
+            if how is None:
+                splits[pattern] = None
+            elif type(how) is int:
+                splits[pattern] = Split(axis=how)
+            else:
+                settings: dict[str, Any] = {
+                    key: tuple(value) if isinstance(value, list) else value for key, value in how.items()
+                }
+                splits[pattern] = Split(**settings)
         except (TypeError, AttributeError):
             raise UsageError(
                 f"{path}: {pattern}: expected an axis, null, or an object with axis, fused and heads"

@@ -108,7 +108,8 @@ def _tp_misfit(model: Model, tp: int) -> str | None:
 def tp_degrees(model: Model, ranks: int) -> list[int]:
     """Those that the model allows. If it sets no limit, those up to the number of ranks."""
     limit = math.gcd(*model.tp_divides.values())
-    return [tp for tp in (divisors(limit) if limit else range(1, ranks + 1)) if not _tp_misfit(model, tp)]
+    candidates = divisors(limit) if limit else range(1, ranks + 1)
+    return [tp for tp in candidates if not _tp_misfit(model, tp)]
 
 
 def model_splits(model: Model, ranks: int, chunks: int = 1) -> Iterator[tuple[int, int]]:

@@ -71,7 +71,8 @@ class Cudnn:
 
         is_backward = "do" in layouts
         tensors = {}
-        for name in ("q", "k", "v", "o", "do", "stats") if is_backward else ("q", "k", "v"):
+        inputs = ("q", "k", "v", "o", "do", "stats") if is_backward else ("q", "k", "v")
+        for name in inputs:
             lengths, strides = layouts[name]
             tensors[name] = plan.tensor(dim=list(lengths), stride=list(strides), data_type=types[name], name=name)
 

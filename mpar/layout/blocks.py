@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from mpar.arrays import Array, DType
+from mpar.arrays import Array, DType, assign
 from mpar.errors import UsageError
 
 Shape: TypeAlias = tuple[int, ...]
@@ -84,6 +84,9 @@ class Shard(NamedTuple):
     @property
     def box(self) -> Box:
         return Box(self.offset, tuple(self.data.shape))
+
+    def fill_from(self, whole: Array) -> None:
+        assign(self.data, whole[self.box.slices])
 
 
 class Move(NamedTuple):

@@ -49,7 +49,7 @@ class _Course(Observer):
             saved = Collection(trainer.world.host, shards)
             self.state = self.reload({name: saved.whole(name, root=None) for name in saved.tensors})
             for shard in shards:
-                shard.data[...] = self.state[shard.name][shard.box.slices]
+                shard.fill_from(self.state[shard.name])
             trainer.optimizer.publish()
 
 
@@ -114,9 +114,11 @@ def hunt(
         for step, losses in enumerate(zip(right.losses, wrong.losses, strict=True), start=1):
             print(f"{step:4}{losses[0]:13.5f}{losses[1]:15.5f}")
         gap = np.abs(np.divide(wrong.losses, right.losses) - 1).max()
-        print(
-            f"\nWould the loss have told? {'Yes' if gap > VISIBLE else 'No'}: the curves are at most {gap:.3%} apart.\n"
-        )
         if reload:
-            np.savez(candidate := Path(scratch, "reloaded.npz"), **wrong.state)
-        print(compare(pack, candidate).text())
+            candidate = Path(scratch, "reloaded.npz")
+            np.savez(candidate, **wrong.state)
+        verdict = compare(pack, candidate)
+        if not verdict.ok:
+            answer = "Yes" if gap > VISIBLE else "No"
+            print(f"\nWould the loss have told? {answer}: the curves are at most {gap:.3%} apart.")
+        print(f"\n{verdict.text()}")

@@ -31,8 +31,10 @@ def checkpoint_tensors(name: str, shape: Shape, known: Container[str]) -> dict[s
     for spelling in spellings:
         if spelling in known:
             return {spelling: Place(shape)}
+        if len(shape) != 3:
+            continue
         module, _, last = spelling.rpartition(".")
-        for weights in STACKED.get(last, ()) if len(shape) == 3 else ():
+        for weights in STACKED.get(last, ()):
             rows, remainder = divmod(shape[1], len(weights))
             found = {
                 f"{module}.{expert}.{weight}.weight": Place((rows, shape[2]), expert, number * rows)

@@ -56,7 +56,8 @@ def check_gradients(
         raise UsageError(f"finite differences need float64 or float32, not {ctx.ops.dtype.name}")
     shape = x if isinstance(x, tuple) else getattr(x, "shape", (2, 5))
     if batch is None and hasattr(x, "shape"):  # this rank's part of the sequence
-        for group in (ctx.cp, ctx.tp) if ctx.sequence_parallel else (ctx.cp,):
+        splitting = (ctx.cp, ctx.tp) if ctx.sequence_parallel else (ctx.cp,)
+        for group in splitting:
             shape = (shape[0], group.all_reduce(int(shape[1]), why="check gradients: add up the sequence"))
     batch = batch or _random_batch(ctx, shape)
     if batch.whole is None:

@@ -63,6 +63,7 @@ def _held_in(value: object, seen: set[int]) -> Iterator[Parameter | Layer]:
     elif isinstance(value, SimpleNamespace):
         yield from _held_in(vars(value), seen)
     elif isinstance(value, Mapping | list | tuple | deque):
-        for item in value.values() if isinstance(value, Mapping) else value:
+        items = value.values() if isinstance(value, Mapping) else value
+        for item in items:
             if type(item) not in PLAIN_VALUES:
                 yield from _held_in(item, seen)

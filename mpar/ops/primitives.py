@@ -54,7 +54,8 @@ class Primitives:
         """`formula(*arrays)` for one that treats each row by itself. It sees [rows, n] and returns [rows, m] arrays."""
         leading, inputs = arrays[0].shape[:-1], [rows_of(array) for array in arrays]
         count, outputs = len(inputs[0]), []
-        for part in self.chunks(*inputs[0].shape) if count else [slice(0)]:
+        parts = self.chunks(*inputs[0].shape) if count else [slice(0)]  # an empty one still gives the outputs' shapes
+        for part in parts:
             results = formula(*(array[part] for array in inputs))
             if part.stop == count and not part.start:  # one chunk has it all
                 outputs = list(results)

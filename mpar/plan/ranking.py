@@ -77,15 +77,14 @@ def _variations(job: Job) -> Iterator[tuple[fit.Degrees, int, str | None]]:
     for stage in (1, 2, 3):
         yield degrees, stage, cp_mode
         yield degrees._replace(sharding=degrees.replicas), stage, cp_mode
-    for ep in (
-        fit.divisors(math.gcd(degrees.replicas, job.model.experts))
-        if job.model.experts and not job.options.use_moe
-        else ()
-    ):
-        yield degrees._replace(ep=ep), zero, cp_mode
+    if job.model.experts and not job.options.use_moe:
+        for ep in fit.divisors(math.gcd(degrees.replicas, job.model.experts)):
+            yield degrees._replace(ep=ep), zero, cp_mode
     for donor in ("replicas", "pp", "tp"):
         for cp in fit.divisors(degrees.cp * getattr(degrees, donor)):
-            for mode in ("ring", "ulysses") if cp <= min(MOST_CP, job.seq_len) else ():
+            if cp > min(MOST_CP, job.seq_len):
+                continue
+            for mode in ("ring", "ulysses"):
                 yield _moved(degrees, donor, "cp", cp), zero, mode
     for donor in ("replicas", "pp"):
         for tp in fit.divisors(degrees.tp * getattr(degrees, donor)):

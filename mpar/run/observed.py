@@ -10,12 +10,13 @@ from mpar.files.text import user_path
 from mpar.job.describe import job_lines
 from mpar.job.flags import Given
 from mpar.run.checks import NumberChecker
+from mpar.run.completion import complete_records
 from mpar.run.console import Console, OpsNotices
 from mpar.run.evaluation import evaluate_only
 from mpar.run.metrics import TensorBoard
 from mpar.run.output import claim_output_dir, writable_folder
 from mpar.run.recorder import PackWriter
-from mpar.run.records import Records, complete_records
+from mpar.run.records import Records
 from mpar.run.saver import Saver
 from mpar.run.setup import Run, set_up
 from mpar.run.timers import Timers

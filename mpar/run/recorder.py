@@ -126,9 +126,10 @@ class PackWriter(Recorder):
             )
 
     def run_started(self, trainer: Trainer) -> None:
-        for old in self._old_files() if trainer.world.rank == 0 else ():
-            if old.parent == self.folder:  # init/ may be this run's --model, and its files are replaced one by one
-                old.unlink()
+        if trainer.world.rank == 0:
+            for old in self._old_files():
+                if old.parent == self.folder:  # init/ may be this run's --model, so its files are replaced one by one
+                    old.unlink()
         shards = trainer.optimizer.shards("master", once=True)
         lossy = any(not np.array_equal(values := to_host(s.data), values.astype(np.float32)) for s in shards)
         lossy = trainer.world.host.all_reduce(np.array([lossy], np.int32), op="max", why="choose the type of init/")[0]

@@ -8,25 +8,18 @@ import resource
 import sys
 import time
 from collections import Counter
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from mpar import __version__
-from mpar.checkpoint.index import complete_steps
-from mpar.checkpoint.lock import FolderLocks
 from mpar.checkpoint.training import digest
 from mpar.comm.launch import mpi_library
-from mpar.comm.values import together
 from mpar.files.durable import write_text
-from mpar.files.text import user_path
-from mpar.job.describe import labelled
 from mpar.job.dry.costs import flops_per_token
 from mpar.job.job import Job
 from mpar.run.console import summary_text
 from mpar.run.saver import Saver
-from mpar.run.setup import Run
 from mpar.run.timers import Timers
 from mpar.trainer import Observer, Trainer
 
@@ -121,7 +114,7 @@ class Records(Observer):
             "samples_per_second": totals["steps"] * job.global_batch / seconds,
             "flops_per_second": _flops_per_second(job, rate),
             "peak_memory_bytes": int(peak),
-            "checkpoint": self.saver.saved and str(self.saver.saved),
+            "checkpoint": str(self.saver.saved) if self.saver.saved else None,
         }
         self.summary |= measured
         if self._timers:
@@ -137,46 +130,6 @@ def _flops_per_second(job: Job, tokens_per_second: float) -> float | None:
         return tokens_per_second * flops_per_token(job)
     except Exception:  # a user's layer that needs values cannot be run dry, which the memory check has noted
         return None
-
-
-def complete_records(run: Run, locks: FolderLocks) -> None:
-    """For a resume with no step left to run. A job killed just after its last save never closed its summary."""
-    assert run.resume
-    trainer, world, folder = run.trainer, run.trainer.world, run.resume.folder.parent
-    with together(world.host, "look at the summary"):
-        is_open = world.rank == 0 and _was_left_open(folder, run)
-        if world.rank == 0 and not is_open:
-            run.summary = _summary_in(folder)
-    if not world.host.broadcast(is_open, 0, why="say whether the summary is complete"):
-        if trainer.job.options.exact:
-            world.say(labelled({"digest": str(digest(trainer.optimizer))}))
-        return
-    locks.take(folder)
-    saver = Saver(run, folder)
-    saver.saved = run.resume.folder
-    if trainer.progress.step >= trainer.job.options.max_steps:
-        saver.prune(trainer.progress.step)
-    records = Records(saver, None)
-    records.run_started(trainer)
-    for metrics in records.earlier:
-        records.count(metrics)
-    records.run_finished(trainer)
-
-
-def _was_left_open(folder: Path, run: Run) -> bool:
-    """Is `folder` this run's, at its newest checkpoint, with a summary that says nothing of its end?"""
-    path, named = folder / "summary.json", run.trainer.job.options.output_dir
-    is_this_runs = user_path(named).resolve() == folder.resolve() if named else path.exists()
-    if not is_this_runs or complete_steps(folder)[-1:] != [run.trainer.progress.step] or not os.access(folder, os.W_OK):
-        return False
-    return "step" not in _summary_in(folder)
-
-
-def _summary_in(folder: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads((folder / "summary.json").read_bytes()))
-    except (OSError, ValueError, TypeError):
-        return {}
 
 
 def _step_of(line: str) -> float:

@@ -130,7 +130,9 @@ def _from_text(
 
     if how.is_packing:
         return _from_documents(name, "text", paths, settings, documents, how)
-    dtypes = {"tokens": "u1" if not tokenizer.path else "<u2" if vocab <= 2**16 else "<u4"}
+    dtypes = {"tokens": "u1"}  # without a tokenizer's file, a token is a byte
+    if tokenizer.path:
+        dtypes["tokens"] = "<u2" if vocab <= 2**16 else "<u4"
     found = prepare(paths, [*settings, tokenizer.identity, vocab], dtypes, stream, is_slow=_is_slow(paths, how))
     source = Source(_windows(name, [found.columns["tokens"]], found, how), "text", paths, is_tokenised=True)
     source.details.append("no special tokens")

@@ -43,10 +43,11 @@ def hub_folder(repo: str, patterns: tuple[str, ...], is_complete: Callable[[Path
         cached = (huggingface_hub.try_to_load_from_cache(repo, name) for name in ("config.json", "tokenizer.json"))
         folder = next((Path(path).parent for path in cached if isinstance(path, str)), None)
         with file_work.awaiting(f"the download of {repo}", cache, "blobs/*"):
-            for path in _damaged_files(folder, patterns) if folder else ():
-                huggingface_hub.hf_hub_download(repo, path.name, revision=path.parent.name, force_download=True)
-            if folder and is_complete(folder):
-                return folder
+            if folder:
+                for path in _damaged_files(folder, patterns):
+                    huggingface_hub.hf_hub_download(repo, path.name, revision=path.parent.name, force_download=True)
+                if is_complete(folder):
+                    return folder
             return Path(str(huggingface_hub.snapshot_download(repo, allow_patterns=list(patterns))))
     except Exception as error:  # the client raises its HTTP library's errors as well as its own
         raise UsageError(f"{repo} is not a local path, and {_reason(repo, error)}") from None

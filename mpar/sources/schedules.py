@@ -35,8 +35,9 @@ def load_schedule(path: Path) -> OwnSchedule:
 def _ops_in(cell: str, where: str) -> list[Compute]:
     text = cell.strip().upper()
     pair = PAIR.fullmatch(text)
+    words = pair.groups() if pair else (text,)
     found = []
-    for word in pair.groups() if pair else (text,):
+    for word in words:
         if not (match := OP.fullmatch(word.strip())):
             raise UsageError(
                 f"{where}: {cell.strip()[:40]!r} is not an op. One is a chunk, then F, I, W or B, then a micro-batch, "

@@ -29,8 +29,10 @@ class Parser(argparse.ArgumentParser):
         return self.commands[name]
 
     def parse(self, argv: Sequence[str] | None) -> argparse.Namespace:
+        if argv is None:
+            argv = sys.argv[1:]
         words = []
-        for word in sys.argv[1:] if argv is None else argv:
+        for word in argv:
             flag, equals, value = word.partition("=")
             words.append(f"--{flag[2:].replace('-', '_')}{equals}{value}" if word.startswith("--") else word)
         command = self.commands.get(words[0], self) if words else self

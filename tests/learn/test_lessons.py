@@ -76,7 +76,8 @@ def test_a_silent_error_is_caught_at_the_expected_tensor(name):
 )
 def test_without_its_bug_a_lesson_passes(ranks, options, tmp_path):
     source = f"from mpar.learn.hunt import EXPERTS, hunt\nhunt({options})"
-    assert "PASS" in launch.script(ranks, tmp_path, source).stdout
+    text = launch.script(ranks, tmp_path, source).stdout
+    assert "PASS" in text and "Would the loss have told?" not in text
 
 
 @pytest.mark.parametrize("name", HANGS)

@@ -146,8 +146,9 @@ class DryArray(NDArrayOperatorsMixin):
         shape = _product_shape(*shapes) if ufunc is np.matmul else np.broadcast_shapes(*shapes)
         with np.errstate(all="ignore"):
             samples = ufunc(*map(_sample, inputs), **keywords)
-        results = [self.namespace.empty(shape, x.dtype) for x in (samples if ufunc.nout > 1 else [samples])]
-        return tuple(results) if ufunc.nout > 1 else results[0]
+        if ufunc.nout > 1:
+            return tuple(self.namespace.empty(shape, sample.dtype) for sample in samples)
+        return self.namespace.empty(shape, samples.dtype)
 
     def __array_function__(self, function: Any, types: Any, arguments: Any, keywords: dict[str, Any]) -> Any:
         name, first, new = function.__name__, arguments[0], self.namespace.empty

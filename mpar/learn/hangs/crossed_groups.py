@@ -13,5 +13,7 @@ RANKS = 2
 if __name__ == "__main__":
     with mpar.connect(device="cpu", hang_timeout=3) as world:
         groups = [world.group(name="dense"), world.group(name="experts")]
-        for group in groups[::-1] if world.rank % 2 else groups:  # the bug
+        if world.rank % 2:
+            groups.reverse()  # the bug
+        for group in groups:
             group.all_reduce(np.ones(4), why=f"sum the gradients of the {group.name} bucket")
