@@ -39,7 +39,8 @@ def _solved(
         for digits in (1, 2):
             rounded = float(f"{value:.{digits}g}")
             yield Guess(cause, say(rounded), changes_for(rounded))
-        yield Guess(cause, say(value), changes_for(value), is_fitted=True)
+        if say(value) != say(own):  # a number too near the pack's to be told from it only fits the rounding
+            yield Guess(cause, say(value), changes_for(value), is_fitted=True)
 
 
 def gradient_scale(case: Evidence) -> Iterator[Guess]:

@@ -60,6 +60,7 @@ def compare(
         judge = partial(comparison.verdict, strict, counts)
         verdict = judge()
         if verdict.first_difference:
+            previous = previous or _step_before(comparison, paths[0])
             verdict = second_look(comparison, previous, judge) or verdict
         if verdict.first_difference:
             name_the_cause(comparison, verdict, after=done[-1] if done else 0)
@@ -70,6 +71,22 @@ def compare(
     verdict.steps = done
     verdict.blind_spots = blind_spots(pack, done, set(map(kind_of, verdict.tensors)))
     return verdict
+
+
+def _step_before(comparison: Comparison, path: Path) -> Comparison | None:
+    """When one step is picked from a folder, the second look may use the step before it, if that agrees."""
+    pack, number = comparison.pack, comparison.step - 1
+    if (path / MANIFEST).exists():
+        open_file: Callable[[], Tensors] | None = partial(open_candidate, path, number)
+    else:
+        open_file = steps_in(path, start_of(pack)[0]).get(number)
+    if number < 1 or not open_file:
+        return None
+    try:
+        before = Comparison(pack, open_file(), number, comparison.dtype, comparison.model)
+        return before if before.verdict(strict=False, counts={}).ok else None
+    except UsageError:  # that step was not asked for, so its files may be incomplete
+        return None
 
 
 def _steps(pack: Pack, paths: Sequence[Path], step: int | str | None) -> dict[int, Callable[[], Tensors]]:

@@ -7,7 +7,10 @@ import pytest
 import torch
 from safetensors.numpy import load_file, save_file
 
+from mpar.files.pack import Pack
 from mpar.golden.compare import compare
+from mpar.golden.replay import Replayer
+from mpar.sources.models import find_model
 from tests.support import faulty_torch, launch
 from tests.support.models import CONFIGS
 
@@ -97,6 +100,32 @@ def test_the_first_step_that_fails_is_blamed_and_a_late_step_alone_is_enough(pac
     assert compare(pack, faulty_torch.run(pack, tmp_path / "b", steps=[2], betas=(0.9, 0.95))).cause == "adam_beta2"
     (file,) = faulty_torch.run(pack, tmp_path / "c", steps=[2]).iterdir()
     assert compare(pack, file).cause == "wrong_step" and compare(pack, file, step=2).ok
+
+
+def test_a_step_picked_from_a_folder_is_taken_from_the_candidates_own_weights(pack, tmp_path):
+    golden = Pack(pack)
+    figures = golden.manifest["tolerances"]["float32"]["steps"]["1"]
+    state = {key: golden.read(1, key) for key in golden.keys if key.startswith(("param/", "exp_avg"))}
+    for key in (key for key in state if key.startswith("param/")):
+        uphill = golden.read(2, key.replace("param/", "grad/"))
+        state[key] = state[key] + 0.9 * figures[key]["tolerance"] * uphill / np.linalg.norm(uphill)
+    replayer = Replayer(golden, find_model(str(golden.init)).model)
+    np.savez(tmp_path / "step-1.npz", **state)
+    np.savez(tmp_path / "step-2.npz", loss=replayer.replay(replayer.own, range(2, 3), state)["loss"])
+    assert not compare(pack, tmp_path / "step-2.npz", step=2).ok
+    verdict = compare(pack, tmp_path, step=2)
+    assert verdict.ok and verdict.restarted and verdict.steps == [2], verdict.text()
+
+    np.savez(tmp_path / "step-1.npz", **state, loss=0.0)  # a step that fails is no place to start from
+    assert not compare(pack, tmp_path, step=2).ok
+
+
+def test_a_number_that_reads_as_the_packs_own_is_no_cause(pack, tmp_path):
+    golden = Pack(pack)
+    grads = {key: golden.read(1, key) * (1 + 2e-5) for key in golden.keys if key.startswith("grad/")}
+    np.savez(tmp_path / "near.npz", **grads, grad_norm=golden.read(1, "grad_norm") * (1 + 2e-5))
+    verdict = compare(pack, tmp_path / "near.npz")
+    assert not verdict.ok and verdict.cause is None and "looks like" in verdict.text(), verdict.text()
 
 
 def test_another_balance_coefficient_is_solved_for(tmp_path):
