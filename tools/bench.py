@@ -196,10 +196,10 @@ def plan(works: dict[str, Workload], rounds: int) -> None:
         own, before, after = (run_mpar(work, steps=1, **options).peak_bytes for work in (least, short, long))
         row(f"{name} ops", f"{(after - own) / (before - own):.1f}x")
 
-    words = "--ranks 1024 --model llama3-70b --bf16 --seq_len 8192 --global_batch_size 1024".split()
-    words += "--recompute --sequence_parallel --flops 4e14 --bandwidth 5e10 --latency 1e-5 --memory 8e10".split()
+    job = "--ranks 1024 --model llama3-70b --bf16 --seq_len 8192 --global_batch_size 1024"
+    job += " --recompute --sequence_parallel --flops 4e14 --bandwidth 5e10 --latency 1e-5 --memory 8e10"
     began = time.perf_counter()
-    run([[sys.executable, "-m", "mpar.plan", *words]])
+    run([[sys.executable, "-m", "mpar.plan", *job.split()]])
     print(f"\nPlanning Llama-3-70B on 1,024 ranks and ranking its layouts: {time.perf_counter() - began:.1f} s")
 
 

@@ -17,4 +17,4 @@ def real_model(name, length):
     except UsageError as error:
         pytest.skip(str(error))
     texts = [" ".join(topics[topic].split()) for topic in ("objects", "naming")]
-    return folder, [{"input_ids": ids[:length].tolist()} for ids in find_tokenizer(None, folder).encode(texts, False)]
+    return folder, [{"input_ids": ids[:length].tolist()} for ids in find_tokenizer(None, folder).encode(texts)]
