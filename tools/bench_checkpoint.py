@@ -127,7 +127,7 @@ def torch_side(world, folder):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     meeting = broadcast_json(world.host, f"file://{folder}.{os.getpid()}.store", 0, why="name the meeting place")
     torch.distributed.init_process_group("gloo", init_method=meeting, rank=world.rank, world_size=2)
-    mesh, specs = torch.distributed.init_device_mesh("cpu", (2,)), job_of(1).specs
+    mesh, specs = torch.distributed.init_device_mesh("cpu", (2,)), job_of(1).model.specs
 
     def state(placement):
         parts = [(f"{kind}/{s.name}", s) for s in specs for kind in ("weight", "exp_avg", "exp_avg_sq")]
