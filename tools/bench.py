@@ -1,7 +1,7 @@
 """`make bench`: mpar and PyTorch in turn, on the same model, batch and threads. It prints Markdown tables.
 
 Each figure is the median over the steps of all rounds, leaving out each run's first. The whole takes about
-25 minutes on 2 cores; name sections to run only those.
+45 minutes on 2 cores; name sections to run only those.
 """
 
 import argparse
