@@ -21,11 +21,20 @@ from pathlib import Path
 
 TOOLS = Path(__file__).resolve().parent
 TOTAL_SECONDS, ROW_SECONDS = 8 * 60, 150
+END_CHARACTERS = 400
 NEEDED = ("cupy", "numpy", "filelock", "ml_dtypes", "platformdirs", "safetensors", "threadpoolctl", "xxhash")
 
 
+def both_ends(text: str) -> str:
+    """A failure on one line. mpar's report comes before a launcher's notices, and a traceback's cause comes last."""
+    line = " ".join(text.split())
+    if len(line) <= 2 * END_CHARACTERS:
+        return line
+    return f"{line[:END_CHARACTERS]} [...] {line[-END_CHARACTERS:]}"
+
+
 def run(command: list[str], seconds: float) -> tuple[bool, str]:
-    """Whether it succeeded; and its last line, or the end of what it said about its failure."""
+    """Whether it succeeded; and its last line, or what it said about its failure."""
     streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen(command, **streams, text=True, start_new_session=True) as process:
         try:
@@ -36,7 +45,7 @@ def run(command: list[str], seconds: float) -> tuple[bool, str]:
                 raise
             return False, f"no result after {seconds:.0f} s"
     if process.returncode:
-        return False, " ".join(err.split())[-400:] or f"status {process.returncode}"
+        return False, both_ends(err) or f"status {process.returncode}"
     return True, out.strip().rpartition("\n")[2]
 
 

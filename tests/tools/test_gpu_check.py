@@ -52,6 +52,22 @@ def planted(folder, source):
     return {"PYTHONPATH": f"{folder}{os.pathsep}{launch.WITH_DOUBLES['PYTHONPATH']}"}
 
 
+LONG_FAILURE = """
+import os, sys
+if sys.orig_argv[-2:] == ["tiny", "ops in float32 against float64"]:
+    print("the cause", "-" * 2000, "the notice", file=sys.stderr, flush=True)
+    os._exit(1)
+"""
+
+
+def test_a_failed_row_gives_both_ends_of_a_long_message(tmp_path):
+    """Open MPI's mpirun follows mpar's report with notices of its own, which must not push the report out."""
+    found = check("--rehearsal", "--only", "ops in float32", env=planted(tmp_path, LONG_FAILURE), status=1)
+    ((result, detail),) = found.values()
+    assert result == "FAIL" and detail.strip().startswith("the cause") and detail.endswith("the notice")
+    assert len(detail) < 1000
+
+
 # Faults that the check at the start of a run cannot see, so that only the rows' own comparisons can.
 ON_THE_GPU = """
 import sys
