@@ -22,27 +22,46 @@ from mpar.learn.__main__ import lessons
 from mpar.terminal.cli import Parser
 from tests.support import launch
 
-PACKAGES = ("mpar", "mpar.nn", "mpar.checkpoint", "mpar.trace")
-TOUR_IMPORTS = {
+PACKAGES = ("mpar", "mpar.nn", "mpar.checkpoint", "mpar.trace", "mpar.golden")
+DOCUMENTED_IMPORTS = {
+    "mpar.arrays": ["module_of"],
     "mpar.comm.axes": ["connect_axes"],
     "mpar.layout.mesh": ["AXES", "training_mesh"],
     "mpar.models.source": ["RandomWeights"],
     "mpar.ops": ["Ops"],
     "mpar.optim.zero": ["OptimizerOptions", "ZeroAdamW"],
+    "mpar.train": ["run"],
+    "mpar.trainer": ["Observer", "Trainer"],
 }
 
 _TINY = {"vocab_size": 13, "hidden_size": 8, "num_attention_heads": 4, "num_hidden_layers": 2}
 _LLAMA = {**_TINY, "model_type": "llama", "num_key_value_heads": 2, "intermediate_size": 7}
+_EXPERTS = {**_LLAMA, "moe_intermediate_size": 5, "num_experts_per_tok": 2}
+_LATENT = {"q_lora_rank": 5, "kv_lora_rank": 3, "qk_nope_head_dim": 3, "qk_rope_head_dim": 2, "v_head_dim": 4}
+_GROUPS = {"first_k_dense_replace": 1, "n_routed_experts": 4, "n_shared_experts": 1, "n_group": 2, "topk_group": 1}
 MODELS = {
     "gpt2": {**_TINY, "model_type": "gpt2", "n_positions": 8, "n_inner": 7},
     "llama": {**_LLAMA, "attention_bias": True, "tie_word_embeddings": True, "pad_token_id": 3},
     "mixtral": {**_LLAMA, "model_type": "mixtral", "num_local_experts": 3},
+    "mistral": {**_LLAMA, "model_type": "mistral", "sliding_window": 3},
+    "qwen2": {**_LLAMA, "model_type": "qwen2"},
+    "qwen3": {**_LLAMA, "model_type": "qwen3", "head_dim": 4},
+    "qwen3_moe": {**_EXPERTS, "model_type": "qwen3_moe", "head_dim": 4, "num_experts": 3},
+    "gpt_neox": {
+        **_TINY,
+        "model_type": "gpt_neox",
+        "num_attention_heads": 2,
+        "intermediate_size": 7,
+        "rotary_pct": 0.5,
+    },
+    "deepseek_v3": {**_EXPERTS, **_LATENT, **_GROUPS, "model_type": "deepseek_v3", "num_key_value_heads": 4},
 }
 RUN = {"data": "synthetic", "seq_len": 7, "global_batch_size": 4, "max_steps": 3, "device": "cpu", "dropout": 0.1}
 RUN |= {"weight_decay": 0.1, "warmup_steps": 1, "max_grad_norm": 0.5, "router_aux_loss_coef": 0.05}
 CHECKPOINTS = {
     "bfloat16-sharded": ("llama", {"dtype": "bfloat16", "tp": 2, "shard": 2, "save_sharded_model": True}),
     "experts": ("mixtral", {"exact": True, "tp": 2, "use_moe": True}),
+    "zero3-experts": ("qwen3_moe", {"exact": True, "tp": 1, "shard": 4, "zero": 3, "ep": 2}),
 }
 
 
@@ -90,7 +109,7 @@ def _parameters(function):
 def names():
     """Each public name and each public member of a class, with its parameters if it has any."""
     found = {}
-    modules = {package: importlib.import_module(package).__all__ for package in PACKAGES} | TOUR_IMPORTS
+    modules = {package: importlib.import_module(package).__all__ for package in PACKAGES} | DOCUMENTED_IMPORTS
     for module, public in modules.items():
         for name in public:
             value = getattr(importlib.import_module(module), name)
@@ -165,6 +184,42 @@ def checkpoint_contents(checkpoint, folder):
     }
 
 
+# Two ranks' dump of a pack's own tensors: matrices in halves, the loss in terms, and all else in copies.
+DUMP_IN_PIECES = """
+import sys
+from safetensors.numpy import load_file
+from mpar.golden import Dump
+
+for step in (1, 2, 3):
+    tensors = load_file(f"{sys.argv[1]}/step-{step}.safetensors")
+    for rank in (0, 1):
+        dump = Dump(sys.argv[2], rank, 2)
+        dump.add("loss", tensors["loss"] / 2, partial=True)
+        for key in (key for key in tensors if key.startswith(("grad/", "param/"))):
+            whole = tensors[key].astype("float32")
+            if whole.ndim == 2 and whole.shape[1] == 8:
+                dump.add(key, whole[:, 4 * rank : 4 * rank + 4], split=(1, rank, 2))
+            else:
+                dump.add(key, whole)
+        dump.save(step)
+"""
+
+
+def verdict_on(pack, dump):
+    """What shows that both were read whole."""
+    verdict = printed_json("mpar.golden", "compare", pack, dump)
+    return {key: verdict[key] for key in ("ok", "steps", "coverage")}
+
+
+def record_pack(out, scratch):
+    sizes = {"data": "synthetic", "seq_len": 5, "global_batch_size": 2, "model": model_file(scratch, "qwen2").name}
+    launch.python(None, "-m", "mpar.golden", "write", "thorough", "--thorough", *launch.flags(**sizes), cwd=scratch)
+    (scratch / "thorough").rename(out / "pack")
+    launch.python(None, launch.ROOT / "examples/referee_pytorch.py", out / "pack", out / "dump-pytorch")
+    launch.script(None, scratch, DUMP_IN_PIECES, out / "pack", out / "dump-pieces")
+    return {dump.name: verdict_on(out / "pack", dump) for dump in sorted(out.glob("dump-*"))}
+
+
 def record(out, scratch):
     (out / "programs").mkdir(parents=True)
     documented = set()
@@ -173,6 +228,10 @@ def record(out, scratch):
         documented |= set(re.findall(r"tools/\w+\.py", text))
         for number, source in enumerate(re.findall(r"^```python\n(.*?)^```", text, re.S | re.M)):
             (out / f"programs/{page.stem}-{number}.txt").write_text(source)
+    (out / "examples").mkdir()
+    for example in (launch.ROOT / "examples").glob("*.py"):
+        documented.add(f"examples/{example.name}")
+        (out / f"examples/{example.stem}.txt").write_text(example.read_text(encoding="utf-8"))
     contents = {}
     for name, (model, layout) in CHECKPOINTS.items():
         run = RUN | layout | {"model": model_file(scratch, model).name, "stop_after": 2, "output_dir": name}
@@ -192,6 +251,7 @@ def record(out, scratch):
         "digests": {model: digest(scratch, model) for model in MODELS},
         "checkpoints": contents,
         "trace": printed_json("mpar.trace", out / "trace"),
+        "dumps": record_pack(out, scratch),
     }
     (out / "surface.json").write_text(json.dumps(surface, indent=1) + "\n")
 

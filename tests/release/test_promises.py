@@ -1,6 +1,7 @@
 """Whatever a release offered keeps working. The fixtures were recorded by that release, and are never rewritten."""
 
 import json
+import shutil
 
 import pytest
 
@@ -8,22 +9,29 @@ from mpar.learn.__main__ import lessons
 from tests.release import surface
 from tests.support import launch
 
-RELEASE = launch.ROOT / "tests/fixtures/release-0.1.0"
-RELEASED = json.loads((RELEASE / "surface.json").read_text())
+FIXTURES = launch.ROOT / "tests/fixtures"
+RECORDS = {path.parent.name: json.loads(path.read_text()) for path in sorted(FIXTURES.glob("release-*/surface.json"))}
 POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD", "VAR_POSITIONAL")
+each_release = pytest.mark.parametrize("release", RECORDS)
 
 
-@pytest.mark.parametrize("command", RELEASED["flags"])
-def test_flags_and_arguments(command):
-    old, new = RELEASED["flags"][command], surface.flags()[command]
+def each_entry(section):
+    cases = [(release, name) for release, record in RECORDS.items() for name in record.get(section, ())]
+    return pytest.mark.parametrize(("release", "name"), cases)
+
+
+@each_entry("flags")
+def test_flags_and_arguments(release, name):
+    old, new = RECORDS[release]["flags"][name], surface.flags()[name]
     assert new["arguments"] == old["arguments"]
     assert not {flag for flag, choices in old["flags"].items() if not {*choices} <= {*new["flags"].get(flag, ["gone"])}}
     assert old["flags"].keys() <= new["flags"].keys()
 
 
-def test_options_keep_their_defaults_and_values():
+@each_release
+def test_options_keep_their_defaults_and_values(release):
     now = surface.options()
-    for name, old in RELEASED["options"].items():
+    for name, old in RECORDS[release]["options"].items():
         assert now[name]["default"] == old["default"], name
         assert not now[name]["choices"] or {*old["choices"]} <= {*now[name]["choices"]}, name
 
@@ -61,39 +69,64 @@ def test_the_comparison_of_signatures_can_fail(new, reason):
     assert breaks(spelled([("x", "P", None), ("n", "P", "1")]), spelled(new)) == reason
 
 
-def test_public_names_and_signatures():
-    now = surface.names()
-    assert not RELEASED["names"].keys() - now.keys()
-    reasons = {name: breaks(old, now[name]) for name, old in RELEASED["names"].items() if old is not None}
+@each_release
+def test_public_names_and_signatures(release):
+    now, released = surface.names(), RECORDS[release]["names"]
+    assert not released.keys() - now.keys()
+    reasons = {name: breaks(old, now[name]) for name, old in released.items() if old is not None}
     assert not {name: reason for name, reason in reasons.items() if reason}
 
 
-def test_lessons_and_documented_paths():
-    assert {*RELEASED["lessons"]} <= lessons().keys()
-    assert not [path for path in RELEASED["paths"] if not (launch.ROOT / path).exists()]
+@each_release
+def test_lessons_and_documented_paths(release):
+    assert {*RECORDS[release]["lessons"]} <= lessons().keys()
+    assert not [path for path in RECORDS[release]["paths"] if not (launch.ROOT / path).exists()]
 
 
 def test_json_keys(tmp_path):
     now = surface.json_keys(tmp_path)
-    assert not {(name, key) for name, keys in RELEASED["json"].items() for key in keys if key not in now[name]}
+    for record in RECORDS.values():
+        assert not {(name, key) for name, keys in record["json"].items() for key in keys if key not in now[name]}
 
 
-@pytest.mark.parametrize("model", RELEASED["digests"])
+@pytest.mark.parametrize("model", surface.MODELS)
 def test_digests_with_dropout(tmp_path, model):
-    assert surface.digest(tmp_path, model) == RELEASED["digests"][model]
+    released = {record["digests"][model] for record in RECORDS.values() if model in record["digests"]}
+    assert {surface.digest(tmp_path, model)} == released
 
 
-@pytest.mark.parametrize("name", RELEASED["checkpoints"])
-def test_a_checkpoint_opens_whole_and_resumes_to_the_same_bits(tmp_path, name):
-    assert surface.checkpoint_contents(RELEASE / name, tmp_path) == RELEASED["checkpoints"][name]
+@each_entry("checkpoints")
+def test_a_checkpoint_opens_whole_and_resumes_to_the_same_bits(tmp_path, release, name):
+    assert surface.checkpoint_contents(FIXTURES / release / name, tmp_path) == RECORDS[release]["checkpoints"][name]
 
 
-def test_a_trace_opens_whole():
-    old, now = RELEASED["trace"], surface.printed_json("mpar.trace", RELEASE / "trace")
+@each_release
+def test_a_trace_opens_whole(release):
+    old, now = RECORDS[release]["trace"], surface.printed_json("mpar.trace", FIXTURES / release / "trace")
     assert [old[key] for key in old if key != "messages"] == [now[key] for key in old if key != "messages"]
     assert all(mine.items() >= theirs.items() for mine, theirs in zip(now["messages"], old["messages"], strict=True))
 
 
-@pytest.mark.parametrize("path", sorted((RELEASE / "programs").iterdir()), ids=lambda path: path.stem)
-def test_a_program_from_the_releases_manual_runs(tmp_path, path):
+@each_entry("dumps")
+def test_a_thorough_pack_and_a_dump_open_whole(release, name):
+    verdict = surface.verdict_on(FIXTURES / release / "pack", FIXTURES / release / name)
+    assert verdict == RECORDS[release]["dumps"][name]
+
+
+@pytest.mark.parametrize(
+    "path", sorted(FIXTURES.glob("release-*/programs/*")), ids=lambda path: f"{path.parents[1].name}-{path.stem}"
+)
+def test_a_program_from_a_releases_manual_runs(tmp_path, path):
     assert launch.script(4, tmp_path, path.read_text()).returncode == 0
+
+
+def test_a_releases_model_schedule_and_collectives_give_the_digest_of_one_rank(tmp_path):
+    """Users copy the examples, and their copies do not change with mpar."""
+    files = {"model": "custom_model", "schedule": "custom_schedule", "collectives": "ring_collectives"}
+    for flag, name in files.items():
+        files[flag] = shutil.copy(FIXTURES / f"release-7e9f7d7/examples/{name}.txt", tmp_path / f"{name}.py")
+    run = {"exact": True, "data": "synthetic", "seq_len": 4, "global_batch_size": 2, "max_steps": 2}
+    launch.train(None, tmp_path / "alone", **run, model=files["model"])
+    launch.train(4, tmp_path / "split", **run, **files, tp=2, pp=2)
+    assert launch.summary(tmp_path / "split")["digest"] == launch.summary(tmp_path / "alone")["digest"]
+    assert "agree with finite differences" in launch.python(2, files["model"]).stdout
