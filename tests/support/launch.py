@@ -1,3 +1,6 @@
+import atexit
+import contextlib
+import functools
 import json
 import os
 import shutil
@@ -9,6 +12,7 @@ import time
 from pathlib import Path
 
 from mpar.learn.__main__ import OPEN_MPI_PERMISSIONS
+from tests.support import warm
 
 ROOT = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent
@@ -31,9 +35,17 @@ def mpirun():
     return shutil.which("mpirun", path=environment()["PATH"])
 
 
-def command(ranks, *arguments):
+@functools.cache
+def warm_python():
+    """See warm.py. It is served until this process ends."""
+    stack = contextlib.ExitStack()
+    atexit.register(stack.close)
+    return stack.enter_context(warm.serving(environment({"OMP_NUM_THREADS": "1"})))
+
+
+def command(ranks, *arguments, program=sys.executable):
     """`ranks` of None runs Python with no launcher."""
-    return [*([mpirun(), "-n", str(ranks)] if ranks else []), sys.executable, *map(str, arguments)]
+    return [*([mpirun(), "-n", str(ranks)] if ranks else []), str(program), *map(str, arguments)]
 
 
 def start(words, env=None, cwd=None):
@@ -55,9 +67,13 @@ def finish(process, timeout=120):
     return subprocess.CompletedProcess(process.args, process.returncode, out, err)
 
 
-def python(ranks, *arguments, env=None, cwd=None, timeout=120, status=0):
-    """Run Python on `ranks` ranks. `status` is the exit status to expect, or None for any."""
-    done = finish(start(command(ranks, *arguments), env, cwd), timeout)
+def python(ranks, *arguments, env=None, cwd=None, timeout=120, status=0, cold=False):
+    """Run Python on `ranks` ranks. `status` is the exit status to expect, or None for any.
+
+    `cold` is for a test of what happens as Python starts or as it imports mpar.
+    """
+    program = sys.executable if cold else warm_python()
+    done = finish(start(command(ranks, *arguments, program=program), env, cwd), timeout)
     assert status in (None, done.returncode), f"status {done.returncode}\n{done.stdout[-3000:]}\n{done.stderr[-6000:]}"
     return done
 
@@ -72,9 +88,9 @@ def flags(**options):
     return [word for key, value in options.items() for word in (f"--{key}", str(value))]
 
 
-def train(ranks, folder, *, env=None, status=0, timeout=120, **options):
+def train(ranks, folder, *, env=None, status=0, timeout=120, cold=False, **options):
     words = flags(**({"output_dir": folder} | options))
-    return python(ranks, "-m", "mpar.train", *words, env=env, status=status, timeout=timeout)
+    return python(ranks, "-m", "mpar.train", *words, env=env, status=status, timeout=timeout, cold=cold)
 
 
 def metrics(folder):
