@@ -11,14 +11,14 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from mpar.comm.group import Group as Group
-    from mpar.comm.launch import connect as connect
-    from mpar.comm.world import World as World
     from mpar.dtensor.context import DistributedContext as DistributedContext
     from mpar.dtensor.placement import Placement as Placement
     from mpar.dtensor.reshard import reshard as reshard
     from mpar.dtensor.split import Split as Split
     from mpar.errors import MparError as MparError
     from mpar.errors import UsageError as UsageError
+    from mpar.launch.start import connect as connect
+    from mpar.launch.world import World as World
     from mpar.layout.blocks import Shard as Shard
     from mpar.layout.mesh import Mesh as Mesh
 
@@ -31,8 +31,8 @@ _HOMES = {
     "Shard": "layout.blocks",
     "Split": "dtensor.split",
     "UsageError": "errors",
-    "World": "comm.world",
-    "connect": "comm.launch",
+    "World": "launch.world",
+    "connect": "launch.start",
     "reshard": "dtensor.reshard",
 }
 __all__ = list(_HOMES)

@@ -9,15 +9,15 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from mpar.comm import launch
-from mpar.comm.signals import stop_request
-from mpar.comm.watchdog import HANG_TIMEOUT
 from mpar.errors import EXPECTED
 from mpar.job.flags import Given, add_options, given_keywords, given_options
+from mpar.launch.signals import stop_request
+from mpar.launch.start import join
+from mpar.launch.watchdog import HANG_TIMEOUT
 from mpar.terminal.cli import Parser, run_command, wants_help
 
-if TYPE_CHECKING:  # NumPy may load only after `launch.join` has shared out the cores, hence the late imports
-    from mpar.comm.world import World
+if TYPE_CHECKING:  # NumPy may load only after `join` has shared out the cores, hence the late imports
+    from mpar.launch.world import World
     from mpar.run.setup import Run
     from mpar.trainer import Observer, Trainer
 
@@ -57,7 +57,7 @@ class Result(NamedTuple):
 
 def run(*, observers: Sequence["Observer"] = (), **options: Any) -> Result:
     """The command as a function, in this process. Its flags are the keywords: `run(max_steps=3, exact=True)`."""
-    with stop_request.listening(), launch.join(hang_timeout_in(lambda: given_keywords(options))) as world:
+    with stop_request.listening(), join(hang_timeout_in(lambda: given_keywords(options))) as world:
         from mpar.comm.values import broadcast_json, together
         from mpar.run.metrics import History
 
@@ -71,7 +71,7 @@ def run(*, observers: Sequence["Observer"] = (), **options: Any) -> Result:
 def main(argv: Sequence[str] | None = None) -> int:
     if wants_help(argv):
         read_flags(["--help"])
-    with stop_request.listening(), launch.join(hang_timeout_in(lambda: read_flags(argv))) as world:
+    with stop_request.listening(), join(hang_timeout_in(lambda: read_flags(argv))) as world:
         from mpar.comm.values import together
 
         with together(world.host, "read the flags"):

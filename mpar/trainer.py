@@ -12,12 +12,12 @@ import numpy as np
 from mpar.arrays import Array
 from mpar.comm.axes import Axes, connect_axes
 from mpar.comm.record import Watcher
-from mpar.comm.world import World
 from mpar.data.datasets import Dataset
 from mpar.data.sampler import NO_SAMPLE, Sampler, sample_order
 from mpar.errors import MparError
 from mpar.job.job import Job
 from mpar.kernels.choice import fastest_exact_ops, fastest_ops
+from mpar.launch.world import World
 from mpar.layout.blocks import Shard
 from mpar.layout.mesh import replica_index
 from mpar.layout.sequence import places_of

@@ -20,8 +20,8 @@ from bench_models import models
 from bench_runs import TOOLS, Result, Workload, alternate, row, run, run_mpar, run_torch, table, thread_settings
 from bench_schedules import schedules
 
-from mpar.comm.cores import usable_cores
 from mpar.kernels.compiler import compiled_library
+from mpar.launch.cores import usable_cores
 
 CORES = len(usable_cores())
 MODELS = {"small": (4, 128, 4, 128, 16, 256), "medium": (6, 384, 6, 256, 8, 8192), "124M": (12, 768, 12, 256, 2, 50257)}
@@ -41,7 +41,7 @@ for _ in range(7):
 # The cost is smaller than the noise between runs, so one job's steps take turns with and without the trace.
 TRACING = """
 import statistics, sys
-from mpar.comm.launch import join
+from mpar.launch.start import join
 with join() as world:
     from mpar.run.setup import set_up
     from mpar.trace import record

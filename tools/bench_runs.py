@@ -14,10 +14,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mpar.comm.cores import THREAD_VARIABLES
 from mpar.job.dry.costs import flops_per_token
 from mpar.job.make import make_job
 from mpar.job.options import Options
+from mpar.launch.cores import THREAD_VARIABLES
 from mpar.layout.blocks import Box, TensorInfo
 from mpar.layout.params import tensor_shapes
 from mpar.models.families import model_from_config

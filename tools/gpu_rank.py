@@ -24,7 +24,7 @@ def main(argv: Sequence[str] | None) -> int:
     world = launch.join() if size > 1 else None
     import cupy
 
-    from mpar.comm.world import World
+    from mpar.launch.world import World
     from mpar.trainer import Observer, Trainer
 
     if size > 1 and cupy.cuda.runtime.getDeviceCount() < size:

@@ -1,17 +1,26 @@
 """A rank's groups on a training mesh."""
 
 from collections.abc import Mapping, Sequence
+from typing import Protocol
 
 from mpar.comm.group import Group
-from mpar.comm.world import World
 from mpar.errors import UsageError
 from mpar.layout.mesh import AXES, Mesh
+
+
+class Ranks(Protocol):
+    """What the axes need of a `World`."""
+
+    rank: int
+    size: int
+
+    def group(self, ranks: Sequence[int] | None = None, name: str | None = None) -> Group: ...
 
 
 class Axes:
     """`world` is every rank. `dp`, `sharding`, `pp`, `tp` and `cp` are those in line with this one on that axis."""
 
-    def __init__(self, world: World, mesh: Mesh) -> None:
+    def __init__(self, world: Ranks, mesh: Mesh) -> None:
         self._world, self.mesh = world, mesh
         self.at = mesh.coords(world.rank)
         self.degrees = {axis: mesh.degree(axis) for axis in mesh.names}
@@ -37,7 +46,7 @@ class Axes:
         return self._world.group([self.mesh.rank_at(at) for at in members], name)
 
 
-def connect_axes(world: World, mesh: Mesh, tied: bool = False) -> Axes:
+def connect_axes(world: Ranks, mesh: Mesh, tied: bool = False) -> Axes:
     """All ranks call this together. With `tied`, `axes.tie` joins the first and the last stage."""
     if sorted(mesh.ranks) != list(range(world.size)):
         degrees = " x ".join(f"{axis} {degree}" for axis, degree in zip(mesh.names, mesh.shape, strict=True))

@@ -1,30 +1,42 @@
-"""A group of ranks and its collectives. Every message in mpar goes through here, with a reason.
+"""A group of ranks and its collectives. Every array that a step sends goes through here, with a reason.
 
-Group owns the sharp edges, so that neither layers nor transports have to: strided arrays, uneven and
-empty shares, counts too large for one call, ranks that disagree, and groups of one. Each call is a start
-and then a wait. The `start_` forms leave the wait to the caller, who can compute in between.
+`Group._call` is a blocking collective from top to bottom: record it, check it, make it, wait. The `start_` forms leave
+the check and the wait to the caller, who can compute in between.
+
+Group owns the sharp edges, so that neither layers nor transports have to: strided arrays, uneven and empty shares,
+counts too large for one call, ranks that disagree, and groups of one.
 """
 
+import math
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from mpar.arrays import Array, assign, cast, contiguous, module_of, to_host
-from mpar.comm.envelope import Envelopes
-from mpar.comm.monitor import Monitor, Pending
-from mpar.comm.operands import SCALARS, check_array, check_axis, check_reducible, reduction_name, refuse
+from mpar.comm.envelope import Envelopes, Terms
+from mpar.comm.monitor import Monitor
+from mpar.comm.operands import SCALARS, check_array, check_axis, check_reducible, check_reduction, refuse
 from mpar.comm.record import Call, Transfer
 from mpar.comm.transport import Messages, Request, Transport
 from mpar.layout.blocks import replaced, shard_range
 
-Launch = Callable[[Array], list[Request]]  # hands a flat array to the transport
+# Order pairs envelopes too, so each order that a program has to keep gets a tag. Tag 0 is the data's, and a group on
+# a GPU takes the tag after each of these.
+COLLECTIVE_TAG, MESSAGE_TAG = 1, 3
 
-# Order pairs envelopes too, so each order that a program has to keep gets a tag. Tag 0 is the data's.
-# The keys are (a message and not a collective, on a GPU and not on the host).
-ENVELOPE_TAGS = {(False, False): 1, (True, False): 2, (False, True): 3, (True, True): 4}
+
+class Collective(NamedTuple):
+    """What a caller asks for. It works in place on x."""
+
+    kind: str  # all_reduce, reduce, broadcast, reduce_scatter, all_gather or barrier
+    x: Array
+    why: str
+    op: str | None = None  # of a reduction: sum, max or min
+    root: int | None = None
+    whole: tuple[int, ...] | None = None  # if x is padded shares, the shape that they stand for
 
 
 class Group:
@@ -44,6 +56,7 @@ class Group:
         self.monitor = monitor or Monitor()
         self._transport = transport  # a group of one has none
         self.host = host or self  # the same ranks, for NumPy arrays
+        self._is_on_gpu = host is not None
 
     @property
     def transport(self) -> Transport:
@@ -60,36 +73,36 @@ class Group:
         """Replace x, on every rank, by the sum (or "max", or "min") over the ranks."""
         if isinstance(x, SCALARS):
             return type(x)(self.host.all_reduce(np.array(x), why=why, op=op)[()])
-        return self._all_reduce(x, why, op).wait()
+        return self._call(Collective("all_reduce", x, why, op))
 
     def reduce(self, x: Array, root: int, *, why: str, op: str = "sum") -> Array:
         """Replace x on the root by the sum over the ranks."""
         if isinstance(x, SCALARS):
             return type(x)(self.host.reduce(np.array(x), root, why=why, op=op)[()])
-        return self._reduce(x, root, why, op).wait()
+        return self._call(Collective("reduce", x, why, op, root))
 
     def broadcast(self, x: Array, root: int, *, why: str) -> Array:
         """Replace x by the root's."""
         if isinstance(x, SCALARS):
             return type(x)(self.host.broadcast(np.array(x), root, why=why)[()])
-        return self._broadcast(x, root, why).wait()
+        return self._call(Collective("broadcast", x, why, root=root))
 
-    def start_all_reduce(self, x: Array, *, why: str, op: str = "sum") -> Pending:
-        return self._all_reduce(x, why, op).post()
+    def start_all_reduce(self, x: Array, *, why: str, op: str = "sum") -> "Pending":
+        return self._start(Collective("all_reduce", x, why, op))
 
-    def start_reduce(self, x: Array, root: int, *, why: str, op: str = "sum") -> Pending:
-        return self._reduce(x, root, why, op).post()
+    def start_reduce(self, x: Array, root: int, *, why: str, op: str = "sum") -> "Pending":
+        return self._start(Collective("reduce", x, why, op, root))
 
-    def start_broadcast(self, x: Array, root: int, *, why: str) -> Pending:
-        return self._broadcast(x, root, why).post()
+    def start_broadcast(self, x: Array, root: int, *, why: str) -> "Pending":
+        return self._start(Collective("broadcast", x, why, root=root))
 
-    def start_reduce_scatter(self, x: Array, *, why: str, op: str = "sum") -> Pending:
+    def start_reduce_scatter(self, x: Array, *, why: str, op: str = "sum") -> "Pending":
         """Leave the sum of each rank's equal share of x in that share. The rest of x is scratch."""
-        return self._reduce_scatter(x, why, op).post()
+        return self._start(Collective("reduce_scatter", x, why, op))
 
-    def start_all_gather(self, x: Array, *, why: str) -> Pending:
+    def start_all_gather(self, x: Array, *, why: str) -> "Pending":
         """Fill x from each rank's own equal share of it."""
-        return self._all_gather(x, why).post()
+        return self._start(Collective("all_gather", x, why))
 
     # Collectives along an axis of any length. They return a new array. Short shares are padded for the trip.
 
@@ -99,7 +112,7 @@ class Group:
         shares, places = self._stacked(x, axis, x.shape[axis])
         for share, (in_whole, in_share) in zip(shares, places, strict=True):
             share[in_share] = x[in_whole]
-        self._reduce_scatter(shares, why, op, whole=tuple(x.shape)).wait()
+        self._call(Collective("reduce_scatter", shares, why, op, whole=tuple(x.shape)))
         return shares[self.rank][places[self.rank][1]].copy()
 
     def all_gather(self, x: Array, *, why: str, axis: int = 0, length: int | None = None) -> Array:
@@ -110,7 +123,7 @@ class Group:
             raise ValueError(f"rank {self.rank}'s share of {length} is {len(self.share(length))}, not {x.shape[axis]}")
         shares, places = self._stacked(x, axis, length)
         shares[self.rank][places[self.rank][1]] = x
-        self._all_gather(shares, why, whole=replaced(x.shape, axis, length)).wait()
+        self._call(Collective("all_gather", shares, why, whole=replaced(x.shape, axis, length)))
         trimmed = [share[in_share] for share, (_, in_share) in zip(shares, places, strict=True)]
         return module_of(x).concatenate(trimmed, axis=axis)
 
@@ -120,13 +133,13 @@ class Group:
         """Send and receive (array, peer) pairs as one step. Each peer must make the mirrored call."""
         self.start_exchange(sends, recvs, why=why).wait()
 
-    def start_exchange(self, sends: Messages, recvs: Messages, *, why: str, op: str = "exchange") -> Pending:
+    def start_exchange(self, sends: Messages, recvs: Messages, *, why: str, op: str = "exchange") -> "Pending":
         sends = [(np.array(x) if isinstance(x, SCALARS) else x, peer) for x, peer in sends]
         for messages, written in ((sends, False), (recvs, True)):
             for x, peer in messages:
                 check_array(x, written=written)
-                self._member(peer)
-        if self.size > 1 and self.monitor.own_collectives.replaces(op):
+                self._check_position(peer)
+        if self.size > 1 and op in self.monitor.own_collectives.functions:
             self.monitor.own_collectives.all_to_all(self, sends, recvs, why)
             return Pending(self.monitor)
         self._copy_to_self(sends, recvs)
@@ -137,15 +150,13 @@ class Group:
         call = Call(op, self, why, nbytes=sum(x.nbytes for x, _ in sends), payload=tuple(x for x, _ in sends))
         call.sends, call.recvs = _transfers(sends), _transfers(recvs)
         self.monitor.start(call)
-        envelopes = self._envelopes(call, _terms(call.sends), _terms(call.recvs))
+        envelopes = self._message_envelopes(call)
         outgoing = [(contiguous(x), peer) for x, peer in sends]
         incoming = [(contiguous(x), peer) for x, peer in recvs]
+        with self.monitor.posting(call):
+            request = self.transport.exchange(self._in_pieces(outgoing), self._in_pieces(incoming))
         copies = [(x, landed) for (x, _), (landed, _) in zip(recvs, incoming, strict=True)]
-
-        def launch() -> list[Request]:
-            return [self.transport.exchange(self._in_pieces(outgoing), self._in_pieces(incoming))]
-
-        return Pending(self.monitor, call, envelopes, launch, copies).post()
+        return Pending(self.monitor, None, call, [request], envelopes, copies)
 
     def send(self, x: Array, peer: int, *, why: str) -> None:
         (self.host if isinstance(x, SCALARS) else self).exchange(sends=[(x, peer)], why=why)
@@ -159,7 +170,7 @@ class Group:
     def all_to_all(
         self, x: Array, *, why: str, send_rows: Sequence[int] | None = None, recv_rows: Sequence[int] | None = None
     ) -> Array:
-        """Send each rank its run of x's rows (default: equal runs); return what arrives, in rank order."""
+        """Send each rank its part of x's rows (default: equal parts); return what arrives, in rank order."""
         check_axis(x, 0)
         send_rows = [len(x) // self.size] * self.size if send_rows is None else send_rows
         recv_rows = send_rows if recv_rows is None else recv_rows
@@ -167,115 +178,128 @@ class Group:
         if not fits or min(*send_rows, *recv_rows) < 0:
             raise ValueError(f"{len(x)} rows do not split into {list(send_rows)} for {self.size} ranks")
         out = module_of(x).empty((sum(recv_rows), *x.shape[1:]), x.dtype)
-        self.start_exchange(_runs(x, send_rows), _runs(out, recv_rows), why=why, op="all_to_all").wait()
+        self.start_exchange(_by_peer(x, send_rows), _by_peer(out, recv_rows), why=why, op="all_to_all").wait()
         return out
 
     # Calls that the host waits for.
 
     def barrier(self, *, why: str) -> None:
         self.monitor.drain()
-        host, nothing = self.host, np.zeros(1, np.uint8)
-        host._in_place("barrier", why, nothing, lambda x: [host.transport.all_reduce(x, "max")], sent=0).wait()
+        self.host._call(Collective("barrier", np.zeros(1, np.uint8), why))
 
     def read(self, x: Array) -> Array:
         """x on the host, once the calls that are queued on a GPU have finished."""
         self.monitor.drain()
         return to_host(x)
 
-    # Each collective in the transport's terms.
+    # The way down to the transport.
 
-    def _all_reduce(self, x: Array, why: str, op: str) -> Pending:
-        def launch(flat: Array) -> list[Request]:
-            return [self.transport.all_reduce(piece, op) for piece in self._pieces(flat)]
-
-        self._check(x, op)
-        return self._in_place(reduction_name("all_reduce", op), why, x, launch, x.nbytes)
-
-    def _reduce(self, x: Array, root: int, why: str, op: str) -> Pending:
-        def launch(flat: Array) -> list[Request]:
-            return [self.transport.reduce(piece, root, op) for piece in self._pieces(flat)]
-
-        self._check(x, op, written=self.rank == root)
-        return self._in_place(reduction_name("reduce", op), why, x, launch, x.nbytes, self._member(root))
-
-    def _broadcast(self, x: Array, root: int, why: str) -> Pending:
-        def launch(flat: Array) -> list[Request]:
-            return [self.transport.broadcast(piece, root) for piece in self._pieces(flat)]
-
-        self._check(x, written=self.rank != root)
-        sent = x.nbytes if self.rank == root else 0
-        return self._in_place("broadcast", why, x, launch, sent, self._member(root))
-
-    def _reduce_scatter(self, x: Array, why: str, op: str, whole: tuple[int, ...] | None = None) -> Pending:
-        def launch(flat: Array) -> list[Request]:
-            if 0 < flat.size <= self.transport.max_count:
-                return [self.transport.reduce_scatter(flat, op)]
-            return [self.transport.reduce(piece, root, op) for piece, root in self._pieces_by_share(flat)]
-
-        self._check(x, op)
-        return self._in_place(reduction_name("reduce_scatter", op), why, self._even(x), launch, x.nbytes, whole=whole)
-
-    def _all_gather(self, x: Array, why: str, whole: tuple[int, ...] | None = None) -> Pending:
-        def launch(flat: Array) -> list[Request]:
-            if 0 < flat.size <= self.transport.max_count:
-                return [self.transport.all_gather(flat)]
-            return [self.transport.broadcast(piece, root) for piece, root in self._pieces_by_share(flat)]
-
-        self._check(x)
-        return self._in_place("all_gather", why, self._even(x), launch, x.nbytes // self.size, whole=whole)
-
-    def _in_place(
-        self,
-        op: str,
-        why: str,
-        x: Array,
-        launch: Launch,
-        sent: int,
-        root: int | None = None,
-        whole: tuple[int, ...] | None = None,
-    ) -> Pending:
-        """The call, started but not yet posted. If x is padded shares, `whole` is the shape that they stand for."""
+    def _call(self, asked: Collective) -> Array:
+        """A blocking collective."""
+        self._check_operands(asked)
         if self.size == 1:
-            return Pending(self.monitor, result=x)
-        if self.monitor.own_collectives.replaces(op):
-            self.monitor.own_collectives.in_place(self, op, x, root, why)
-            return Pending(self.monitor, result=x)
-        call = Call(op, self, why, tuple(x.shape), _type_name(x.dtype), sent, root, payload=(x,), whole=whole)
+            return asked.x
+        if asked.kind in self.monitor.own_collectives.functions:  # --collectives
+            return self.monitor.own_collectives.run(self, asked.kind, asked.x, asked.op, asked.root, asked.why)
+
+        # 1. Record it, for traces and hang reports.
+        call = self._record(asked)
+
+        # 2. Check that the other ranks are making the same call. MPI may crash on one that does not match.
+        if envelopes := self._collective_envelopes(call):
+            self.monitor.wait(call, envelopes.agree)
+
+        # 3. Make it.
+        dense = contiguous(asked.x)  # a copy if x is strided
+        with self.monitor.posting(call):
+            requests = self._post(asked, dense.reshape(-1))
+
+        # 4. Wait.
+        self.monitor.finish(call, requests)
+        if dense is not asked.x and self._writes(asked):
+            asked.x[...] = dense
+        return asked.x
+
+    def _start(self, asked: Collective) -> "Pending":
+        """The same, with the check and the wait left to `Pending.wait`."""
+        if self.size == 1 or asked.kind in self.monitor.own_collectives.functions:
+            return Pending(self.monitor, self._call(asked))
+        self._check_operands(asked)
+        call = self._record(asked)
+        envelopes = self._collective_envelopes(call)
+        dense = contiguous(asked.x)
+        with self.monitor.posting(call):
+            requests = self._post(asked, dense.reshape(-1))
+        copies = [(asked.x, dense)] if self._writes(asked) else []
+        return Pending(self.monitor, asked.x, call, requests, envelopes, copies)
+
+    def _post(self, asked: Collective, flat: Array) -> list[Request]:
+        """Hand a collective to the transport. It is one call, unless x is empty or too long for one."""
+        transport, kind, op, root = self.transport, asked.kind, asked.op or "max", asked.root or 0
+        if kind in ("all_reduce", "barrier"):
+            return [transport.all_reduce(piece, op) for piece in self._pieces(flat)]
+        if kind == "reduce":
+            return [transport.reduce(piece, root, op) for piece in self._pieces(flat)]
+        if kind == "broadcast":
+            return [transport.broadcast(piece, root) for piece in self._pieces(flat)]
+        is_one_call = 0 < flat.size <= transport.max_count
+        if kind == "reduce_scatter":
+            if is_one_call:
+                return [transport.reduce_scatter(flat, op)]
+            return [transport.reduce(piece, owner, op) for piece, owner in self._pieces_by_share(flat)]
+        if is_one_call:
+            return [transport.all_gather(flat)]
+        return [transport.broadcast(piece, owner) for piece, owner in self._pieces_by_share(flat)]
+
+    def _record(self, asked: Collective) -> Call:
+        kind, x, why, op, root, whole = asked
+        name = kind if op in (None, "sum") else f"{kind}_{op}"
+        given = x.nbytes  # by this rank
+        if kind == "all_gather":
+            given //= self.size
+        elif kind == "barrier" or (kind == "broadcast" and self.rank != root):
+            given = 0
+        call = Call(name, self, why, tuple(x.shape), _type_name(x.dtype), given, root, payload=(x,), whole=whole)
         self.monitor.start(call)
-        terms = f"{op} {call.dtype} {x.size} {root}"
-        if whole:  # a share's shape tells the axis
-            terms += f" {list(map(int, whole))} {list(x.shape)}"
-        after, before = (self.rank + 1) % self.size, (self.rank - 1) % self.size
-        envelopes = self._envelopes(call, [(terms, after)], [(terms, before)])
-        dense = contiguous(x)  # a copy if x is strided, and then the result must be copied back
-        is_read_only = isinstance(x, np.ndarray) and not x.flags.writeable
-        copies = [] if is_read_only else [(x, dense)]
-        return Pending(self.monitor, call, envelopes, lambda: launch(dense.reshape(-1)), copies, x)
+        return call
 
-    def _envelopes(
-        self, call: Call, outgoing: list[tuple[str, int]], incoming: list[tuple[str, int]]
-    ) -> Envelopes | None:
-        if self.host.transport.comm is None:  # a dry run
+    def _collective_envelopes(self, call: Call) -> Envelopes | None:
+        comm = self.host.transport.comm
+        if comm is None:  # a dry run
             return None
-        is_message, is_on_device = bool(call.sends or call.recvs), self.host is not self
-        tag = ENVELOPE_TAGS[is_message, is_on_device]
-        return Envelopes(call, self.host.transport.comm, tag, outgoing, incoming)
+        terms = f"{call.op} {call.dtype} {math.prod(call.shape)} {call.root}"
+        if call.whole:  # a share's shape tells the axis
+            terms += f" {list(map(int, call.whole))} {list(call.shape)}"
+        return Envelopes.round_the_group(call, comm, COLLECTIVE_TAG + self._is_on_gpu, terms)
 
-    def _check(self, x: Array, op: str | None = None, written: bool = True) -> None:
+    def _message_envelopes(self, call: Call) -> Envelopes | None:
+        comm = self.host.transport.comm
+        if comm is None:
+            return None
+        return Envelopes(call, comm, MESSAGE_TAG + self._is_on_gpu, _terms(call.sends), _terms(call.recvs))
+
+    def _check_operands(self, asked: Collective) -> None:
         """A group of one does nothing with x, so it takes any type."""
-        check_array(x, written=written and self.size > 1)
-        if op and self.size > 1:
-            check_reducible(x, op)
-
-    def _member(self, position: int) -> int:
-        if not 0 <= position < self.size:
-            raise ValueError(f"group {self.name} has positions 0 to {self.size - 1}, not {position}")
-        return position
-
-    def _even(self, x: Array) -> Array:
-        if x.size % self.size:
+        x = asked.x
+        check_array(x, written=self.size > 1 and self._writes(asked))
+        if asked.kind in ("all_reduce", "reduce", "reduce_scatter"):
+            check_reduction(asked.op)
+            if self.size > 1:
+                check_reducible(x, asked.op)
+        if asked.kind in ("reduce", "broadcast"):
+            self._check_position(asked.root)
+        if asked.kind in ("reduce_scatter", "all_gather") and x.size % self.size:
             raise ValueError(f"{x.size} elements do not make {self.size} equal shares")
-        return x
+
+    def _writes(self, asked: Collective) -> bool:
+        """Does it change this rank's x?"""
+        if asked.kind == "reduce":
+            return self.rank == asked.root
+        return self.rank != asked.root
+
+    def _check_position(self, position: int | None) -> None:
+        if position is None or not 0 <= position < self.size:
+            raise ValueError(f"group {self.name} has positions 0 to {self.size - 1}, not {position}")
 
     def _copy_to_self(self, sends: Messages, recvs: Messages) -> None:
         sources = [x for x, peer in sends if peer == self.rank]
@@ -308,6 +332,34 @@ class Group:
         return shares, [((*before, slice(p.start, p.stop)), (*before, slice(len(p)))) for p in parts]
 
 
+class Pending:
+    """A call that has started. Its arrays belong to it until `wait` returns. Without a `call`, it is done already.
+
+    `copies` lists (a caller's array, the contiguous one that the transport fills in its place).
+    """
+
+    def __init__(
+        self,
+        monitor: Monitor,
+        result: Array = None,
+        call: Call | None = None,
+        requests: Sequence[Request] = (),
+        envelopes: Envelopes | None = None,
+        copies: Sequence[tuple[Array, Array]] = (),
+    ) -> None:
+        self.monitor, self.result, self.call = monitor, result, call
+        self.requests, self.envelopes, self.copies = requests, envelopes, copies
+
+    def wait(self) -> Array:
+        if self.call:
+            self.monitor.finish(self.call, self.requests, self.envelopes)
+            for target, source in self.copies:
+                if target is not source:
+                    target[...] = source
+            self.call, self.requests, self.copies = None, (), ()  # which lets go of the arrays
+        return self.result
+
+
 @cache  # NumPy works a name out anew each time, which takes longer than sending a small message
 def _type_name(dtype: np.dtype[Any]) -> str:
     return dtype.name if dtype.isnative else f"byte-swapped {dtype.name}"
@@ -317,11 +369,11 @@ def _transfers(messages: Messages) -> tuple[Transfer, ...]:
     return tuple(Transfer(peer, tuple(x.shape), _type_name(x.dtype), x.nbytes) for x, peer in messages)
 
 
-def _terms(transfers: Sequence[Transfer]) -> list[tuple[str, int]]:
+def _terms(transfers: Sequence[Transfer]) -> Terms:
     """The two ends of a message may shape it differently."""
     return [(f"{transfer.nbytes} bytes of {transfer.dtype}", transfer.peer) for transfer in transfers]
 
 
-def _runs(x: Array, rows: Sequence[int]) -> Messages:
+def _by_peer(x: Array, rows: Sequence[int]) -> Messages:
     ends = np.cumsum(rows).tolist()
     return [(x[end - count : end], peer) for peer, (count, end) in enumerate(zip(rows, ends, strict=True))]

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from mpar.arrays import Array
 from mpar.comm.envelope import Envelopes
 from mpar.comm.own_collectives import OwnCollectives
 from mpar.comm.record import EVERY_MEMBER, Call, Members, Span, Watcher, calling_line
@@ -58,6 +57,7 @@ class Monitor:
             self.waiting = None
 
     def start(self, call: Call) -> None:
+        """Record a call, before anything of it is sent."""
         self._number(call)
         for watcher in self.watchers:
             watcher.call_started(call)
@@ -82,18 +82,16 @@ class Monitor:
         self.counters[counter] += 1
         return self.counters[counter]
 
-    def post(self, call: Call, launch: Callable[[], Sequence[Request]]) -> Sequence[Request]:
-        """Posting can block too: NCCL connects at first use, and a copy to the host waits for the GPU."""
-        self.waiting = call
-        try:
-            requests = launch()
-        finally:
-            self.waiting = None
+    @contextmanager
+    def posting(self, call: Call) -> Iterator[None]:
+        """Around handing a call to its transport. That can block: NCCL connects at first use, for one."""
+        with self.held_up_in(call):
+            yield
         for watcher in self.watchers:
             watcher.call_posted(call)
-        return requests
 
-    def finish(self, call: Call, envelopes: Envelopes | None, requests: Sequence[Request]) -> None:
+    def finish(self, call: Call, requests: Sequence[Request], envelopes: Envelopes | None = None) -> None:
+        """Wait for a call that has been posted, and first for its envelopes if they are still unopened."""
         for watcher in self.watchers:
             watcher.call_awaited(call)
         if envelopes:
@@ -140,44 +138,3 @@ class Monitor:
                     time.sleep(min(waited / 64, LONGEST_NAP))
         finally:
             self.waiting = None
-
-
-class Pending:
-    """A call that has started. Its arrays belong to it until `wait` returns.
-
-    `launch` hands them to the transport. `copies` lists the (target, source) pairs to copy at the end.
-    """
-
-    def __init__(
-        self,
-        monitor: Monitor,
-        call: Call | None = None,
-        envelopes: Envelopes | None = None,
-        launch: Callable[[], Sequence[Request]] = tuple,
-        copies: Sequence[tuple[Array, Array]] = (),
-        result: Array = None,
-    ) -> None:
-        self.monitor, self.call, self.envelopes = monitor, call, envelopes
-        self.launch, self.copies, self.result = launch, copies, result
-        self.requests: Sequence[Request] | None = None
-
-    def post(self) -> "Pending":
-        """Let the data move while the caller does something else."""
-        if self.call:
-            self.requests = self.monitor.post(self.call, self.launch)
-        return self
-
-    def wait(self) -> Array:
-        if not self.call:
-            return self.result
-        if self.requests is None:
-            if self.envelopes:  # first, as MPI may crash on a collective that does not match
-                self.monitor.wait(self.call, self.envelopes.agree)
-                self.envelopes = None
-            self.requests = self.monitor.post(self.call, self.launch)
-        self.monitor.finish(self.call, self.envelopes, self.requests)
-        for target, source in self.copies:
-            if target is not source:
-                target[...] = source
-        self.call, self.envelopes, self.launch, self.requests, self.copies = None, None, tuple, (), ()
-        return self.result

@@ -33,14 +33,13 @@ def check_axis(x: Array, axis: int) -> None:
         refuse(f"an array of shape {list(x.shape)} has no axis {axis}")
 
 
-def check_reducible(x: Array, op: str) -> None:
+def check_reducible(x: Array, op: str | None) -> None:
     dtype = x.dtype
     is_real = dtype.kind in "iu" or dtype.char in "efdg" or dtype.name == "bfloat16"
     if not dtype.isnative or not (is_real or (dtype.kind == "c" and op == "sum")):
         refuse(f"the {op} of {dtype} cannot be taken across ranks; convert it first, as with x.astype('float32')")
 
 
-def reduction_name(collective: str, op: str) -> str:
+def check_reduction(op: str | None) -> None:
     if op not in REDUCTIONS:
         raise ValueError(f"op is 'sum', 'max' or 'min', not {op!r}")
-    return collective if op == "sum" else f"{collective}_{op}"

@@ -12,7 +12,6 @@ from typing import Any
 from mpar.arrays import Array, contiguous, module_of
 from mpar.comm.record import Members
 from mpar.comm.transport import Messages
-from mpar.comm.wire import kind_of
 from mpar.errors import UsageError
 
 # What each is given after the group. Its arrays are contiguous, and it works in place.
@@ -56,22 +55,18 @@ class OwnCollectives:
                 raise UsageError(f"{file}: {kind} has a `yield`, so calling it would do nothing")
         self.functions = found
 
-    def replaces(self, op: str) -> bool:
-        return bool(self.functions) and kind_of(op) in self.functions
-
-    def in_place(self, group: Members, op: str, x: Array, root: int | None, why: str) -> None:
+    def run(self, group: Members, kind: str, x: Array, op: str | None, root: int | None, why: str) -> Array:
         """x is left as the library would leave it."""
-        kind = kind_of(op)
         is_only_read = group.rank != root if kind == "reduce" else group.rank == root
         dense = x.copy() if is_only_read else contiguous(x)
-        reduction = op.removeprefix(kind).lstrip("_") or "sum"
         flat = dense.reshape(-1)
-        result = self._run(kind, group, x=flat, root=root, op=reduction, why=why)
+        result = self._call(kind, group, x=flat, root=root, op=op, why=why)
         xp = module_of(x)
         if isinstance(result, xp.ndarray) and flat.size and not xp.may_share_memory(result, flat):
             raise UsageError(f"your {kind} returned a new array, which would be lost; write it into x, as x[...] = ...")
         if dense is not x and not is_only_read:
             x[...] = dense
+        return x
 
     def all_to_all(self, group: Members, sends: Messages, recvs: Messages, why: str) -> None:
         """The messages are one or more rounds, each with an array for every rank in order."""
@@ -79,12 +74,12 @@ class OwnCollectives:
             outgoing = [contiguous(x) for x, _ in sends[first : first + group.size]]
             targets = [x for x, _ in recvs[first : first + group.size]]
             incoming = [contiguous(x) for x in targets]
-            self._run("all_to_all", group, outgoing=outgoing, incoming=incoming, why=why)
+            self._call("all_to_all", group, outgoing=outgoing, incoming=incoming, why=why)
             for target, landed in zip(targets, incoming, strict=True):
                 if landed is not target:
                     target[...] = landed
 
-    def _run(self, kind: str, group: Members, **given: Any) -> object:
+    def _call(self, kind: str, group: Members, **given: Any) -> object:
         """Within a function, the group's method of the same name is the library's again."""
         function = self.functions[kind]
         self.called.add(kind)

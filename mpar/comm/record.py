@@ -1,18 +1,19 @@
-"""The record of what a rank does. Traces, timers, checks and hang reports all read it."""
+"""The record of what a rank does. Traces, timers, checks and hang reports all read it.
+
+The watchdog imports this before NumPy may load.
+"""
 
 import contextlib
 import os
 import sys
 from dataclasses import dataclass, field
 from types import FrameType
-from typing import NamedTuple, Protocol
-
-from mpar.arrays import Array
-from mpar.comm.hang import line_of
+from typing import Any, NamedTuple, Protocol
 
 EVERY_MEMBER = -1  # in Call.needs
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
-_NOT_CALLERS = (os.path.join(_PACKAGE, "comm", ""), os.path.join(_PACKAGE, "dtensor", ""), contextlib.__file__)
+_PASSING_ON = ("comm", "dtensor", "launch", "watch")
+_NOT_CALLERS = (*(os.path.join(_PACKAGE, folder, "") for folder in _PASSING_ON), contextlib.__file__)
 
 
 class Members(Protocol):
@@ -45,7 +46,7 @@ class Call:
     root: int | None = None
     sends: tuple[Transfer, ...] = ()
     recvs: tuple[Transfer, ...] = ()
-    payload: tuple[Array, ...] = ()  # the arrays handed over; watchers may look only in `call_started`
+    payload: tuple[Any, ...] = ()  # the arrays handed over; watchers may look only in `call_started`
     source: str = ""
     whole: tuple[int, ...] | None = None  # if the array is the ranks' shares, padded: the shape that they stand for
     can_be_checked: bool = True  # by `--check`, which blocks and pairs calls by their order
@@ -60,6 +61,11 @@ class Call:
             peers = self.group.ranks if rank == EVERY_MEMBER else [rank]
             spelled += [(peer, counter, value) for peer in peers]
         return spelled
+
+    @property
+    def line(self) -> str:
+        """As a report lists it."""
+        return f"{self} at {self.source}"
 
     def __str__(self) -> str:
         ranks = self.group.ranks
@@ -107,3 +113,8 @@ def calling_line() -> str:
     while frame.f_back and frame.f_code.co_filename.startswith(_NOT_CALLERS):
         frame = frame.f_back
     return line_of(frame)
+
+
+def line_of(frame: FrameType) -> str:
+    """`folder/file.py:line`."""
+    return f"{'/'.join(frame.f_code.co_filename.split(os.sep)[-2:])}:{frame.f_lineno}"

@@ -14,9 +14,9 @@ from dataclasses import replace
 from mpar.arrays import Array, dtype_named, module_of
 from mpar.comm.group import Group
 from mpar.comm.values import all_gather_json
-from mpar.comm.world import World
 from mpar.dtensor.placement import REPLICATED, Placement
 from mpar.errors import UsageError
+from mpar.launch.world import World
 from mpar.layout.blocks import Box, plan_moves, replaced
 
 

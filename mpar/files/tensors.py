@@ -13,8 +13,8 @@ from typing import Protocol
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
+from mpar.activity import file_work
 from mpar.arrays import Array, dtype_named, raw_bytes
-from mpar.comm.activity import file_work
 from mpar.errors import UsageError
 from mpar.files.durable import Draft
 from mpar.layout.blocks import Box, TensorInfo

@@ -10,11 +10,11 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from mpar.comm import launch
 from mpar.errors import MparError, UsageError
 from mpar.files.text import user_path
 from mpar.job.flags import add_options, given_options
 from mpar.job.options import DTYPES
+from mpar.launch.start import join
 from mpar.terminal.cli import Parser, run_command, wants_help
 from mpar.train import hang_timeout_in, train
 
@@ -50,7 +50,7 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
 
 
 def _write(argv: Sequence[str]) -> int:
-    with launch.join(hang_timeout_in(lambda: given_options(_parse(argv)))) as world:
+    with join(hang_timeout_in(lambda: given_options(_parse(argv)))) as world:
         from mpar.comm.values import together
         from mpar.files.pack import Pack, write_manifest
         from mpar.golden.tolerance import measure

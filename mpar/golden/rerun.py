@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from mpar.arrays import Array
-from mpar.comm.world import World
 from mpar.data.datasets import Samples
 from mpar.files.pack import MANIFEST, MOMENTS_FILE, TOKEN_KEYS, Pack
 from mpar.files.tensors import TensorFile
 from mpar.job.flags import resumed
 from mpar.job.make import make_job
 from mpar.job.options import Options
+from mpar.launch.world import World
 from mpar.nn import Model
 from mpar.optim.bucket import MOMENTS
 from mpar.sources.models import StoredWeights

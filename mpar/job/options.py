@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from mpar.comm.watchdog import HANG_TIMEOUT
+from mpar.launch.watchdog import HANG_TIMEOUT
 from mpar.layout import BUCKET_BYTES
 from mpar.pipeline.schedule import SCHEDULES
 

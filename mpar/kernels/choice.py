@@ -5,11 +5,11 @@ import numpy as np
 from mpar.arrays import DType
 from mpar.comm.group import Group
 from mpar.comm.values import all_gather_json, together
-from mpar.comm.world import World
 from mpar.kernels.compiler import NoKernels
 from mpar.kernels.cpu import cpu_launcher, cpu_ops
 from mpar.kernels.exact import FusedExactOps
 from mpar.kernels.selfcheck import check_exact_ops, check_fused_ops
+from mpar.launch.world import World
 from mpar.ops import Ops
 from mpar.ops.exact import ExactOps
 

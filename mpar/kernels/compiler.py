@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from mpar.comm.activity import file_work
+from mpar.activity import file_work
 from mpar.files.cache import cache_folder
 from mpar.files.durable import write_bytes
 from mpar.kernels.kernels import header, kernels

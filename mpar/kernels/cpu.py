@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from mpar.arrays import Array
-from mpar.comm.cores import thread_count
 from mpar.kernels.compiler import NoKernels, compiled_library
 from mpar.kernels.cpu_products import Gemm, blas_gemm, kernel_gemm
 from mpar.kernels.kernels import Launcher, Strided, kernels
 from mpar.kernels.shared import FusedOps
+from mpar.launch.cores import thread_count
 from mpar.ops.attention import Heads, Softmax
 from mpar.ops.mask import Mask
 from mpar.ops.primitives import rows_of

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from mpar.arrays import Array
-from mpar.comm.monitor import Pending
+from mpar.comm.group import Pending
 from mpar.layout.sequence import Runs, sequence_runs
 from mpar.nn.batch import MicroBatch
 from mpar.nn.core import Core

@@ -6,8 +6,7 @@
 from collections.abc import Iterator, Sequence
 
 from mpar.comm.axes import Axes
-from mpar.comm.group import Group
-from mpar.comm.monitor import Pending
+from mpar.comm.group import Group, Pending
 from mpar.layout.sharing import REDUCTION_ORDER
 from mpar.nn import Layer
 from mpar.optim.bucket import Bucket, waves

@@ -13,7 +13,7 @@ A gradient that a layer does not defer is allocated when I first uses it: see `P
 
 from collections.abc import Iterator, Sequence
 
-from mpar.comm.monitor import Pending
+from mpar.comm.group import Pending
 from mpar.nn import Layer
 from mpar.optim.bucket import Bucket
 from mpar.optim.reducer import REASONS, Reducer

@@ -12,7 +12,7 @@ import numpy as np
 
 from mpar.arrays import Array, DType, widened
 from mpar.comm.axes import Axes
-from mpar.comm.monitor import Pending
+from mpar.comm.group import Pending
 from mpar.errors import UsageError
 from mpar.layout import BUCKET_BYTES
 from mpar.layout.blocks import Shard

@@ -9,8 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from mpar.arrays import Array
-from mpar.comm.group import Group
-from mpar.comm.monitor import Pending
+from mpar.comm.group import Group, Pending
 from mpar.errors import MparError
 from mpar.layout.blocks import Shape
 from mpar.ops import Ops

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from mpar.comm.values import all_gather_json, together
-from mpar.comm.world import World
 from mpar.job.describe import labelled
+from mpar.launch.world import World
 from mpar.sources.user_code import run_file
 from mpar.trainer import Observer, Trainer
 

@@ -6,10 +6,10 @@ from collections import Counter
 from pathlib import Path
 
 from mpar.comm.values import all_gather_json, together
-from mpar.comm.world import World
 from mpar.errors import UsageError
 from mpar.job.dry.costs import DryRun, Footprint
 from mpar.job.job import Job
+from mpar.launch.world import World
 from mpar.terminal.tables import size_text
 
 OWN_CGROUPS, CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")

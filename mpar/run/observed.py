@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 
 from mpar.checkpoint.lock import FolderLocks
 from mpar.comm.values import together
-from mpar.comm.world import World
 from mpar.errors import MparError
 from mpar.files.text import user_path
 from mpar.job.describe import job_lines
 from mpar.job.flags import Given
+from mpar.launch.world import World
 from mpar.run.checks import NumberChecker
 from mpar.run.completion import complete_records
 from mpar.run.console import Console, OpsNotices

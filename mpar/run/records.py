@@ -14,10 +14,10 @@ import numpy as np
 
 from mpar import __version__
 from mpar.checkpoint.training import digest
-from mpar.comm.launch import mpi_library
 from mpar.files.durable import write_text
 from mpar.job.dry.costs import flops_per_token
 from mpar.job.job import Job
+from mpar.launch.start import mpi_library
 from mpar.run.console import summary_text
 from mpar.run.saver import Saver
 from mpar.run.timers import Timers

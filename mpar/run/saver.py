@@ -9,9 +9,9 @@ from mpar.arrays import is_finite
 from mpar.checkpoint import store
 from mpar.checkpoint.index import Index, complete_steps, step_folders
 from mpar.checkpoint.training import files_to_save
-from mpar.comm.signals import stop_request
 from mpar.comm.values import together
 from mpar.errors import MparError
+from mpar.launch.signals import stop_request
 from mpar.run.resume import run_record
 from mpar.run.setup import Run
 from mpar.trainer import Observer, Trainer

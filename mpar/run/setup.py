@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 from mpar.comm.values import broadcast_json, together
-from mpar.comm.world import World
 from mpar.errors import UsageError
 from mpar.files.text import user_path
 from mpar.job import fit
@@ -20,6 +19,7 @@ from mpar.job.flags import Given
 from mpar.job.job import Job
 from mpar.job.make import make_job
 from mpar.job.options import THOROUGH, Options
+from mpar.launch.world import World
 from mpar.models.source import RandomWeights
 from mpar.ops.exact import ExactOps
 from mpar.run.budget import ExactBudget

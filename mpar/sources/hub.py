@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-from mpar.comm.activity import file_work
+from mpar.activity import file_work
 from mpar.errors import UsageError
 from mpar.files.tensors import TensorFile
 

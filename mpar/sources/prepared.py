@@ -11,8 +11,8 @@ from typing import Any, BinaryIO, NamedTuple, TypeAlias
 
 import numpy as np
 
+from mpar.activity import file_work
 from mpar.arrays import Array, raw_bytes
-from mpar.comm.activity import file_work
 from mpar.files.cache import cache_folder
 from mpar.files.durable import replacing, write_text
 from mpar.terminal.progress import progress

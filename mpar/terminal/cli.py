@@ -7,8 +7,8 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
-from mpar.comm.launch import launched_as
 from mpar.errors import EXPECTED, UsageError, describe, nearest
+from mpar.launch.start import launched_as
 
 END_OF_VALUES = "--end_of_values"
 

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from mpar.comm.activity import file_work
+from mpar.activity import file_work
 from mpar.terminal.tables import size_text
 
 QUIET_SECONDS = 2.0  # work that is done by then shows nothing

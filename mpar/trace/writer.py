@@ -13,8 +13,8 @@ from typing import Any
 from mpar.comm.record import Call, Span, Watcher
 from mpar.comm.values import together
 from mpar.comm.wire import described
-from mpar.comm.world import World
 from mpar.files.text import user_path
+from mpar.launch.world import World
 from mpar.layout.mesh import Mesh
 
 FORMAT, FORMAT_VERSION = "mpar-trace", 1

@@ -34,7 +34,7 @@ def whole(tmp_path_factory, options):
 
 FAULT = """
 import errno, os, signal, sys
-from mpar.comm import launch
+from mpar.launch import start as launch
 from mpar.train import read_flags, train
 fault, name, moment, *flags = sys.argv[1:]
 with launch.join() as world:

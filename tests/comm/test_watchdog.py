@@ -9,9 +9,9 @@ from tests.support import launch
 
 QUICK = {"max_steps": 3, "seq_len": 8, "global_batch_size": 4, "save_steps": 0, "fused_kernels": False}
 IMPATIENT = """
-import mpar.comm.watchdog, mpar.comm.activity
-mpar.comm.watchdog.START_SECONDS = 6
-mpar.comm.watchdog.SIGTERM_SECONDS = mpar.comm.activity.PAUSE_SECONDS = 2
+import mpar.launch.watchdog, mpar.activity
+mpar.launch.watchdog.START_SECONDS = 6
+mpar.launch.watchdog.SIGTERM_SECONDS = mpar.activity.PAUSE_SECONDS = 2
 """
 
 
@@ -23,7 +23,7 @@ def report(done):
 NEVER_STARTS = f"""{IMPATIENT}
 import sys, time
 from mpar import train
-from mpar.comm import launch
+from mpar.launch import start as launch
 if launch.launched_as()[2] == 1:
     time.sleep(3600)
 sys.exit(train.main())
@@ -65,7 +65,7 @@ time.sleep(3600)"""
 SLOW_FILES = f"""{IMPATIENT}
 import sys, time, pathlib, mpar
 with mpar.connect(device="cpu", hang_timeout=2) as world:
-    from mpar.comm.activity import file_work
+    from mpar.activity import file_work
     from mpar.terminal.progress import progress
     if world.rank == 1:
         with progress("reading", 20) as advance:
@@ -92,7 +92,7 @@ def test_progress_on_one_rank_is_no_hang_until_it_stalls(tmp_path):
 # The action runs on the last rank, after step 1.
 INTERFERE = f"""{IMPATIENT}
 import ctypes, os, signal, sys, time
-from mpar.comm import launch
+from mpar.launch import start as launch
 from mpar.terminal.cli import run_command
 from mpar.train import read_flags, train
 
@@ -176,7 +176,7 @@ def test_sigterm_ends_a_job_that_is_stuck_even_with_no_timeout(tmp_path, ranks):
 SIGNAL_WHILE_LOADING = f"""{IMPATIENT}
 import os, pkgutil, signal, sys, time
 from mpar import train
-from mpar.comm import launch
+from mpar.launch import start as launch
 number, (where, _, name), seconds = int(sys.argv[1]), sys.argv[2].rpartition("."), float(sys.argv[3])
 owner = pkgutil.resolve_name(where)
 original = getattr(owner, name)
@@ -186,7 +186,7 @@ def signalled(*arguments, **keywords):
         os.kill(os.getpid(), number)
         for _ in range(int(10 * seconds)):
             time.sleep(0.1)
-            mpar.comm.activity.file_work.advance()
+            mpar.activity.file_work.advance()
     return original(*arguments, **keywords)
 
 setattr(owner, name, signalled)
@@ -197,8 +197,8 @@ sys.exit(train.main(sys.argv[4:]))
 @pytest.mark.parametrize(
     ("number", "where", "seconds"),
     [
-        (signal.SIGUSR1, "mpar.comm.launch.start_mpi", 0),
-        (signal.SIGUSR1, "mpar.comm.launch.share_cores", 0),
+        (signal.SIGUSR1, "mpar.launch.start.start_mpi", 0),
+        (signal.SIGUSR1, "mpar.launch.start.share_cores", 0),
         (signal.SIGUSR1, "mpar.run.setup.read_inputs", 3),
         (signal.SIGTERM, "mpar.optim.zero.fill", 0),
     ],

@@ -136,7 +136,7 @@ def test_a_run_says_which_ops_it_has(tmp_path, env, options, words):
 
 UNLIKE_NODES = """
 import os, sys
-from mpar.comm.launch import launched_as
+from mpar.launch.start import launched_as
 from mpar.train import main
 if launched_as()[2] == 1:
     os.environ.update([sys.argv[1].split("=", 1)])

@@ -48,7 +48,7 @@ def test_a_skipped_call_is_caught_by_its_reason(tmp_path):
 
 INTERFERE = """
 import os, signal, sys, time
-from mpar.comm import launch
+from mpar.launch import start as launch
 from mpar.train import read_flags, train
 with launch.join() as world:
     from mpar.trainer import Observer

@@ -76,14 +76,14 @@ def run_all(folder, runs, env=None, timeout=600):
 
 
 def main(folder, first):
-    from mpar.comm.launch import join
+    from mpar.launch.start import join
 
     crowded = join().monitor.crowded
     import pkgutil
 
     from mpi4py import MPI
 
-    from mpar.comm.world import World
+    from mpar.launch.world import World
     from mpar.train import read_flags, train
     from tests.support.probe import Probe
 

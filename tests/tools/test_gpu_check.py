@@ -89,7 +89,7 @@ FUSED_LOSS = "g.GpuOps.add_loss = lambda self, total, terms, count: total.__iadd
         (["cuDNN"], {"DOUBLE_CUDNN": "refuse"}, "", "mpar's own path"),
         (["repeat"], {}, ON_THE_GPU.format(NOISY_RATE), "tensors differ between two runs"),
         (["exact digest"], {}, ON_THE_GPU.format(NOISY_RATE), "CPU "),
-        (["a hang"], {}, "import mpar.comm.hang as h; h.explain = lambda *_: ''", "status 1"),
+        (["a hang"], {}, "import mpar.launch.hang as h; h.explain = lambda *_: ''", "status 1"),
         (["bfloat16, mpar"], {}, ON_THE_GPU.format(FUSED_LOSS), "against float32's"),
         (["PyTorch", "compile"], {}, ON_THE_GPU.format(FUSED_LOSS.replace("g.GpuOps", "t.Ops")), "against float32's"),
     ],

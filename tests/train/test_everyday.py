@@ -9,9 +9,9 @@ import torch
 import transformers
 
 from mpar.checkpoint.__main__ import main as checkpoint
-from mpar.comm.world import World
 from mpar.errors import UsageError
 from mpar.job.flags import given_keywords
+from mpar.launch.world import World
 from mpar.run.metrics import History
 from mpar.terminal.cli import run_command
 from mpar.train import train

@@ -126,7 +126,7 @@ def test_gradients_are_close_to_float64(results, model):
 CLOSE_TO_FLOAT64 = """
 import sys
 import numpy as np
-from mpar.comm.world import World
+from mpar.launch.world import World
 from mpar.run.setup import set_up
 from mpar.train import read_flags
 

@@ -8,7 +8,7 @@ import torch
 from tensorboardX.proto.event_pb2 import Event
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
-from mpar.comm.world import World
+from mpar.launch.world import World
 from mpar.ops import Ops
 from mpar.run.setup import set_up
 from mpar.train import read_flags

@@ -10,7 +10,7 @@ from mpar.comm.group import Group
 from mpar.comm.record import Call, Watcher
 from mpar.comm.transport import Messages, Request
 from mpar.comm.wire import described, wire_sends
-from mpar.comm.world import World
+from mpar.launch.world import World
 
 
 class Message(NamedTuple):

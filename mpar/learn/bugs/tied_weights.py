@@ -9,7 +9,7 @@ from unittest.mock import patch
 
 import numpy as np
 
-from mpar.comm.monitor import Pending
+from mpar.comm.group import Pending
 from mpar.learn.hunt import hunt
 from mpar.optim.bucket import Bucket
 from mpar.optim.reducer import Reducer

@@ -8,7 +8,7 @@ found in a small stack written for teaching.
 from collections.abc import Iterator
 from unittest.mock import patch
 
-from mpar.comm.monitor import Pending
+from mpar.comm.group import Pending
 from mpar.learn.hunt import hunt
 from mpar.optim.bucket import Bucket
 from mpar.optim.reducer import Reducer

@@ -7,7 +7,7 @@ them all. One micro-batch hides this.
 
 from unittest.mock import patch
 
-from mpar.comm.monitor import Pending
+from mpar.comm.group import Pending
 from mpar.learn.hunt import hunt
 from mpar.nn import Layer
 from mpar.optim.bucket import Bucket

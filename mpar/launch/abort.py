@@ -15,7 +15,7 @@ from collections.abc import Callable, Sequence
 from enum import IntEnum
 from typing import Any, NoReturn
 
-from mpar.comm.hang import Status
+from mpar.launch.hang import Status
 
 CLAIM_SECONDS = 0.5  # for rival claims to arrive
 ANSWER_SECONDS = 2.0  # for the other ranks to answer

@@ -1,6 +1,6 @@
 """Fitting a process to its node: its share of the cores, how it wakes, and how it frees memory.
 
-Like launch.py, this module does not import NumPy.
+Like start.py, this module does not import NumPy.
 """
 
 import contextlib

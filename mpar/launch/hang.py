@@ -1,9 +1,7 @@
 """The words of a hang report: who waits in which call, for whom, and why that cannot end."""
 
-import os
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from types import FrameType
 from typing import Any, TypeAlias
 
 from mpar.errors import some
@@ -11,11 +9,6 @@ from mpar.errors import some
 # What a rank tells the one that writes the report. A rank in a call gives its "call", "source" and "needs", and any
 # other says what it is doing "outside". Both give their "counters" of calls, and whether their "gpu_is_busy".
 Status: TypeAlias = dict[str, Any]
-
-
-def line_of(frame: FrameType) -> str:
-    """`folder/file.py:line`."""
-    return f"{'/'.join(frame.f_code.co_filename.split(os.sep)[-2:])}:{frame.f_lineno}"
 
 
 def explain(headline: str, statuses: Mapping[int, Status], asked: Iterable[int]) -> str:

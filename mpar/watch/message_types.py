@@ -1,17 +1,18 @@
 """Under `check`: is a message received in the type that it was sent in? MPI copies the bytes either way.
 
-Each send is announced on the duplicate communicator under its own tag, so that announcements pair as the messages do.
+Each send is announced by an envelope, on the duplicate communicator and under its own tag, so that envelopes pair as
+the messages do.
 """
 
 import time
 
 from mpi4py import MPI
 
-from mpar.comm.envelope import disagreement
+from mpar.comm.envelope import ENVELOPE_BYTES, Envelope, disagreement
 from mpar.comm.group import Group
 from mpar.comm.record import Call
-from mpar.comm.watch.buffers import types_clash
-from mpar.comm.watch.methods import End
+from mpar.watch.buffers import types_clash
+from mpar.watch.methods import End
 
 PATIENCE = 0.5  # seconds, for an announcement. None comes if the sender's call was not watched.
 
@@ -32,8 +33,8 @@ class MessageTypes:
         if self._is_silent:
             return
         self._announcing = [request for request in self._announcing if not request.Test()]
-        note = (sent.contents.dtype, sent.contents.nbytes, f"{call} at {call.source}")
-        self._announcing.append(self.comm.isend(note, sent.peer, sent.tag))
+        envelope = Envelope(f"{sent.contents.nbytes} {sent.contents.dtype}", call.line)
+        self._announcing.append(self.comm.Isend(envelope.sealed(), sent.peer, sent.tag))
 
     def lose_track(self) -> None:
         """After a receive that takes no announcement, a later one could take that message's."""
@@ -46,9 +47,11 @@ class MessageTypes:
                 self.lose_track()
         if not self._is_in_step:
             return
-        dtype, nbytes, line = self.comm.recv(source=status.source, tag=status.tag)
-        own = received.contents.dtype
-        if nbytes != status.Get_count():  # it is another message's
+        buffer = bytearray(ENVELOPE_BYTES)
+        self.comm.Recv(buffer, status.source, status.tag)
+        envelope = Envelope.opened(buffer)
+        nbytes, _, dtype = envelope.terms.partition(" ")
+        if int(nbytes) != status.Get_count():  # it is another message's
             self.lose_track()
-        elif types_clash(dtype, own):
-            raise disagreement(call, {self.group.rank: f"{call} at {call.source}", status.source: line})
+        elif types_clash(dtype, received.contents.dtype):
+            raise disagreement(call, {status.source: envelope.line})

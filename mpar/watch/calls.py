@@ -14,8 +14,8 @@ from mpar.comm.group import Group
 from mpar.comm.monitor import Monitor
 from mpar.comm.operands import refuse
 from mpar.comm.record import Call, Transfer
-from mpar.comm.watch.message_types import MessageTypes
-from mpar.comm.watch.methods import End, Method, clashing_types, collective_contents, message_ends, operation
+from mpar.watch.message_types import MessageTypes
+from mpar.watch.methods import End, Method, clashing_types, collective_contents, message_ends, operation
 
 Make = Callable[..., Any]  # the real call; keywords replace its arguments
 ENVELOPE_TAG = 1
@@ -76,8 +76,7 @@ class Calls:
         terms = f"{name} {call.op} {common.nbytes} {root}"
         if self.is_checked:
             terms += f" {common.dtype}"
-        after, before = (group.rank + 1) % group.size, (group.rank - 1) % group.size
-        envelopes = Envelopes(call, group.transport.comm, ENVELOPE_TAG, [(terms, after)], [(terms, before)])
+        envelopes = Envelopes.round_the_group(call, group.transport.comm, ENVELOPE_TAG, terms)
         if not method.is_blocking:
             self._unopened.append(envelopes)
             return self._request(call, make, envelopes)
@@ -150,13 +149,14 @@ class Calls:
 
     def _blocking(self, call: Call, make: Make) -> Any:
         """mpi4py lets go of the GIL while it waits, so the watchdog can see the call."""
-        result = self.monitor.post(call, make)
-        self.monitor.finish(call, None, ())
+        with self.monitor.posting(call):
+            result = make()
+        self.monitor.finish(call, ())
         return result
 
     def _request(self, call: Call, make: Make, envelopes: Envelopes | None = None) -> WatchedRequest:
-        original: Any = self.monitor.post(call, make)
-        request = WatchedRequest(original)
+        with self.monitor.posting(call):
+            request = WatchedRequest(make())
         request.call, request.monitor, request.envelopes = call, self.monitor, envelopes
         self.monitor.outstanding[call] = request
         return request

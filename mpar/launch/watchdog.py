@@ -20,16 +20,16 @@ import traceback
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from mpar.comm import hang
-from mpar.comm.abort import DEFER_SECONDS, Cause, Channel, abort, exit_after
-from mpar.comm.activity import file_work
-from mpar.comm.signals import stop_request
+from mpar.activity import file_work
+from mpar.comm.record import Call, line_of
 from mpar.errors import MparError, some
+from mpar.launch import hang
+from mpar.launch.abort import DEFER_SECONDS, Cause, Channel, abort, exit_after
+from mpar.launch.signals import stop_request
 
 if TYPE_CHECKING:
     from mpar.comm.device import Device
     from mpar.comm.monitor import Monitor
-    from mpar.comm.record import Call
 
 HANG_TIMEOUT = 1800.0  # seconds, by default
 TICK_SECONDS = 0.1
@@ -173,7 +173,7 @@ class Watchdog:
 
     def _main_line(self) -> str:
         frame = sys._current_frames().get(self._main_thread)
-        return hang.line_of(frame) if frame else "its end"
+        return line_of(frame) if frame else "its end"
 
     def _status(self) -> hang.Status:
         monitor, awaited = self.monitor, file_work.awaited

@@ -13,8 +13,8 @@ from mpar.comm.monitor import Monitor
 from mpar.comm.mpi import MpiTransport
 from mpar.comm.operands import refuse
 from mpar.comm.record import Call
-from mpar.comm.watch.calls import Calls
-from mpar.comm.watch.methods import MAKERS, UNSEEN_RECEIVES, UNSEEN_SENDS, Method, watched_methods
+from mpar.watch.calls import Calls
+from mpar.watch.methods import MAKERS, UNSEEN_RECEIVES, UNSEEN_SENDS, Method, watched_methods
 
 # Under `check`. MPI may buffer a small message, which hides a deadlock until the messages grow.
 SYNCHRONOUS = {"Send": "Ssend", "send": "ssend"}

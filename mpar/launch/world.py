@@ -12,8 +12,8 @@ from mpar.comm.device import Device, choose_device
 from mpar.comm.group import Group
 from mpar.comm.monitor import Monitor
 from mpar.comm.record import Call
-from mpar.comm.watchdog import HANG_TIMEOUT, Watchdog
 from mpar.errors import EXPECTED, MparError, UsageError, describe
+from mpar.launch.watchdog import HANG_TIMEOUT, Watchdog
 
 MPI_TAGS = 2**15  # every MPI has at least these
 
@@ -98,7 +98,7 @@ class World:
 
     def watch(self, comm: Any, name: str | None = None) -> Any:
         """An mpi4py communicator like `comm`, whose calls are traced, checked and timed. All its ranks call this."""
-        from mpar.comm.watch.communicator import Communicators, before_finalize
+        from mpar.watch.communicator import Communicators, before_finalize
 
         if self._comm is None:
             raise UsageError("only a world from mpar.connect() can watch a communicator")

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from mpi4py import MPI
 
-from mpar.comm.watch.buffers import NOTHING, Contents, is_absent, of_buffer, of_object, types_clash
+from mpar.watch.buffers import NOTHING, Contents, is_absent, of_buffer, of_object, types_clash
 
 # Each of these also stands for its nonblocking form and its form for Python objects, where mpi4py has them.
 _COLLECTIVES = {

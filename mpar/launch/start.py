@@ -11,12 +11,12 @@ import time
 import warnings
 from typing import TYPE_CHECKING, Any
 
-from mpar.comm.cores import keep_freed_memory, share_cores, wake_gently
-from mpar.comm.watchdog import HANG_TIMEOUT, Watchdog
 from mpar.errors import UsageError
+from mpar.launch.cores import keep_freed_memory, share_cores, wake_gently
+from mpar.launch.watchdog import HANG_TIMEOUT, Watchdog
 
 if TYPE_CHECKING:
-    from mpar.comm.world import World
+    from mpar.launch.world import World
 
 # What launchers tell a process: job size and rank. Slurm is last, as mpirun may run inside one of its steps.
 LAUNCHERS = (
@@ -50,7 +50,7 @@ def join(hang_timeout: float = HANG_TIMEOUT) -> "World":
         if crowded:
             wake_gently()
         keep_freed_memory()
-        from mpar.comm.world import World
+        from mpar.launch.world import World
 
         world = World(comm, node.rank, crowded, watchdog)
         node.Free()
