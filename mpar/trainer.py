@@ -10,21 +10,19 @@ from typing import Any
 import numpy as np
 
 from mpar.arrays import Array
-from mpar.comm.axes import Axes, connect_axes
+from mpar.comm.axes import connect_axes
 from mpar.comm.record import Watcher
 from mpar.data.datasets import Dataset
 from mpar.data.sampler import NO_SAMPLE, Sampler, sample_order
 from mpar.errors import MparError
 from mpar.job.job import Job
-from mpar.kernels.choice import fastest_exact_ops, fastest_ops
+from mpar.kernels.checked import CheckedKernels
 from mpar.launch.world import World
 from mpar.layout.blocks import Shard
 from mpar.layout.mesh import replica_index
-from mpar.layout.sequence import places_of
 from mpar.nn import MicroBatch
-from mpar.nn.block import observed_layers
+from mpar.nn.observed import observed_layers, shards_of
 from mpar.ops import Ops
-from mpar.ops.exact import ExactOps
 from mpar.optim.schedule import LossScale, learning_rate
 from mpar.optim.zero import ZeroAdamW
 from mpar.pipeline.link import Link
@@ -59,16 +57,6 @@ class Observer(Watcher):
     def run_finished(self, trainer: "Trainer") -> None: ...
 
 
-def choose_ops(job: Job, world: World, axes: Axes) -> Ops:
-    if job.options.exact and job.options.fused_kernels:
-        return fastest_exact_ops(world, job.global_batch, job.seq_len, axes.cp)
-    if job.options.exact:
-        return ExactOps(job.global_batch, job.seq_len, world.device.xp, axes.cp)
-    if job.options.fused_kernels:
-        return fastest_ops(world, job.dtype, job.grad_dtype)
-    return Ops(job.dtype, world.device.xp)
-
-
 class Trainer:
     """One rank's share of a run. Every rank builds one and calls the same methods."""
 
@@ -83,11 +71,11 @@ class Trainer:
         began = time.perf_counter()
         self.axes = axes = connect_axes(world, job.mesh)
         self.connect_seconds = time.perf_counter() - began
-        self.ops = ops or choose_ops(job, world, axes)
+        self.ops = ops or job.ops(CheckedKernels(world), axes.cp)
         self.ops.partial_dtype = job.partial_dtype
 
         # Its stage's layers, which declare their parameters; and the optimizer, which allocates them.
-        # A unit is the embedding, a block or the head. A chunk is a run of units; the schedule says which a stage has.
+        # A unit is the embedding, a block or the head. A chunk is some units in a row, and a stage has some chunks.
         self.ctx = job.context(self.ops, axes)
         units = job.units(self.ctx)
         chunks = {}
@@ -99,7 +87,7 @@ class Trainer:
 
         # Its stage's list of forwards, backwards and exchanges, and its replica's rows of each batch.
         link = Link(axes.pp, axes.tp, self.ops, job.features.link, job.schedule.placement)
-        self.pipeline = Pipeline(chunks, len(job.chunks), link, self.optimizer.stage)
+        self.pipeline = Pipeline(chunks, len(job.chunks), link, self.optimizer.policy)
         self.schedule = job.schedule.steps[axes.pp.rank]
         replica = replica_index(job.mesh, world.rank)
         self.sampler = Sampler(
@@ -129,8 +117,7 @@ class Trainer:
         grad_scale = self._grad_scale()
         for batch in batches:
             batch.grad_scale = grad_scale
-            if any(type(observer).see is not Observer.see for observer in self.observers):
-                batch.observe = partial(self._show, batch)
+        self._let_observers_see(batches)
 
         # 2. Forward and backward, in the schedule's order. The layers add to their parameters' gradients.
         optimizer.allocate_grads()
@@ -143,16 +130,8 @@ class Trainer:
             observer.gradients_ready(self, batches)
         total_loss = self._total(loss, "sum the loss")
 
-        # 4. Clip and update. A step that float16 skips is no update, so it does not move the rate's schedule on.
-        options = job.options
-        rate = learning_rate(
-            optimizer.updates + 1,
-            job.learning_rate,
-            options.lr_scheduler_type,
-            options.warmup_steps,
-            options.max_steps,
-            options.min_learning_rate or 0.0,
-        )
+        # 4. Clip and update.
+        rate = self._learning_rate()
         with self.span("optimizer"):
             with self.span("optimizer/norm"):
                 norm = optimizer.grad_norm() / grad_scale
@@ -228,6 +207,18 @@ class Trainer:
         step, options = self.progress.step, self.job.options
         return step == options.max_steps or (options.eval_steps is not None and step % options.eval_steps == 0)
 
+    def _learning_rate(self) -> float:
+        """A step that float16 skips is no update, so it does not move the rate's schedule on."""
+        options = self.job.options
+        return learning_rate(
+            self.optimizer.updates + 1,
+            self.job.learning_rate,
+            options.lr_scheduler_type,
+            options.warmup_steps,
+            options.max_steps,
+            options.min_learning_rate or 0.0,
+        )
+
     def _grad_scale(self) -> float:
         """Backward gives this many times the gradient, to keep 16-bit values from underflowing. Usually 1."""
         scale = self.progress.loss_scale.value if self.progress.loss_scale else 1.0
@@ -246,17 +237,14 @@ class Trainer:
         total = self.axes.world.all_reduce(loss, why=why)
         return float(self.axes.world.read(total)[0])
 
+    def _let_observers_see(self, batches: Sequence[MicroBatch]) -> None:
+        """Named layers report their outputs only if some observer has a `see` of its own, as a golden pack's has."""
+        if any(type(observer).see is not Observer.see for observer in self.observers):
+            for batch in batches:
+                batch.observe = partial(self._show, batch)
+
     def _show(self, batch: MicroBatch, name: str, array: Array) -> None:
-        """Tell the observers which boxes of the global batch's activation this rank's array holds."""
         layer = self._observed.get(name.partition("/")[2])
-        features, first_feature = tuple(array.shape[2:]), [0] * (array.ndim - 2)
-        runs = self.ctx.runs(batch)
-        if layer and layer.columns:
-            features, first_feature = (layer.columns,), [self.ctx.tp.share(layer.columns).start]
-            runs = batch.runs
-        shape = (batch.global_rows, batch.whole_length, *features)
-        for run, place in zip(runs, places_of(runs), strict=True):  # there is one, except in a ring's zigzag order
-            values = array if len(runs) == 1 else array[:, place]
-            activation = Shard(name, shape, (batch.first_row, run.start, *first_feature), values)
+        for activation in shards_of(name, array, layer, self.ctx, batch):
             for observer in self.observers:
                 observer.see(batch, activation)

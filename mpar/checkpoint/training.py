@@ -33,7 +33,7 @@ class Holding(NamedTuple):
 
 def holdings(layout: BucketLayout, at: PerAxis, job: Job) -> list[Holding]:
     """Over all ranks and buckets, these cover each element once."""
-    if not layout.sharing.is_first_copy(at):
+    if not layout.copies.is_first_copy(at):
         return []
 
     def file(stem: str, *axes: str) -> str:
@@ -46,7 +46,7 @@ def holdings(layout: BucketLayout, at: PerAxis, job: Job) -> list[Holding]:
     half, sharded_model = is_half(job.dtype), job.options.save_sharded_model
     state = (*MOMENTS, "master") if half else MOMENTS
     found = [Holding(file("optimizer", "tp", "pp", "sharding"), what, f"{what}/") for what in state]
-    if not sharded_model and layout.sharing.shard_of(at) == 0:
+    if not sharded_model and layout.copies.shard_of(at) == 0:
         found.append(Holding(file("model_state", "tp", "pp"), "data", ""))
     elif sharded_model and not half:  # 16-bit weights are just the master weights, rounded
         found.append(Holding(file("model_state", "tp", "pp", "sharding"), "weights", ""))

@@ -79,9 +79,10 @@ def mean_of_means(case: Evidence) -> Iterator[Guess]:
 
 
 def tied_gradient(case: Evidence) -> Iterator[Guess]:
-    if case.replayer.is_tied and case.may_be_in("grad", "grad_norm", *UPDATE):
+    has_head = "act/lm_head" in case.replayer.pack.keys  # from which the head's term is worked out
+    if case.replayer.tied and has_head and case.may_be_in("grad", "grad_norm", *UPDATE):
         for kept, lost in (("embedding", "head"), ("head", "embedding")):
-            words = f"the gradient of {case.replayer.names[0]} has only the {kept}'s term, and lacks the {lost}'s"
+            words = f"the gradient of {case.replayer.tied} has only the {kept}'s term, and lacks the {lost}'s"
             for in_norm in (False, True):
                 yield Guess("tied_gradient", words, {"tied": kept, "counts_lost_term": in_norm})
 
@@ -100,9 +101,7 @@ def balance_loss(case: Evidence) -> Iterator[Guess]:
 
 def norm_epsilon(case: Evidence) -> Iterator[Guess]:
     model = case.replayer.model
-    key = {"gpt2": "layer_norm_epsilon", "gpt_neox": "layer_norm_eps", "user": None}.get(
-        model.config["model_type"] if model else "user", "rms_norm_eps"
-    )
+    key = model.eps_key if model else None
     activations_agree = "act" not in case.kinds and any(name.startswith("act/") for name in case.found)
     if key and not activations_agree:
         for epsilon in (1e-5, 1e-6, 1e-7, 1e-8, 1e-12):
@@ -205,13 +204,13 @@ def weight_decay(case: Evidence) -> Iterator[Guess]:
     if not case.may_be_in("param"):
         return
     everything = frozenset(replayer.names)
-    matrices = frozenset(name for name in everything if len(replayer.shapes[name]) > 1)
     yield Guess("weight_decay", "it decays nothing", {"decay": 0.0})
-    for decayed, words, flag in (
-        (everything, "it decays gains and biases too", "all"),
-        (matrices, "it decays the matrices alone", "matrices"),
-        (matrices - set(replayer.embeddings), "it does not decay the embeddings", "linear"),
+    for flag, words in (
+        ("all", "it decays gains and biases too"),
+        ("matrices", "it decays the matrices alone"),
+        ("linear", "it does not decay the embeddings"),
     ):
+        decayed = replayer.decayed_under(flag)
         yield Guess("weight_decay", f"{words}; if that is meant, use --decay_tensors {flag}", {"decayed": decayed})
     wrong = [key.removeprefix("param/") for key in case.differing if key.startswith("param/")]
     phrases = []

@@ -30,7 +30,7 @@ def _apart(stage_of: Mapping[str, int]) -> Norms:
 
 def ways_to_count(replayer: Replayer) -> Iterator[tuple[str, Norms]]:
     """Each in words, and as a function. The likeliest come first."""
-    names, table = replayer.names, replayer.names[0]
+    names, table = replayer.names, replayer.tied
     last = max((block for name in names if (block := block_of(name)) is not None), default=0)
     first_in_a_block = next((n for n, name in enumerate(names) if block_of(name) is not None), 0)
     # The embedding goes with the first block, and the head with the last.
@@ -39,7 +39,7 @@ def ways_to_count(replayer: Replayer) -> Iterator[tuple[str, Norms]]:
         for n, name in enumerate(names)
     }
 
-    if replayer.is_tied:
+    if table:
         yield f"the norm with the tied {table} counted twice", _counting([table], 2)
     for low, high in combinations_with_replacement(range(last + 1), 2):
         stage = {name for name in names if low <= place[name] <= high}
@@ -52,7 +52,7 @@ def ways_to_count(replayer: Replayer) -> Iterator[tuple[str, Norms]]:
         elif high == last:
             ends = " with the head"
         yield f"that of {layers}{ends} alone", _counting(stage, 1, others=0)
-        if replayer.is_tied and high == last:
+        if table and high == last:
             yield f"that of {layers} with the tied head alone", _counting({*stage, table}, 1, others=0)
     groups = {
         "the gains and biases": {name for name in names if len(replayer.shapes[name]) == 1},

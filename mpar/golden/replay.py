@@ -14,6 +14,7 @@ from mpar.files.tensors import TensorFile
 from mpar.golden.keys import kind_of
 from mpar.golden.rerun import initial_moments, pack_options, start_of, trainer_for
 from mpar.layout.blocks import Shard
+from mpar.layout.params import ParamSpec, Part, tensor_shapes
 from mpar.models.families import model_from_config
 from mpar.nn import MicroBatch, Model
 from mpar.optim.bucket import MOMENTS
@@ -93,26 +94,29 @@ class Replayer:
     def _moments(self) -> Values:
         return initial_moments(self.pack)
 
-    @cached_property
-    def embeddings(self) -> list[str]:
-        """The matrices that come before the first block."""
-        leading = self.names[: next((n for n, name in enumerate(self.names) if block_of(name) is not None), 1)]
-        return [name for name in leading if len(self.shapes[name]) > 1]
+    def decayed_under(self, decay_tensors: str | None) -> frozenset[str]:
+        """By a run's own rule. Without the model, the embedding is taken to be what comes before the first block."""
+        if self.model:
+            specs, embedding = list(self.model.specs), [spec.name for spec in self.model.specs_by_unit()[0]]
+        else:
+            specs = [ParamSpec((Part.whole(name, shape),)) for name, shape in self.shapes.items()]
+            first_in_a_block = next((n for n, name in enumerate(self.names) if block_of(name) is not None), 1)
+            embedding = self.names[:first_in_a_block]
+        decayed = [spec for spec in specs if spec.decays_under(decay_tensors, spec.name in embedding)]
+        return frozenset(tensor_shapes(decayed))
 
     @property
     def is_small(self) -> bool:
         return self.model is not None and self.model.size <= MOST_TO_RERUN
 
     @property
-    def is_tied(self) -> bool:
-        return "act/lm_head" in self.pack.keys and len(self.shapes[self.names[-1]]) == 1
+    def tied(self) -> str | None:
+        """The name of the table that the head shares, as far as the model is known."""
+        return self.model.tied if self.model else None
 
     @cached_property
     def own(self) -> Recipe:
         options = self.options
-        decayed = {name for name in self.names if len(self.shapes[name]) > 1 or options.decay_tensors == "all"}
-        if self.model:
-            decayed -= {spec.name for spec in self.model.specs if spec.is_fixed}
         return Recipe(
             start_dtype=None,
             loss_group=options.loss_group_size,
@@ -130,7 +134,7 @@ class Replayer:
             beta2=options.adam_beta2,
             epsilon=options.adam_epsilon,
             decay=options.weight_decay,
-            decayed=frozenset(decayed - set(self.embeddings if options.decay_tensors == "linear" else ())),
+            decayed=self.decayed_under(options.decay_tensors),
             decay_is_coupled=False,
             frozen=frozenset(),
             extra_updates=0,
@@ -196,7 +200,7 @@ class Replayer:
 
         lost = 0.0
         if recipe.tied != "both":
-            key, final_norm = f"grad/{self.names[0]}", self.pack.keys[self.pack.keys.index("act/lm_head") - 1]
+            key, final_norm = f"grad/{self.tied}", self.pack.keys[self.pack.keys.index("act/lm_head") - 1]
             head = np.tensordot(latest("dact/lm_head"), latest(final_norm), ((0, 1), (0, 1)))
             terms = {"head": head, "embedding": values[key] - head}
             values[key] = terms.pop(recipe.tied)

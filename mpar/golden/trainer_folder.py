@@ -18,14 +18,6 @@ from mpar.sources.models import StoredWeights, find_model
 from mpar.trainer import Trainer
 
 STATE = "trainer_state.json"
-# The optimizer's file has numbers for names. They count matrices and then the rest, each in the order in which
-# transformers makes a block's modules. These are the words that set that order, as far as it is not mpar's own.
-LLAMA_ORDER = "q_proj q_a_ q_b_ kv_a_ kv_b_ k_proj v_proj o_proj q_norm k_norm {} mlp input_layernorm post_attention"
-ORDERS = {
-    "gpt2": "",
-    "gpt_neox": "input_layernorm post_attention_layernorm",
-    "mixtral": LLAMA_ORDER.format(".gate. .experts."),
-}
 
 
 def is_trainers(path: Path) -> bool:
@@ -82,7 +74,8 @@ class TrainerFolder:
                     self.moments[f"{what}/{ours}"] = values
 
     def _in_the_optimizers_order(self) -> dict[str, Shape]:
-        words = ORDERS.get(self.model.config["model_type"], LLAMA_ORDER.format(".experts. .gate.")).split()
+        """Its file has numbers for names. They count matrices and then the rest, each in the modules' order."""
+        words = self.model.module_order
         in_memory: list[tuple[str, Shape]] = []
         for specs in self.model.specs_by_unit():
             unit = {}

@@ -7,7 +7,9 @@ offline tools can ask what any rank would hold.
 from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol
+
+import numpy as np
 
 from mpar.arrays import DType, widened
 from mpar.comm.axes import Axes
@@ -18,12 +20,26 @@ from mpar.job.options import Options
 from mpar.job.pipeline import JobSchedule
 from mpar.layout.blocks import shard_range
 from mpar.layout.buckets import BucketLayout, plan_buckets
+from mpar.layout.copies import copies_of
 from mpar.layout.experts import ExpertSpread
 from mpar.layout.mesh import Mesh
 from mpar.layout.params import ParamSpec, PerAxis
-from mpar.layout.sharing import sharing_of
 from mpar.nn import Context, Layer, Model, Recomputed
 from mpar.ops import Ops
+from mpar.ops.exact import ExactOps
+
+
+class Kernels(Protocol):
+    """A device's faster ops: the real ones of kernels/checked.py, or those of a dry run."""
+
+    xp: Any
+    is_gpu: bool
+
+    def for_gpu(self, dtype: DType, grad_dtype: DType) -> Ops: ...
+
+    def for_cpu(self, plain: Ops) -> Ops: ...
+
+    def for_exact(self, plain: ExactOps) -> Ops: ...
 
 
 @dataclass(frozen=True)
@@ -39,13 +55,10 @@ class Job:
     seq_len: int
     micro_batch: int
     micro_batches: int  # in a step, on each replica
+    global_batch: int
     learning_rate: float
     notices: tuple[str, ...]
     _buckets: dict[tuple[int, int], list[BucketLayout]] = field(default_factory=dict, init=False, repr=False)
-
-    @property
-    def global_batch(self) -> int:
-        return self.micro_batch * self.micro_batches * self.degrees.replicas
 
     @property
     def grad_dtype(self) -> DType:
@@ -65,7 +78,7 @@ class Job:
 
     @property
     def shortest(self) -> int:
-        """Short samples are padded until every cp rank has a token in each of its chunks, if --seq_len allows."""
+        """Short samples are padded until every cp rank has a token in each of its runs, if --seq_len allows."""
         return min(2 * self.degrees.cp, self.seq_len) if self.degrees.cp > 1 else 1
 
     @property
@@ -90,6 +103,17 @@ class Job:
         return layout | {name: value for name, value in in_use.items() if value}
 
     # The model's layers.
+
+    def ops(self, kernels: Kernels, cp: Group | None) -> Ops:
+        """This is the one place that chooses the arithmetic."""
+        is_fused = self.options.fused_kernels
+        if self.options.exact:
+            exact = ExactOps(self.global_batch, self.seq_len, kernels.xp, cp)
+            return kernels.for_exact(exact) if is_fused and not kernels.is_gpu else exact
+        if is_fused and kernels.is_gpu:
+            return kernels.for_gpu(self.dtype, self.grad_dtype)
+        plain = Ops(self.dtype, kernels.xp)
+        return kernels.for_cpu(plain) if is_fused and self.dtype == np.float32 else plain
 
     def context(self, ops: Ops, axes: Axes) -> Context:
         options = self.options
@@ -160,11 +184,8 @@ class Job:
         return found
 
     def decays(self, spec: ParamSpec) -> bool:
-        if self.options.decay_tensors == "linear":
-            return spec.decays and 0 not in self._users[spec.name]  # unit 0 is the embedding
-        if self.options.decay_tensors == "all":
-            return not spec.is_fixed
-        return spec.decays
+        is_embedding = 0 in self._users[spec.name]
+        return spec.decays_under(self.options.decay_tensors, is_embedding)
 
     def experts_at(self, at: PerAxis) -> range:
         return shard_range(self.model.experts, self.spread.degree, self.spread.rank(at))
@@ -180,10 +201,10 @@ class Job:
         degrees, experts = self.degrees.axes, self.experts_at(at)
         same_experts = self.spread.holders(degrees, at)
         specs = [spec for spec in self._specs_on[at["pp"]] if spec.expert is None or spec.expert in experts]
-        sharings = [sharing_of(spec, degrees, self.stages_of[spec.name], same_experts) for spec in specs]
+        copies_by_spec = [copies_of(spec, degrees, self.stages_of[spec.name], same_experts) for spec in specs]
         return plan_buckets(
             specs,
-            sharings,
+            copies_by_spec,
             degrees,
             split_param=self.features.split_param,
             itemsize=self.dtype.itemsize,

@@ -100,6 +100,7 @@ def make_job(options: Options, model: Model, ranks: int, *, pretrained: bool = F
         seq_len,
         micro_batch,
         micro_batches,
+        global_batch,
         learning_rate,
         tuple(notices),
     )

@@ -69,9 +69,9 @@ class CpuOps(FusedOps):
             return super().product(a, b)
         return self._multiply(a, b, self.xp.empty((len(a), b.shape[1]), FLOAT32), accumulate=False)
 
-    def add_weight_grad(self, grad: Array, a: Array, b: Array, lengths: Sequence[int] | None = None) -> None:
+    def _add_weight_grad(self, grad: Array, a: Array, b: Array, lengths: Sequence[int] | None) -> None:
         if not (self.gemm and grad.flags.c_contiguous and a.size and b.size):
-            return super().add_weight_grad(grad, a, b)
+            return super()._add_weight_grad(grad, a, b, lengths)
         self._multiply(rows_of(a).T, rows_of(b), grad, accumulate=True)
 
     def _multiply(self, a: Array, b: Array, out: Array, accumulate: bool) -> Array:

@@ -12,6 +12,7 @@ from mpar.ops.primitives import rows_of
 
 class GpuOps(FusedOps):
     query_tile = 256
+    fuses_blocks = True
 
     def __init__(self, dtype: DType, xp: Any, launch: Launcher, gemm: Callable[..., Array]) -> None:
         super().__init__(dtype, xp, launch)
@@ -21,6 +22,7 @@ class GpuOps(FusedOps):
         return self.gemm(a, b, self.xp.empty((*a.shape[:-1], b.shape[-1]), self.wide_dtype))
 
     def matmul(self, a: Array, b: Array, *, split: Group | None = None, length: int | None = None) -> Array:
+        self.flops += 2 * a.size * b.shape[-1]
         is_partial = split is not None and split.size > 1
         out = self.xp.empty((*a.shape[:-1], b.shape[-1]), self.partial_dtype if is_partial else self.dtype)
         self.gemm(rows_of(a), b, rows_of(out))
@@ -28,10 +30,11 @@ class GpuOps(FusedOps):
 
     def padded_matmul(self, a: Array, b: Array) -> Array:
         rows, width = rows_of(a), b.shape[-1]
+        self.flops += 2 * a.size * width
         out = self.xp.empty((len(rows), aligned(width, self.dtype)), self.dtype)[:, :width]
         return self.gemm(rows, b, out).reshape(*a.shape[:-1], width)
 
-    def add_weight_grad(self, grad: Array, a: Array, b: Array, lengths: Sequence[int] | None = None) -> None:
+    def _add_weight_grad(self, grad: Array, a: Array, b: Array, lengths: Sequence[int] | None) -> None:
         self.gemm(rows_of(a).T, rows_of(b), grad, accumulate=True)
 
     def add_token_sum(self, grad: Array, x: Array, times: Array = None, per_token: int = 1) -> None:

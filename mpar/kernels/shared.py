@@ -19,7 +19,7 @@ from mpar.ops.primitives import rows_of
 from mpar.ops.random import Noise
 from mpar.ops.residual import Term
 
-TOKENS_PER_RUN = 16  # that one block takes in a norm's backward
+TOKENS_PER_BLOCK = 16  # in a norm's backward
 ELEMENTS_PER_BLOCK = 4096  # of a flat array
 
 
@@ -65,6 +65,11 @@ class FusedOps(Ops):
         if not y.flags.c_contiguous:
             return super().add_bias(y, bias)
         self._add_term(None, Term(y, bias), y)
+
+    def dropout(self, x: Array, noise: Noise) -> Array:
+        if x.dtype != self.dtype:
+            return super().dropout(x, noise)
+        return self.value_of(Term(x, noise=noise))
 
     def value_of(self, term: Term) -> Array:
         if term.values.dtype != self.dtype or (term.bias is None and not term.noise):
@@ -124,14 +129,14 @@ class FusedOps(Ops):
         tokens, width = x.shape
         is_centred = dbias is not None
         step = 0 if dstream is None else width
-        runs = -(-tokens // TOKENS_PER_RUN)
+        blocks = -(-tokens // TOKENS_PER_BLOCK)
         dx = self.xp.empty(dy.shape, self.dtype)
-        partial = self.xp.empty((runs, 2 * width), self.wide_dtype)
+        partial = self.xp.empty((blocks, 2 * width), self.wide_dtype)
         inputs = (x, self._rows(dy), self._rows(self._or_zeros(dstream, x)), gain, means, scales)
-        sizes = (tokens, TOKENS_PER_RUN, width, step, is_centred)
-        self.launch("norm_backward", runs, width, *inputs, dx, partial, *sizes, rows=TOKENS_PER_RUN)
+        sizes = (tokens, TOKENS_PER_BLOCK, width, step, is_centred)
+        self.launch("norm_backward", blocks, width, *inputs, dx, partial, *sizes, rows=TOKENS_PER_BLOCK)
         columns = 2 * width if is_centred else width
-        self.launch("norm_parameter_grads", columns, runs, partial, dgain, dbias, runs, width)
+        self.launch("norm_parameter_grads", columns, blocks, partial, dgain, dbias, blocks, width)
         return dx
 
     # Activations.

@@ -1,13 +1,13 @@
 """ZeRO as a layout: parameters packed into flat buffers, and the stretch of each that a rank updates.
 
-It has two forms, named as in Paddle. They are not stages: ZeRO-1 has either, and ZeRO-2 and ZeRO-3 have the second.
+It has two forms, named as in Paddle. ZeRO-1 has either, and ZeRO-2 and ZeRO-3 have the second.
 
     V1   a buffer has one owner      [ a a a . | b b . . ]   [ c c c c | d . . . ]
                                        rank 0                  rank 1
     V2   a buffer is cut evenly      [ a a a . | b b . . | c c c c | d . . . ]
                                        rank 0            | rank 1
 
-The members of a bucket are alike in every way that matters after backward (their `Sharing`, and weight decay),
+The members of a bucket are alike in every way that matters after backward (their `Copies`, and weight decay),
 so the reduction, the norm and AdamW each treat a bucket as one array.
 """
 
@@ -16,8 +16,8 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from mpar.layout.blocks import shard_range
+from mpar.layout.copies import Copies
 from mpar.layout.params import ParamSpec, PerAxis, Piece
-from mpar.layout.sharing import Sharing
 
 ALIGNMENT = 256  # bytes
 
@@ -32,7 +32,7 @@ def assign_owners(sizes: Sequence[int], loads: list[int]) -> list[int]:
 
 
 def group_by_size(nbytes: Sequence[int], keys: Sequence[Hashable], limit: int) -> list[list[int]]:
-    """Runs of items with the same key. A run closes once it has reached `limit` bytes."""
+    """Groups of items with the same key. A group closes once it has reached `limit` bytes."""
     groups: list[list[int]] = []
     filling: dict[Hashable, tuple[list[int], int]] = {}
     for index, (size, key) in enumerate(zip(nbytes, keys, strict=True)):
@@ -53,12 +53,12 @@ def padded_offsets(sizes: Sequence[int], itemsize: int, parts: int) -> list[int]
 
 @dataclass(frozen=True)
 class BucketLayout:
-    sharing: Sharing
+    copies: Copies
     specs: tuple[ParamSpec, ...]
     offsets: tuple[int, ...]  # one more than `specs`
     owner: int | None  # the shard that updates it all, or None under V2
     degrees: PerAxis
-    zero: int = 1  # the ZeRO stage
+    zero: int = 1  # ZeRO-1, 2 or 3
     units: tuple[int, ...] = ()  # beyond ZeRO-1, those that use it
     decays: bool = False
 
@@ -68,9 +68,9 @@ class BucketLayout:
 
     def owned(self, at: PerAxis) -> range:
         """The elements that the rank `at` updates and keeps optimizer state for."""
-        shard = self.sharing.shard_of(at)
+        shard = self.copies.shard_of(at)
         if self.owner is None:
-            return shard_range(self.size, self.sharing.shards, shard)
+            return shard_range(self.size, self.copies.shards, shard)
         return range(self.size if shard == self.owner else 0)
 
     def pieces(self, at: PerAxis, stretch: range) -> list[Piece]:
@@ -86,7 +86,7 @@ class BucketLayout:
 
 def plan_buckets(
     specs: Sequence[ParamSpec],
-    sharings: Sequence[Sharing],
+    copies_by_spec: Sequence[Copies],
     degrees: PerAxis,
     *,
     split_param: bool,
@@ -99,36 +99,36 @@ def plan_buckets(
     """The buckets of one rank's parameters. Beyond ZeRO-1, `users` says for each which units use it."""
     # Room is made for the largest share, so that all tp ranks get the same owners and offsets.
     sizes = [spec.largest_share(degrees) for spec in specs]
-    owners = [None] * len(specs) if split_param else _owners(sizes, sharings, degrees["sharding"])
+    owners = [None] * len(specs) if split_param else _owners(sizes, copies_by_spec, degrees["sharding"])
 
     keys: list[Hashable] = []
-    for index, (spec, sharing) in enumerate(zip(specs, sharings, strict=True)):
-        if "pp" in sharing.copies:  # a tied weight goes by itself, so that its buffer is the same on each of its stages
+    for index, (spec, copies) in enumerate(zip(specs, copies_by_spec, strict=True)):
+        if "pp" in copies.axes:  # a tied weight goes by itself, so that its buffer is the same on each of its stages
             keys.append(spec.name)
         elif zero > 1:  # a buffer comes and goes with its unit
-            keys.append((sharing, decays(spec), users[index]))
+            keys.append((copies, decays(spec), users[index]))
         else:
-            keys.append((sharing, decays(spec), owners[index]))
+            keys.append((copies, decays(spec), owners[index]))
 
     buckets = []
     for members in group_by_size([size * itemsize for size in sizes], keys, limit):
-        sharing, owner = sharings[members[0]], owners[members[0]]
-        stretches = sharing.shards if split_param else 1
+        copies, owner = copies_by_spec[members[0]], owners[members[0]]
+        stretches = copies.shards if split_param else 1
         offsets = padded_offsets([sizes[index] for index in members], itemsize, stretches)
         held = tuple(specs[index] for index in members)
-        stage = zero if sharing.shards > 1 else 1  # an expert may have no other holder to share with
-        units = users[members[0]] if stage > 1 else ()
-        buckets.append(BucketLayout(sharing, held, tuple(offsets), owner, degrees, stage, units, decays(held[0])))
+        own_zero = zero if copies.shards > 1 else 1  # an expert may have no other holder to share with
+        units = users[members[0]] if own_zero > 1 else ()
+        buckets.append(BucketLayout(copies, held, tuple(offsets), owner, degrees, own_zero, units, decays(held[0])))
     return buckets
 
 
-def _owners(sizes: Sequence[int], sharings: Sequence[Sharing], sharding: int) -> list[int]:
+def _owners(sizes: Sequence[int], copies_by_spec: Sequence[Copies], sharding: int) -> list[int]:
     """Spread experts go last, because ranks with different experts must agree on the owners of all else."""
-    common = [index for index, sharing in enumerate(sharings) if not sharing.spread]
-    experts = [index for index, sharing in enumerate(sharings) if sharing.spread]
+    common = [index for index, copies in enumerate(copies_by_spec) if not copies.spread]
+    experts = [index for index, copies in enumerate(copies_by_spec) if copies.spread]
     owners, loads = [0] * len(sizes), [0] * sharding
     for indices in (common, experts):
-        if indices and (shards := sharings[indices[0]].shards) < sharding:
+        if indices and (shards := copies_by_spec[indices[0]].shards) < sharding:
             loads = [0] * shards  # the experts have sharding groups of their own
         chosen = assign_owners([sizes[index] for index in indices], loads)
         for index, owner in zip(indices, chosen, strict=True):

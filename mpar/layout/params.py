@@ -78,6 +78,14 @@ class ParamSpec:
     def decays(self) -> bool:
         return len(self.parts[0].shape) >= 2 and not self.is_fixed
 
+    def decays_under(self, decay_tensors: str | None, is_embedding: bool) -> bool:
+        """For a value of --decay_tensors. The default is "matrices"."""
+        if decay_tensors == "all":
+            return not self.is_fixed
+        if decay_tensors == "linear":
+            return self.decays and not is_embedding
+        return self.decays
+
     def dims_mapping(self, mesh_axes: Sequence[str]) -> tuple[int, ...]:
         """For each tensor axis, the mesh axis that splits it, or -1."""
         axes = range(len(self.parts[0].shape))

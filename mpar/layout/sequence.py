@@ -4,7 +4,7 @@
     zigzag     0 0 1 1 2 2 2 2 1 1 0 0
 
 Under a causal mask a late query has more keys than an early one. Zigzag gives each rank one early and one late
-chunk, and so the same work. The chunks differ in length by at most one, and are empty only in a very short sequence.
+run, and so the same work. The runs differ in length by at most one, and are empty only in a very short sequence.
 """
 
 from collections.abc import Sequence
@@ -19,8 +19,8 @@ Runs = tuple[range, ...]
 def sequence_runs(length: int, ranks: int, rank: int, *, zigzag: bool) -> Runs:
     """The rank's positions, as runs in rising order."""
     count = 2 * ranks if zigzag else ranks
-    chunks = (rank, count - 1 - rank) if zigzag else (rank,)
-    return tuple(range(chunk * length // count, (chunk + 1) * length // count) for chunk in chunks)
+    numbers = (rank, count - 1 - rank) if zigzag else (rank,)
+    return tuple(range(number * length // count, (number + 1) * length // count) for number in numbers)
 
 
 def positions_in(runs: Sequence[range]) -> Array:

@@ -22,7 +22,7 @@ from mpar.job.options import Options
 from mpar.models.families import model_from_config
 from mpar.models.source import RandomWeights
 from mpar.nn import IGNORE
-from mpar.run.recorder import PackWriter
+from mpar.run.pack_writer import PackWriter
 from mpar.trainer import Observer, Trainer
 
 STEPS, BATCH, VOCAB, SEQ_LEN = 3, 24, 61, 16

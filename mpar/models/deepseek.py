@@ -70,13 +70,13 @@ def read_config(fields: Fields) -> ModelConfig:
 def units(c: DeepSeekConfig, ctx: nn.Context) -> list[nn.Layer]:
     turns = llama.rotary(c, ctx)
 
-    def mlp(block: str, index: int) -> nn.Branch:
+    def mlp(block: str, index: int) -> nn.Sequential:
         return llama.mlp(c, ctx, block) if index < c.dense_layers else experts(c, ctx, f"{block}.mlp")
 
     return llama.decoder(c, ctx, lambda block, _: attention(c, ctx, f"{block}.self_attn", turns), mlp)
 
 
-def attention(c: DeepSeekConfig, ctx: nn.Context, at: str, turns: nn.Rotary) -> nn.Branch:
+def attention(c: DeepSeekConfig, ctx: nn.Context, at: str, turns: nn.Rotary) -> nn.Sequential:
     sizes, bias = c.latent, c.attention_bias
     scale = 1 / math.sqrt(sizes.plain + sizes.rotary)
     if c.rope.get("mscale_all_dim"):
@@ -88,10 +88,10 @@ def attention(c: DeepSeekConfig, ctx: nn.Context, at: str, turns: nn.Rotary) -> 
         nn.RowParallelLinear(ctx, f"{at}.o_proj", c.heads * sizes.value, c.hidden, bias=bias, std=c.std),
     )
     layer = nn.Attention(ctx, at, qkv, out, heads=c.heads, head_dim=sizes.head_dim, rotary=turns, scale=scale)
-    return nn.Branch(ctx, layer, name=at)
+    return nn.Sequential(layer, name=at)
 
 
-def experts(c: DeepSeekConfig, ctx: nn.Context, at: str) -> nn.Branch:
+def experts(c: DeepSeekConfig, ctx: nn.Context, at: str) -> nn.Sequential:
     sizes = (c.experts, c.top_k)
     router = nn.GroupedRouter(
         ctx,
@@ -106,4 +106,4 @@ def experts(c: DeepSeekConfig, ctx: nn.Context, at: str) -> nn.Branch:
     )
     routed = nn.MixtureOfExperts(ctx, at, c.hidden, c.expert_ffn, *sizes, std=c.std, names=EXPERT_NAMES, router=router)
     shared = llama.swiglu(c, ctx, f"{at}.shared_experts", c.expert_ffn * c.shared_experts)
-    return nn.Branch(ctx, nn.Added(routed, shared), name=at)
+    return nn.Sequential(nn.Added(routed, shared), name=at)

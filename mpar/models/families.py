@@ -14,6 +14,7 @@ from mpar.models.rope import as_transformers_4_reads_it
 # Constants that older files store beside the weights.
 BUFFERS = (".attn.bias", ".attn.masked_bias", ".attention.bias", ".attention.masked_bias", ".rotary_emb.inv_freq")
 HEADS = ("lm_head.weight", "embed_out.weight")
+LLAMA_ORDER = "q_proj q_a_ q_b_ kv_a_ kv_b_ k_proj v_proj o_proj q_norm k_norm {} mlp input_layernorm post_attention"
 
 
 class Family(NamedTuple):
@@ -24,15 +25,30 @@ class Family(NamedTuple):
     dropout_keys: tuple[str, ...] = ("attention_dropout",)
     theta_key: str = "rope_theta"  # in transformers 4
     has_balance_loss: bool = False
+    eps_key: str = "rms_norm_eps"
+    # Words of weights' names, in the order in which transformers makes a block's modules, where mpar's differs.
+    module_order: str = LLAMA_ORDER.format(".experts. .gate.")
 
 
 FAMILIES = {
     "gpt2": Family(
-        gpt2.read_config, gpt2.units, "GPT2LMHeadModel", "transformer.", ("attn_pdrop", "embd_pdrop", "resid_pdrop")
+        gpt2.read_config,
+        gpt2.units,
+        "GPT2LMHeadModel",
+        "transformer.",
+        ("attn_pdrop", "embd_pdrop", "resid_pdrop"),
+        eps_key="layer_norm_epsilon",
+        module_order="",
     ),
     "llama": Family(llama.read_config, llama.units, "LlamaForCausalLM"),
     "mistral": Family(mistral.read_mistral, llama.units, "MistralForCausalLM"),
-    "mixtral": Family(mistral.read_mixtral, mistral.mixtral_units, "MixtralForCausalLM", has_balance_loss=True),
+    "mixtral": Family(
+        mistral.read_mixtral,
+        mistral.mixtral_units,
+        "MixtralForCausalLM",
+        has_balance_loss=True,
+        module_order=LLAMA_ORDER.format(".gate. .experts."),
+    ),
     "qwen2": Family(qwen.read_qwen2, qwen.qwen2_units, "Qwen2ForCausalLM"),
     "qwen3": Family(qwen.read_qwen3, qwen.qwen3_units, "Qwen3ForCausalLM"),
     "qwen3_moe": Family(qwen.read_qwen3_moe, qwen.qwen3_units, "Qwen3MoeForCausalLM", has_balance_loss=True),
@@ -43,6 +59,8 @@ FAMILIES = {
         "gpt_neox.",
         ("attention_dropout", "hidden_dropout"),
         "rotary_emb_base",
+        eps_key="layer_norm_eps",
+        module_order="input_layernorm post_attention_layernorm",
     ),
     "deepseek_v3": Family(deepseek.read_config, deepseek.units, "DeepseekV3ForCausalLM"),
 }
@@ -76,6 +94,14 @@ class HuggingFaceModel(nn.Model):
     def asked_balance(self) -> float | None:
         is_on = self.family.has_balance_loss and self.config.get("output_router_logits")
         return self.config.get("router_aux_loss_coef", 0.001) if is_on else None
+
+    @property
+    def eps_key(self) -> str | None:
+        return self.family.eps_key
+
+    @property
+    def module_order(self) -> list[str]:
+        return self.family.module_order.split()
 
     def changes_since(self, config: Mapping[str, Any]) -> list[str]:
         if config.get("model_type") not in FAMILIES:

@@ -4,7 +4,7 @@ import math
 
 from mpar import nn
 from mpar.models.config import Fields, ModelConfig
-from mpar.models.head import head
+from mpar.models.parts import head, transformer_block
 
 
 def read_config(fields: Fields) -> ModelConfig:
@@ -55,7 +55,7 @@ def block(c: ModelConfig, ctx: nn.Context, index: int) -> nn.Layer:
         scale /= index + 1
 
     def projection(name: str, width: int) -> nn.RowParallelLinear:
-        return nn.RowParallelLinear(ctx, name, width, c.hidden, in_out=True, std=out_std, skip_bias_add=True)
+        return nn.RowParallelLinear(ctx, name, width, c.hidden, in_out=True, std=out_std)
 
     thirds = [(f"{at}.attn.c_attn", c.hidden)] * 3  # of one tensor
     qkv = nn.ColumnParallelLinear(ctx, c.hidden, thirds, in_out=True, std=c.std)
@@ -65,10 +65,11 @@ def block(c: ModelConfig, ctx: nn.Context, index: int) -> nn.Layer:
     up = nn.ColumnParallelLinear(ctx, c.hidden, [(f"{at}.mlp.c_fc", c.ffn)], in_out=True, std=c.std)
     down = projection(f"{at}.mlp.c_proj", c.ffn)
     mlp = nn.MLP(ctx, up, down, erf=c.erf_gelu)
-    return nn.TransformerBlock(
+    return transformer_block(
+        ctx,
+        at,
         nn.LayerNorm(ctx, f"{at}.ln_1", c.hidden, c.eps),
-        nn.Branch(ctx, attention, name=f"{at}.attn", last=out, dropout=nn.Dropout(ctx, f"{at}.attn.resid_dropout")),
+        nn.Sequential(attention, nn.Dropout(ctx, f"{at}.attn.resid_dropout"), name=f"{at}.attn"),
         nn.LayerNorm(ctx, f"{at}.ln_2", c.hidden, c.eps),
-        nn.Branch(ctx, mlp, name=f"{at}.mlp", last=down, dropout=nn.Dropout(ctx, f"{at}.mlp.dropout")),
-        name=at,
+        nn.Sequential(mlp, nn.Dropout(ctx, f"{at}.mlp.dropout"), name=f"{at}.mlp"),
     )

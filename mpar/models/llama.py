@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from mpar import nn
 from mpar.models.config import Fields, ModelConfig
-from mpar.models.head import head
+from mpar.models.parts import head, transformer_block
 from mpar.models.rope import longest_sequence, read_rope
 
-Part = Callable[[str, int], nn.Branch]  # from a block's name and number
+Part = Callable[[str, int], nn.Sequential]  # from a block's name and number
 
 
 class Defaults(NamedTuple):
@@ -84,12 +84,13 @@ def units(c: ModelConfig, ctx: nn.Context) -> list[nn.Layer]:
 
 def decoder(c: ModelConfig, ctx: nn.Context, attention_of: Part, mlp_of: Part) -> list[nn.Layer]:
     def block(at: str, index: int) -> nn.Layer:
-        return nn.TransformerBlock(
+        return transformer_block(
+            ctx,
+            at,
             nn.RMSNorm(ctx, f"{at}.input_layernorm", c.hidden, c.eps),
             attention_of(at, index),
             nn.RMSNorm(ctx, f"{at}.post_attention_layernorm", c.hidden, c.eps),
             mlp_of(at, index),
-            name=at,
         )
 
     name = "model.embed_tokens"
@@ -111,7 +112,7 @@ def attention(
     *,
     qkv_bias: bool = False,
     norms: nn.HeadNorms | None = None,
-) -> nn.Branch:
+) -> nn.Sequential:
     at, q, kv = f"{block}.self_attn", c.heads * c.head_dim, c.kv_heads * c.head_dim
     fused = [(f"{at}.q_proj", q), (f"{at}.k_proj", kv), (f"{at}.v_proj", kv)]
     qkv = nn.ColumnParallelLinear(ctx, c.hidden, fused, bias=c.attention_bias or qkv_bias, std=c.std)
@@ -119,11 +120,11 @@ def attention(
     layer = nn.Attention(
         ctx, at, qkv, out, heads=c.heads, kv_heads=c.kv_heads, rotary=turns, window=window, norms=norms
     )
-    return nn.Branch(ctx, layer, name=at)
+    return nn.Sequential(layer, name=at)
 
 
-def mlp(c: ModelConfig, ctx: nn.Context, block: str) -> nn.Branch:
-    return nn.Branch(ctx, swiglu(c, ctx, f"{block}.mlp", c.ffn), name=f"{block}.mlp")
+def mlp(c: ModelConfig, ctx: nn.Context, block: str) -> nn.Sequential:
+    return nn.Sequential(swiglu(c, ctx, f"{block}.mlp", c.ffn), name=f"{block}.mlp")
 
 
 def swiglu(c: ModelConfig, ctx: nn.Context, at: str, ffn: int) -> nn.Layer:

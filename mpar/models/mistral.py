@@ -23,9 +23,9 @@ def mixtral_units(c: ModelConfig, ctx: nn.Context) -> list[nn.Layer]:
     turns = llama.rotary(c, ctx)
     names = nn.ExpertNames(router="gate", gate="experts.{}.w1", up="experts.{}.w3", down="experts.{}.w2")
 
-    def experts(block: str, index: int) -> nn.Branch:
+    def experts(block: str, index: int) -> nn.Sequential:
         at, balance = f"{block}.block_sparse_moe", ctx.balance / c.layers  # the mean over layers
         moe = nn.MixtureOfExperts(ctx, at, c.hidden, c.ffn, c.experts, c.top_k, std=c.std, balance=balance, names=names)
-        return nn.Branch(ctx, moe, name=at)
+        return nn.Sequential(moe, name=at)
 
     return llama.decoder(c, ctx, lambda at, _: llama.attention(c, ctx, at, turns, c.window), experts)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from mpar import nn
 from mpar.models.config import Fields, ModelConfig
-from mpar.models.head import head
+from mpar.models.parts import head
 from mpar.models.rope import longest_sequence, read_rope
 from mpar.nn.heads import GroupByKind
 

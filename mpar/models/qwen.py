@@ -62,7 +62,7 @@ def read_qwen3_moe(fields: Fields) -> ModelConfig:
 def qwen2_units(c: QwenConfig, ctx: nn.Context) -> list[nn.Layer]:
     turns = llama.rotary(c, ctx)
 
-    def attention(block: str, index: int) -> nn.Branch:
+    def attention(block: str, index: int) -> nn.Sequential:
         return llama.attention(c, ctx, block, turns, c.window if index in c.sliding else None, qkv_bias=True)
 
     return llama.decoder(c, ctx, attention, lambda block, _: llama.mlp(c, ctx, block))
@@ -71,18 +71,18 @@ def qwen2_units(c: QwenConfig, ctx: nn.Context) -> list[nn.Layer]:
 def qwen3_units(c: QwenConfig, ctx: nn.Context) -> list[nn.Layer]:
     turns = llama.rotary(c, ctx)
 
-    def attention(block: str, index: int) -> nn.Branch:
+    def attention(block: str, index: int) -> nn.Sequential:
         names = (f"{block}.self_attn.q_norm", f"{block}.self_attn.k_norm")
         norms = nn.HeadNorms(ctx, names, c.heads, c.head_dim, c.eps)
         return llama.attention(c, ctx, block, turns, c.window if index in c.sliding else None, norms=norms)
 
-    def mlp(block: str, index: int) -> nn.Branch:
+    def mlp(block: str, index: int) -> nn.Sequential:
         if index not in c.sparse:
             return llama.mlp(c, ctx, block)
         at, balance = f"{block}.mlp", ctx.balance / len(c.sparse)  # the mean over layers
         sizes = (c.experts, c.top_k)
         router = nn.Router(ctx, f"{at}.gate", c.hidden, *sizes, std=c.std, balance=balance, normalise=c.normalise)
         moe = nn.MixtureOfExperts(ctx, at, c.hidden, c.expert_ffn, *sizes, std=c.std, names=EXPERT_NAMES, router=router)
-        return nn.Branch(ctx, moe, name=at)
+        return nn.Sequential(moe, name=at)
 
     return llama.decoder(c, ctx, attention, mlp)

@@ -12,10 +12,12 @@ the whole sequence otherwise. Under context parallelism, read "seq" as this rank
 
 from mpar.nn.attention import Attention
 from mpar.nn.batch import IGNORE, MicroBatch
-from mpar.nn.block import Added, Recomputed, Residual, Sequential
-from mpar.nn.context import Context, Parameter
+from mpar.nn.block import Block
+from mpar.nn.containers import Added, Recomputed, Residual, Sequential
+from mpar.nn.context import Context
 from mpar.nn.dropout import Dropout
 from mpar.nn.embedding import PositionEmbedding, VocabParallelEmbedding
+from mpar.nn.fused_block import Branch, TransformerBlock
 from mpar.nn.gradcheck import GradientError, check_gradients
 from mpar.nn.layer import Layer
 from mpar.nn.linear import ColumnParallelLinear, RowParallelLinear
@@ -24,15 +26,16 @@ from mpar.nn.mlp import MLP
 from mpar.nn.model import Model
 from mpar.nn.moe import ExpertNames, MixtureOfExperts
 from mpar.nn.norm import HeadNorms, LayerNorm, RMSNorm
+from mpar.nn.parameter import Parameter
 from mpar.nn.rotary import Rotary
 from mpar.nn.router import GroupedRouter, Router
-from mpar.nn.transformer import Branch, TransformerBlock
 
 __all__ = [
     "IGNORE",
     "MLP",
     "Added",
     "Attention",
+    "Block",
     "Branch",
     "ColumnParallelLinear",
     "Context",

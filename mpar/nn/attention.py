@@ -1,5 +1,7 @@
 """Causal self-attention. Each tp rank has whole heads, so the attention itself needs no message.
 
+    x  ->  column-parallel qkv  ->  softmax(scale * q k^T) v, in nn/core.py  ->  row-parallel out  ->  y
+
 The exceptions have files of their own: nn/ring.py and nn/ulysses.py for cp, and nn/shared_heads.py for a large tp.
 """
 
@@ -10,12 +12,13 @@ from typing import Any
 from mpar.arrays import Array, contiguous
 from mpar.errors import UsageError
 from mpar.nn.batch import MicroBatch
+from mpar.nn.containers import Sequential
 from mpar.nn.context import Context
 from mpar.nn.core import Core, HeadShare
 from mpar.nn.layer import Layer
 from mpar.nn.norm import HeadNorms
 from mpar.nn.ring import RingCore
-from mpar.nn.rotary import Rotary
+from mpar.nn.rotary import Rotary, Turn
 from mpar.nn.shared_heads import SharedHeads
 from mpar.nn.ulysses import UlyssesCore
 
@@ -54,49 +57,38 @@ class Attention(Layer):
         self.norms = norms
         self.rotary = rotary
         self.out = out
-        self.shared = None
+        self.scale = 1 / math.sqrt(head_dim) if scale is None else scale
+
+        shared = None
         if kv_heads % ctx.tp.size == 0:
             share = HeadShare(ctx.tp.share(kv_heads), range(heads // kv_heads), head_dim)
         elif ctx.tp.size % kv_heads == 0 and heads % ctx.tp.size == 0:
-            self.shared = SharedHeads(ctx, heads, kv_heads, head_dim)
-            share = self.shared.share
+            shared = SharedHeads(ctx, heads, kv_heads, head_dim)
+            share = shared.share
         else:
             raise UsageError(f"{name}: {kv_heads} key heads do not split over tp={ctx.tp.size}")
         self.heads = share.heads
+
+        # What only some models and layouts need is wrapped round the core, from the inside out.
+        core_class = Core if ctx.cp.size == 1 else CP_CORES[ctx.cp_mode]
+        self.core: Layer = core_class(ctx, name, share, self.scale, window)
+        if rotary:
+            self.core = Sequential(Turn(rotary, self.heads), self.core)
         if norms:
             norms.heads = self.heads
-        self.scale = 1 / math.sqrt(head_dim) if scale is None else scale
-        core = Core if ctx.cp.size == 1 else CP_CORES[ctx.cp_mode]
-        self.core = core(ctx, name, share, self.scale, window)
+            self.core = Sequential(norms, self.core)
+        if shared:
+            self.core = Sequential(shared.inputs, self.core, shared.outputs)
 
     def forward(self, x: Array, batch: MicroBatch) -> tuple[Array, Any]:
-        if self.ctx.cp.size > 1 and batch.whole is None:
-            raise UsageError(f"{self.name} splits sequences over cp, so it needs the batch from `ctx.cut(batch)`")
         qkv, for_qkv = self.qkv.forward(x, batch)  # [batch, seq, fused heads/tp]
-        qkv = contiguous(qkv)  # a user's layer may return a view, and the heads are turned in place
-        if self.shared:
-            qkv = self.shared.inputs.fetch(qkv, why="put the shared heads together")
-        for_norms = None
-        if self.norms:
-            qkv, for_norms = self.norms.forward(qkv, batch)
-        if self.rotary:
-            self.rotary.turn(qkv, self.heads, batch)
+        qkv = contiguous(qkv)  # a user's layer may return a view
         mixed, for_core = self.core.forward(qkv, batch)  # [batch, seq, heads/tp * dim]
-        if self.shared:
-            mixed = self.shared.outputs.fetch(mixed, why="return the shared heads' outputs")
         y, for_out = self.out.forward(mixed, batch)
-        return y, (for_qkv, for_norms, for_core, for_out)
+        return y, (for_qkv, for_core, for_out)
 
     def backward(self, saved: Any, dy: Array, batch: MicroBatch) -> Array:
-        for_qkv, for_norms, for_core, for_out = saved
+        for_qkv, for_core, for_out = saved
         dmixed = self.out.backward(for_out, dy, batch)
-        if self.shared:
-            dmixed = self.shared.outputs.sum_back(dmixed, why="collect the gradient of the shared heads' outputs")
         dqkv = self.core.backward(for_core, dmixed, batch)
-        if self.rotary:
-            self.rotary.turn(dqkv, self.heads, batch, backward=True)
-        if self.norms:
-            dqkv = self.norms.backward(for_norms, dqkv, batch)
-        if self.shared:
-            dqkv = self.shared.inputs.sum_back(dqkv, why="sum the shared heads' gradients")
         return self.qkv.backward(for_qkv, dqkv, batch)

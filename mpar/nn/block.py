@@ -1,90 +1,50 @@
-"""Ways of putting layers together."""
+"""The transformer block, with its norms before its two branches:
 
-from collections.abc import Sequence
-from dataclasses import replace
+    x = x + attention(norm(x))
+    x = x + mlp(norm(x))
+
+The collectives are in the branches' linear layers. On a GPU, nn/fused_block.py computes the same in fewer passes.
+"""
+
 from typing import Any
 
 from mpar.arrays import Array
-from mpar.errors import UsageError
-from mpar.nn.batch import MicroBatch, unobserved
+from mpar.nn.batch import MicroBatch
+from mpar.nn.containers import Sequential
 from mpar.nn.layer import Layer
 
 
-class Sequential(Layer):
-    """One layer after another. With a `name`, observers see the output and its gradient.
+class Block(Sequential):
+    """[batch, seq/sp, hidden] -> the same. With a `name`, observers see the output and its gradient."""
 
-    They take the output to be [batch, seq/sp, ...], unless `columns` says that it is [batch, seq, columns/tp].
-    """
-
-    columns: int | None = None
-
-    def __init__(self, *layers: Layer, name: str | None = None, columns: int | None = None) -> None:
-        self.layers, self.name, self.columns = layers, name, columns
+    def __init__(
+        self, attention_norm: Layer, attention: Layer, mlp_norm: Layer, mlp: Layer, *, name: str | None = None
+    ) -> None:
+        super().__init__(attention_norm, attention, mlp_norm, mlp, name=name)
 
     def forward(self, x: Array, batch: MicroBatch) -> tuple[Array, list[Any]]:
-        saved = []
-        for layer in self.layers:
-            x, needed = layer.forward(x, batch)
-            saved.append(needed)
+        attention_norm, attention, mlp_norm, mlp = self.layers
+
+        y, for_attention_norm = attention_norm.forward(x, batch)
+        y, for_attention = attention.forward(y, batch)
+        x = x + y
+
+        y, for_mlp_norm = mlp_norm.forward(x, batch)
+        y, for_mlp = mlp.forward(y, batch)
+        x = x + y
+
         if self.name:
             batch.observe(f"act/{self.name}", x)
-        return x, saved
+        return x, [for_attention_norm, for_attention, for_mlp_norm, for_mlp]
 
     def backward(self, saved: list[Any], dy: Array, batch: MicroBatch) -> Array:
+        """x went both through a branch and past it, so its gradient has a term from each way."""
+        attention_norm, attention, mlp_norm, mlp = self.layers
         if self.name:
             batch.observe(f"dact/{self.name}", dy)
-        for layer in reversed(self.layers):
-            dy = layer.backward(saved.pop(), dy, batch)
-        return dy
 
+        dnormed = mlp.backward(saved.pop(), dy, batch)
+        dx = dy + mlp_norm.backward(saved.pop(), dnormed, batch)
 
-def observed_layers(layers: Sequence[Layer]) -> dict[str, Sequential]:
-    """Those with a name, at any depth, in the order of their outputs."""
-    found: dict[str, Sequential] = {}
-    for layer in Sequential(*layers).layers_within():
-        if isinstance(layer, Sequential) and layer.name and found.setdefault(layer.name, layer) is not layer:
-            raise UsageError(f"two layers have the name {layer.name}, so observers could not tell their outputs apart")
-    return found
-
-
-class Residual(Sequential):
-    """x + layers(x)"""
-
-    def forward(self, x: Array, batch: MicroBatch) -> tuple[Array, list[Any]]:
-        y, saved = super().forward(x, batch)
-        return x + y, saved
-
-    def backward(self, saved: list[Any], dy: Array, batch: MicroBatch) -> Array:
-        return dy + super().backward(saved, dy, batch)
-
-
-class Added(Layer):
-    """first(x) + second(x)"""
-
-    def __init__(self, first: Layer, second: Layer) -> None:
-        self.first, self.second = first, second
-
-    def forward(self, x: Array, batch: MicroBatch) -> tuple[Array, Any]:
-        one, for_first = self.first.forward(x, batch)
-        other, for_second = self.second.forward(x, batch)
-        return one + other, (for_first, for_second)
-
-    def backward(self, saved: Any, dy: Array, batch: MicroBatch) -> Array:
-        for_first, for_second = saved
-        return self.second.backward(for_second, dy, batch) + self.first.backward(for_first, dy, batch)
-
-
-class Recomputed(Layer):
-    """Saves only its input, and runs forward a second time when backward comes."""
-
-    def __init__(self, layer: Layer) -> None:
-        self.layer = layer
-
-    def forward(self, x: Array, batch: MicroBatch) -> tuple[Array, Array]:
-        y, _ = self.layer.forward(x, batch)
-        return y, x
-
-    def backward(self, x: Array, dy: Array, batch: MicroBatch) -> Array:
-        again = replace(batch, loss=batch.loss.copy(), observe=unobserved)  # the first pass was counted and seen
-        saved = self.layer.forward(x, again)[1]
-        return self.layer.backward(saved, dy, batch)
+        dnormed = attention.backward(saved.pop(), dx, batch)
+        return dx + attention_norm.backward(saved.pop(), dnormed, batch)

@@ -1,6 +1,6 @@
 """What a layer is handed: its arithmetic, its groups, and the means to declare parameters."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -8,41 +8,12 @@ import numpy as np
 from mpar.arrays import Array
 from mpar.comm.group import Group
 from mpar.errors import UsageError
-from mpar.layout.blocks import Shape, plan_moves
+from mpar.layout.blocks import Shape
 from mpar.layout.params import ParamSpec, Part
 from mpar.layout.sequence import Runs, part_of, positions_in, sequence_runs
 from mpar.nn.batch import MicroBatch
+from mpar.nn.parameter import Parameter, check_tie, check_unclaimed, spec_of
 from mpar.ops import Ops, random
-
-
-class Parameter:
-    """This rank's share of a declared parameter. `data` and `grad` become views of the optimizer's buffers."""
-
-    data: Array = None
-
-    def __init__(
-        self, spec: ParamSpec, shape: Shape, data: Array = None, grad: Array = None, context: "Context | None" = None
-    ) -> None:
-        self.spec = spec
-        self.shape = shape
-        self.data = data
-        self._grad = grad
-        self.context = context  # whose groups it is split over
-        self.allocate_grad: Callable[[], None] | None = None  # the optimizer's
-
-    def __repr__(self) -> str:
-        return f"Parameter({self.spec.name}, {list(self.shape)})"
-
-    @property
-    def grad(self) -> Array:
-        """During an I, ZeRO-2 and ZeRO-3 make room only for the gradients that a layer does not defer."""
-        if self._grad is None and self.allocate_grad:
-            self.allocate_grad()
-        return self._grad
-
-    @grad.setter
-    def grad(self, array: Array) -> None:
-        self._grad = array
 
 
 @dataclass
@@ -75,6 +46,8 @@ class Context:
         """This rank's coordinates on those axes."""
         return {"tp": self.tp.rank}
 
+    # Declaring parameters. nn/parameter.py has the rules.
+
     def parameter(
         self,
         name: str,
@@ -90,18 +63,8 @@ class Context:
         `split={"tp": 0}` gives each tp rank a share of axis 0. `partial=["tp"]` is for a tensor that every tp rank
         holds but uses on only some of the data, such as its own heads, so that the gradients must be summed.
         """
-        split = dict(split or {})
-        for mesh_axis in (*split, *partial):
-            if mesh_axis not in self.degrees:
-                raise UsageError(f"{name}: `split` and `partial` may name only {list(self.degrees)}, not {mesh_axis!r}")
-            if mesh_axis in split and mesh_axis in partial:
-                raise UsageError(f"{name} is split over {mesh_axis}, so no two of those ranks have a gradient to sum")
-        if not shape or not all(-len(shape) <= axis < len(shape) for axis in split.values()):
-            raise UsageError(f"{name} needs at least one axis, and any that it splits: its shape is {list(shape)}")
-        spec = ParamSpec((Part.whole(name, tuple(shape)),), mean=mean, std=std, partial=tuple(partial))
-        for mesh_axis, axis in split.items():
-            spec = replace(spec, axis=axis % len(shape), over=mesh_axis)
-        return self.declare(spec)
+        spec = spec_of(name, shape, split or {}, partial, self.degrees)
+        return self.declare(replace(spec, mean=mean, std=std))
 
     def replicated(self, name: str, shape: Shape, mean: float = 0.0, std: float = 0.0) -> Parameter:
         """A parameter applied to [batch, seq/sp, hidden], so that a rank may see only some of its tokens."""
@@ -110,19 +73,16 @@ class Context:
     def declare(self, spec: ParamSpec) -> Parameter:
         """Declaring a name again gives the same parameter, which is how weights are tied. The first sets its values."""
         if tied := self.parameters.get(spec.name):
-            if replace(spec, mean=tied.spec.mean, std=tied.spec.std) != tied.spec:
-                raise UsageError(
-                    f"two layers declare {spec.name}: one as {tied.spec}, and one as {spec}. "
-                    "Layers that share a weight must hold it alike, and others need different names"
-                )
+            check_tie(tied.spec, spec)
             return tied
         for part in spec.parts:
             others = self._parts.setdefault(part.name, [])
-            if any(other.shape != part.shape or plan_moves([other.box], [part.box]) for other in others):
-                raise UsageError(f"two layers declare {part.name}, one of them fused with others; rename one")
+            check_unclaimed(part, others)
             others.append(part)
         self.parameters[spec.name] = Parameter(spec, spec.local_shape(self.degrees, self.at), context=self)
         return self.parameters[spec.name]
+
+    # Which of a micro-batch's tokens this rank has.
 
     def cut(self, batch: MicroBatch) -> MicroBatch:
         """This cp rank's part of a micro-batch. The targets are already shifted, so none is lost at a cut."""
@@ -139,14 +99,16 @@ class Context:
         """Which of the micro-batch's tokens this rank has in a [batch, seq/sp, hidden] array."""
         return self.tp.share(batch.length) if self.sequence_parallel else range(batch.length)
 
-    def runs(self, batch: MicroBatch) -> Runs:
-        """Where those tokens stand in their sequences."""
-        return part_of(batch.runs, self.sp_share(batch))
-
     def positions(self, batch: MicroBatch) -> "range | Array":
-        """The same as one range; or, in a ring's zigzag order, as an array."""
+        """Where those tokens stand in their sequences: one range; or, in a ring's zigzag order, an array."""
+        if batch.whole is None:
+            return self.sp_share(batch)
         runs = self.runs(batch)
         return runs[0] if len(runs) == 1 else positions_in(runs)
+
+    def runs(self, batch: MicroBatch) -> Runs:
+        """The same as runs of consecutive positions."""
+        return part_of(batch.runs, self.sp_share(batch))
 
     def noise(self, name: str, batch: MicroBatch, *axes: "range | Array") -> random.Noise | None:
         """Dropout for rows [batch, *axes], where `axes` gives their global indices. None when it is off."""

@@ -1,16 +1,20 @@
 """The core of attention: from queries, keys and values to mixed values. It is the only place where tokens meet.
 
-This one is for a rank that has whole sequences. nn/ring.py and nn/ulysses.py are those for context parallelism.
+The scores and the softmax are in `attend`, in ops/attention.py.
+
+This core is for a rank that has whole sequences. nn/ring.py and nn/ulysses.py are those for context parallelism.
 """
 
 from typing import Any, NamedTuple
 
 from mpar.arrays import Array
+from mpar.errors import UsageError
 from mpar.nn.batch import MicroBatch
 from mpar.nn.context import Context
 from mpar.nn.layer import Layer
 from mpar.nn.masks import mask_between
 from mpar.ops.attention import Heads
+from mpar.ops.mask import Mask, causal_mask
 from mpar.ops.random import Noise
 
 
@@ -30,6 +34,12 @@ class HeadShare(NamedTuple):
         return len(self.kv) * len(self.group) * self.dim
 
 
+def check_is_cut(name: str, batch: MicroBatch) -> None:
+    """For the cores of context parallelism."""
+    if batch.whole is None:
+        raise UsageError(f"{name} splits sequences over cp, so it needs the batch from `ctx.cut(batch)`")
+
+
 class Core(Layer):
     """[batch, seq, fused heads] -> [batch, seq, query heads * dim]"""
 
@@ -43,8 +53,8 @@ class Core(Layer):
             return qkv, None
         tokens = range(batch.whole_length)
         noise = self.noise(batch, tokens)
-        mask = mask_between((tokens,), (tokens,), batch, self.window, self.ops.xp)
-        mixed, saved = self.ops.attention(qkv, self.heads, self.scale, noise, mask)
+        mask = self._mask(batch, tokens)
+        mixed, saved = self.ops.attention(qkv, self.heads, self.scale, noise, mask)  # softmax(scale * q k^T) v
         return mixed, (saved, noise)
 
     def backward(self, saved: Any, dmixed: Array, batch: MicroBatch) -> Array:
@@ -52,6 +62,11 @@ class Core(Layer):
             return dmixed
         for_ops, noise = saved
         return self.ops.attention_backward(for_ops, dmixed, self.heads, self.scale, noise)
+
+    def _mask(self, batch: MicroBatch, tokens: range) -> Mask:
+        if batch.position_ids is None:
+            return causal_mask(len(batch.inputs), len(tokens), self.ops.xp, self.window)
+        return mask_between((tokens,), (tokens,), batch, self.window, self.ops.xp)
 
     def noise(self, batch: MicroBatch, queries: "range | Array") -> Noise | None:
         return self.ctx.noise(self.name, batch, self.share.kv, self.share.group, queries)

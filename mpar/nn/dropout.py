@@ -5,7 +5,6 @@ from mpar.nn.batch import MicroBatch
 from mpar.nn.context import Context
 from mpar.nn.layer import Layer
 from mpar.ops.random import Noise
-from mpar.ops.residual import Term
 
 
 class Dropout(Layer):
@@ -14,11 +13,16 @@ class Dropout(Layer):
     def __init__(self, ctx: Context, name: str) -> None:
         self.ctx, self.name = ctx, name
 
-    def noise(self, batch: MicroBatch) -> Noise | None:
-        return self.ctx.noise(self.name, batch, self.ctx.positions(batch))
-
     def forward(self, x: Array, batch: MicroBatch) -> tuple[Array, None]:
-        return self.ctx.ops.value_of(Term(x, noise=self.noise(batch))), None
+        noise = self.noise(batch)
+        if noise is None:
+            return x, None
+        return self.ctx.ops.dropout(x, noise), None
 
     def backward(self, saved: None, dy: Array, batch: MicroBatch) -> Array:
-        return self.forward(dy, batch)[0]
+        dx, _ = self.forward(dy, batch)
+        return dx
+
+    def noise(self, batch: MicroBatch) -> Noise | None:
+        """None while dropout is off."""
+        return self.ctx.noise(self.name, batch, self.ctx.positions(batch))

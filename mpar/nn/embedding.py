@@ -3,7 +3,6 @@
 import numpy as np
 
 from mpar.arrays import Array
-from mpar.layout.sequence import Runs, places_of
 from mpar.nn.batch import MicroBatch
 from mpar.nn.context import Context
 from mpar.nn.layer import Layer
@@ -53,23 +52,25 @@ class PositionEmbedding(Layer):
         self.weight = ctx.replicated(f"{name}.weight", (positions, hidden), std=std)
 
     def forward(self, x: Array, batch: MicroBatch) -> tuple[Array, None]:
-        if batch.position_ids is not None:
-            return x + self.weight.data[self.ctx.ops.xp.asarray(self._packed_positions(batch))], None
-        rows = [self.weight.data[run.start : run.stop] for run in self.ctx.runs(batch)]
-        return x + (rows[0] if len(rows) == 1 else self.ctx.ops.xp.concatenate(rows)), None
+        positions = self._positions(batch)
+        if isinstance(positions, range):
+            return x + self.weight.data[positions.start : positions.stop], None
+        return x + self.weight.data[self.ctx.ops.xp.asarray(positions)], None
 
     def backward(self, saved: None, dy: Array, batch: MicroBatch) -> Array:
-        if batch.position_ids is not None:
-            batch.defer(lambda: self.ctx.ops.add_rows(self.weight.grad, self._packed_positions(batch), dy))
-        else:
-            batch.defer(lambda: self._add_grad(dy, self.ctx.runs(batch)))
+        batch.defer(lambda: self._add_grad(dy, self._positions(batch)))
         return dy
 
-    def _packed_positions(self, batch: MicroBatch) -> Array:
+    def _add_grad(self, dy: Array, positions: "range | Array") -> None:
+        if isinstance(positions, range):
+            grad = self.weight.grad[positions.start : positions.stop].reshape(-1)
+            self.ctx.ops.add_token_sum(grad, dy.reshape(len(dy), grad.size))  # over the batch alone
+        else:
+            self.ctx.ops.add_rows(self.weight.grad, np.broadcast_to(positions, dy.shape[:2]), dy)
+
+    def _positions(self, batch: MicroBatch) -> "range | Array":
+        """A range; or, for packed documents or a ring's zigzag order, an array."""
+        if batch.position_ids is None:
+            return self.ctx.positions(batch)
         own = self.ctx.sp_share(batch)
         return batch.position_ids[:, own.start : own.stop]
-
-    def _add_grad(self, dy: Array, runs: Runs) -> None:
-        for run, place in zip(runs, places_of(runs), strict=True):
-            grad = self.weight.grad[run.start : run.stop].reshape(-1)
-            self.ctx.ops.add_token_sum(grad, dy[:, place].reshape(len(dy), grad.size))  # over the batch alone

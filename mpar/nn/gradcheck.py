@@ -16,8 +16,9 @@ from mpar.comm.values import all_gather_json
 from mpar.errors import MparError, UsageError
 from mpar.layout.blocks import Box, Shard
 from mpar.nn.batch import MicroBatch
-from mpar.nn.context import Context, Parameter
+from mpar.nn.context import Context
 from mpar.nn.layer import Layer
+from mpar.nn.parameter import Parameter
 from mpar.ops import random
 
 DIRECTIONS = 3
@@ -198,7 +199,7 @@ def _context_of(layer: Layer) -> Context:
         for value in vars(inner).values():
             if isinstance(value, Context):
                 return value
-    found = next((parameter.context for parameter in layer.parameters() if parameter.context), None)
+    found: Context | None = next((parameter.context for parameter in layer.parameters() if parameter.context), None)
     if found is None:
         raise UsageError("the layer keeps no Context and declares no parameter, so pass ctx=")
     return found

@@ -15,10 +15,10 @@ import numpy as np
 
 from mpar.arrays import Array
 from mpar.nn.batch import MicroBatch
-from mpar.nn.block import Sequential
+from mpar.nn.containers import Sequential
 from mpar.nn.context import Context
 from mpar.nn.layer import Layer
-from mpar.nn.linear import SEQ, ColumnParallelLinear, ReplicatedLinear
+from mpar.nn.linear import SEQ, ColumnParallelLinear, Linear
 from mpar.nn.norm import RMSNorm
 
 LATENT_EPS = 1e-6
@@ -36,6 +36,27 @@ class LatentSizes:
     @property
     def head_dim(self) -> int:
         return max(self.rotary + self.plain, self.value)
+
+
+class ReplicatedLinear(Linear):
+    """y = x W + b, with all of W on every tp rank. [batch, seq, in] -> [batch, seq, out], and nothing is sent."""
+
+    def __init__(self, ctx: Context, name: str, in_features: int, out_features: int, *, bias: bool, std: float) -> None:
+        super().__init__(ctx, in_features, out_features, in_out=False)
+        self.weight = ctx.parameter(f"{name}.weight", (out_features, in_features), std=std)
+        self.bias = ctx.parameter(f"{name}.bias", (out_features,)) if bias else None
+
+    def forward(self, x: Array, batch: MicroBatch) -> tuple[Array, Array]:
+        y = self.ops.matmul(x, self.matrix)
+        if self.bias:
+            self.ops.add_bias(y, self.bias.data)
+        return y, x
+
+    def backward(self, x: Array, dy: Array, batch: MicroBatch) -> Array:
+        if self.bias:
+            self.ops.add_token_sum(self.bias.grad, dy)
+        batch.defer(lambda: self.add_weight_grad(x, dy))
+        return self.ops.matmul(dy, self.matrix.T)
 
 
 class LatentQKV(Layer):

@@ -10,7 +10,7 @@ from typing import Any
 from mpar.arrays import Array
 from mpar.errors import UsageError
 from mpar.nn.batch import MicroBatch
-from mpar.nn.context import Parameter
+from mpar.nn.parameter import Parameter
 
 
 class Layer(ABC):

@@ -13,8 +13,9 @@ from mpar.arrays import Array
 from mpar.layout.blocks import Box
 from mpar.layout.params import ParamSpec, Part
 from mpar.nn.batch import MicroBatch
-from mpar.nn.context import Context, Parameter
+from mpar.nn.context import Context
 from mpar.nn.layer import Layer
+from mpar.nn.parameter import Parameter
 
 SEQ = -2  # the sequence axis
 
@@ -110,7 +111,7 @@ class ColumnParallelLinear(Linear):
 class RowParallelLinear(Linear):
     """y = x W + b, with the rows of W split. [batch, seq, in/tp] -> [batch, seq/sp, out].
 
-    With `skip_bias_add`, forward leaves b out, for a `Branch` to add in the same pass as the residual.
+    With `skip_bias_add`, forward leaves b out, for nn/fused_block.py to add.
     """
 
     def __init__(
@@ -136,10 +137,6 @@ class RowParallelLinear(Linear):
             whole = Part.whole(f"{name}.bias", (out_features,))
             self.bias = ctx.declare(ParamSpec((whole,), partial=partial, expert=expert))
 
-    @property
-    def skipped_bias(self) -> Array | None:
-        return self.bias.data if self.bias and self.skip_bias_add else None
-
     def forward(self, x: Array, batch: MicroBatch) -> tuple[Array, Array]:
         partial = self.ops.matmul(x, self.matrix, split=self.tp, length=self.in_features)
         if self.ctx.sequence_parallel:
@@ -161,23 +158,8 @@ class RowParallelLinear(Linear):
         batch.defer(lambda: self.add_weight_grad(x, dy))
         return self.ops.matmul(dy, self.matrix.T)
 
+    # For nn/fused_block.py alone.
 
-class ReplicatedLinear(Linear):
-    """y = x W + b, with all of W on every tp rank. [batch, seq, in] -> [batch, seq, out], and nothing is sent."""
-
-    def __init__(self, ctx: Context, name: str, in_features: int, out_features: int, *, bias: bool, std: float) -> None:
-        super().__init__(ctx, in_features, out_features, in_out=False)
-        self.weight = ctx.parameter(f"{name}.weight", (out_features, in_features), std=std)
-        self.bias = ctx.parameter(f"{name}.bias", (out_features,)) if bias else None
-
-    def forward(self, x: Array, batch: MicroBatch) -> tuple[Array, Array]:
-        y = self.ops.matmul(x, self.matrix)
-        if self.bias:
-            self.ops.add_bias(y, self.bias.data)
-        return y, x
-
-    def backward(self, x: Array, dy: Array, batch: MicroBatch) -> Array:
-        if self.bias:
-            self.ops.add_token_sum(self.bias.grad, dy)
-        batch.defer(lambda: self.add_weight_grad(x, dy))
-        return self.ops.matmul(dy, self.matrix.T)
+    @property
+    def skipped_bias(self) -> Array | None:
+        return self.bias.data if self.bias and self.skip_bias_add else None

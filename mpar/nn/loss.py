@@ -20,18 +20,17 @@ class VocabParallelCrossEntropy(Layer):
 
     def __init__(self, ctx: Context, vocab: int, *, in_place: bool = False) -> None:
         self.ops, self.tp, self.vocab = ctx.ops, ctx.tp, vocab
+        self.own = ctx.tp.share(vocab)
         self.in_place = in_place
 
     def forward(self, logits: Array, batch: MicroBatch) -> tuple[None, Any]:
         ops, tp = self.ops, self.tp
-        columns = local_ids(batch.targets, tp.share(self.vocab))  # -1 where the target is on another rank
+        columns = local_ids(batch.targets, self.own)  # -1 where the target is on another rank
         has_target = batch.targets != IGNORE
         divisor = max(batch.target_count, 1) if batch.row_divisors is None else batch.row_divisors[:, None]
         weight = ops.xp.asarray((has_target / divisor).reshape(-1, 1).astype(ops.wide_dtype))  # [tokens, 1]
 
-        if self._is_one_pass(batch):
-            losses, saved = ops.cross_entropy(logits, columns, weight, batch.grad_scale)
-        else:
+        if not self._is_one_pass(batch):
             # Each of these is [tokens, 1]. `collapse` does nothing, except in ops/exact.py.
             peak = tp.all_reduce(ops.largest_logit(logits), op="max", why="find each token's largest logit")
             partial = ops.partial_exp_sum(logits, peak, self.vocab)
@@ -39,6 +38,8 @@ class VocabParallelCrossEntropy(Layer):
             target = tp.all_reduce(ops.target_logit(logits, columns), why="fetch the target's logit")
             losses = ops.log(total) + (peak - target)
             saved = (logits, columns, peak, total, weight)
+        else:
+            losses, saved = ops.cross_entropy(logits, columns, weight, batch.grad_scale)
         if tp.rank == 0:  # every tp rank has the same losses, and they count once
             ops.add_loss(batch.loss, losses * weight, batch.target_count)
         return None, saved

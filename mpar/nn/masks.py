@@ -1,4 +1,4 @@
-"""A micro-batch's attention masks. ops/mask.py says what they allow. Here they are made and kept."""
+"""The masks for packed documents and for a ring's hops, made once and kept. ops/mask.py says what they allow."""
 
 from functools import lru_cache
 from typing import Any

@@ -17,8 +17,8 @@ from mpar.nn.layer import Layer
 class Model:
     """`units(ctx)` gives the embedding, then each block, then the head, which ends in the loss.
 
-    A pipeline's stages take runs of units. It must declare the same parameters for any `ctx`, and allocate nothing.
-    Two units that declare the same name share that weight, even on different stages.
+    It must declare the same parameters for any `ctx`, and allocate nothing. A pipeline's stages each take some units
+    in a row. Two units that declare the same name share that weight, even on different stages.
     """
 
     units: Callable[[Context], Sequence[Layer]]
@@ -60,6 +60,13 @@ class Model:
         return len({spec.expert for spec in self.specs if spec.expert is not None})
 
     @cached_property
+    def tied(self) -> str | None:
+        """The name of a weight that the embedding and the head both use."""
+        embedding, *_, head = self.specs_by_unit()
+        in_head = {spec.name for spec in head}
+        return next((spec.name for spec in embedding if spec.name in in_head), None)
+
+    @cached_property
     def own_layers(self) -> list[str]:
         """The names of the classes of its layers that are not mpar's."""
         classes = {type(layer) for unit in self.units(Context()) for layer in unit.layers_within()}
@@ -77,6 +84,16 @@ class Model:
     def asked_balance(self) -> float | None:
         """The weight of a balance loss that its config turns on."""
         return None
+
+    @property
+    def eps_key(self) -> str | None:
+        """The key of its config that sets the norms' epsilon."""
+        return None
+
+    @property
+    def module_order(self) -> list[str]:
+        """Words in its tensors' names, in the order in which transformers makes a block's modules."""
+        return []
 
     def changes_since(self, config: Mapping[str, Any]) -> list[str]:
         """How this model differs from the one that had `config`."""

@@ -8,8 +8,9 @@ from typing import Any
 
 from mpar.arrays import Array
 from mpar.nn.batch import MicroBatch
-from mpar.nn.context import Context, Parameter
+from mpar.nn.context import Context
 from mpar.nn.layer import Layer
+from mpar.nn.parameter import Parameter
 from mpar.ops.attention import Heads
 from mpar.ops.residual import Term
 
@@ -28,7 +29,7 @@ class RMSNorm(Layer):
         dbias = self.bias.grad if self.bias else None
         return self.ops.norm_backward(saved, dy, self.gain.data, self.gain.grad, dbias)
 
-    # The same for a norm on the residual stream, in one pass with the stream's own sum. See nn/transformer.py.
+    # For nn/fused_block.py alone: the same, in one pass with the residual stream's own sum.
 
     def add_and_forward(self, x: Array, term: Term) -> tuple[Array, Array, Any]:
         bias = self.bias.data if self.bias else None

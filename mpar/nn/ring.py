@@ -15,8 +15,9 @@ from mpar.arrays import Array
 from mpar.comm.group import Pending
 from mpar.layout.sequence import Runs, sequence_runs
 from mpar.nn.batch import MicroBatch
-from mpar.nn.core import Core
+from mpar.nn.core import Core, check_is_cut
 from mpar.nn.masks import mask_between
+from mpar.ops.attention import attention_flops
 from mpar.ops.mask import Mask
 
 
@@ -24,9 +25,11 @@ class RingCore(Core):
     """[batch, seq/cp, fused heads] -> [batch, seq/cp, query heads * dim]"""
 
     def forward(self, qkv: Array, batch: MicroBatch) -> tuple[Array, Any]:
+        check_is_cut(self.name, batch)
         ops, xp, width = self.ops, self.ops.xp, self.share.query_width
         q, kv = qkv[..., :width].copy(), qkv[..., width:].copy()
         noise = self.noise(batch, batch.positions)
+        ops.flops += attention_flops(q.shape, batch.whole_length, self.heads)
         out, softmax = xp.zeros(q.shape, ops.wide_dtype), ops.empty_softmax(q, self.heads)
         for visiting, mask in self._go_round(kv, batch, why="pass keys and values round the ring"):
             if q.size and visiting.size:
@@ -38,6 +41,7 @@ class RingCore(Core):
     def backward(self, saved: Any, dout: Array, batch: MicroBatch) -> Array:
         q, kv, out, softmax, noise = saved
         ops, xp = self.ops, self.ops.xp
+        ops.flops += 2 * attention_flops(q.shape, batch.whole_length, self.heads)
         dq, dkv = xp.zeros(q.shape, ops.wide_dtype), xp.zeros(kv.shape, ops.wide_dtype)
         dkv_arriving = None
         visitors = self._go_round(kv, batch, why="pass keys and values round the ring again")

@@ -9,6 +9,7 @@ import numpy as np
 from mpar.arrays import Array, DType
 from mpar.errors import UsageError, either
 from mpar.nn.batch import MicroBatch
+from mpar.nn.layer import Layer
 from mpar.ops import Ops, portable
 from mpar.ops.attention import Heads
 
@@ -52,6 +53,21 @@ class Rotary:
             rows = self.ops.xp.asarray(positions)
             cos, sin = cos[rows], sin[rows]
         self.ops.rotate(qkv, heads, cos, sin)
+
+
+class Turn(Layer):
+    """A step within `Attention`, which hands it arrays that it may write into. Its backward turns the other way."""
+
+    def __init__(self, rotary: Rotary, heads: Heads) -> None:
+        self.rotary, self.heads = rotary, heads
+
+    def forward(self, qkv: Array, batch: MicroBatch) -> tuple[Array, None]:
+        self.rotary.turn(qkv, self.heads, batch)
+        return qkv, None
+
+    def backward(self, saved: None, dqkv: Array, batch: MicroBatch) -> Array:
+        self.rotary.turn(dqkv, self.heads, batch, backward=True)
+        return dqkv
 
 
 def _log(x: float) -> float:

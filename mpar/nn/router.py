@@ -114,6 +114,7 @@ class GroupedRouter(Router):
 
     def forward(self, x: Array, batch: MicroBatch) -> tuple[tuple[Array, Array], Any]:
         ops, xp = self.ops, self.ops.xp
+        ops.flops += 2 * x.size * self.experts
         logits = ops.product(rows_of(x), self.weight.data.T).reshape(*x.shape[:2], self.experts)
         scores = 1 / (1 + ops.exp(-logits))
         chosen = self._choose(self.tp.read(scores + ops.wide(self.bias.data)))

@@ -14,16 +14,21 @@ from collections.abc import Sequence
 
 from mpar.arrays import Array
 from mpar.layout.blocks import shard_range
+from mpar.nn.batch import MicroBatch
 from mpar.nn.context import Context
 from mpar.nn.core import HeadShare
+from mpar.nn.layer import Layer
 
 
-class Columns:
+class Columns(Layer):
     """Moves the last axis of an array between tp ranks. Rank r has columns `held[r]` and needs `needed[r]`."""
 
-    def __init__(self, ctx: Context, held: Sequence[Sequence[range]], needed: Sequence[Sequence[range]]) -> None:
+    def __init__(
+        self, ctx: Context, held: Sequence[Sequence[range]], needed: Sequence[Sequence[range]], whys: tuple[str, str]
+    ) -> None:
         """There is a list of ranges for each section of the array, such as queries, keys and values."""
         self.ops, self.tp = ctx.ops, ctx.tp
+        self.why, self.why_backward = whys
         self.held_width, self.leaving = self._overlaps(held, needed)
         self.needed_width, self.coming = self._overlaps(needed, held)
 
@@ -41,20 +46,20 @@ class Columns:
             start += len(own)
         return start, found
 
-    def fetch(self, held: Array, why: str) -> Array:
+    def forward(self, held: Array, batch: MicroBatch) -> tuple[Array, None]:
         needed = self.ops.xp.empty((*held.shape[:-1], self.needed_width), held.dtype)
         sends = [(held[..., columns], peer) for columns, peer in self.leaving]
         recvs = [(needed[..., columns], peer) for columns, peer in self.coming]
-        self.tp.exchange(sends, recvs, why=why)
-        return needed
+        self.tp.exchange(sends, recvs, why=self.why)
+        return needed, None
 
-    def sum_back(self, needed: Array, why: str) -> Array:
-        """The backward of `fetch`. A column that went to several ranks gets the sum of what they return."""
+    def backward(self, saved: None, needed: Array, batch: MicroBatch) -> Array:
+        """A column that went to several ranks gets the sum of what they return."""
         xp = self.ops.xp
         total = xp.zeros((*needed.shape[:-1], self.held_width), self.ops.wide_dtype)
         sends = [(needed[..., columns], peer) for columns, peer in self.coming]
         recvs = [(xp.empty(total[..., columns].shape, needed.dtype), peer) for columns, peer in self.leaving]
-        self.tp.exchange(sends, recvs, why=why)
+        self.tp.exchange(sends, recvs, why=self.why_backward)
         for (columns, _), (part, _) in zip(self.leaving, recvs, strict=True):
             total[..., columns] += self.ops.wide(part)
         return self.ops.narrow(total)
@@ -82,5 +87,7 @@ class SharedHeads:
             first_query = (share.kv.start * group + share.group.start) * dim
             queries.append(range(first_query, first_query + share.query_width))
             keys.append(range(share.kv.start * dim, share.kv.stop * dim))
-        self.inputs = Columns(ctx, [projected_queries, projected_keys, projected_keys], [queries, keys, keys])
-        self.outputs = Columns(ctx, [queries], [projected_queries])  # only exact mode sends anything here
+        whys = ("put the shared heads together", "sum the shared heads' gradients")
+        self.inputs = Columns(ctx, [projected_queries, projected_keys, projected_keys], [queries, keys, keys], whys)
+        whys = ("return the shared heads' outputs", "collect the gradient of the shared heads' outputs")
+        self.outputs = Columns(ctx, [queries], [projected_queries], whys)  # only exact mode sends anything here

@@ -13,7 +13,7 @@ from mpar.layout.blocks import shard_range
 from mpar.layout.sequence import sequence_runs
 from mpar.nn.batch import MicroBatch
 from mpar.nn.context import Context
-from mpar.nn.core import Core, HeadShare
+from mpar.nn.core import Core, HeadShare, check_is_cut
 from mpar.nn.layer import Layer
 
 
@@ -30,6 +30,7 @@ class UlyssesCore(Layer):
         self.fused = [*self.queries, share.dim, share.dim]
 
     def forward(self, qkv: Array, batch: MicroBatch) -> tuple[Array, Any]:
+        check_is_cut(self.core.name, batch)
         qkv = self._to_heads(qkv, self.fused, batch, why="trade tokens for heads")
         mixed, saved = self.core.forward(qkv, batch)
         return self._to_tokens(mixed, self.queries, batch, why="trade the output's heads for tokens"), saved

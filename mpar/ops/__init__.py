@@ -1,7 +1,7 @@
 """The arithmetic that layers are written in: the plain ops, which are the specification.
 
 `Primitives` is a handful of products, sums and exponentials. The local functions (norm, attention and
-so on) are each written once over those. Exact mode replaces the primitives. A layer cannot tell which it was handed.
+so on) are each written once over those. Exact mode replaces the primitives.
 
 By default, float32 on a CPU and everything on a GPU run the kernels in mpar/kernels in place of most of these
 functions. To run, edit or step through the code here, pass `--fused_kernels false`.
@@ -14,9 +14,10 @@ from mpar.ops.adamw import AdamWOps
 from mpar.ops.attention import AttentionOps
 from mpar.ops.loss import LossOps
 from mpar.ops.residual import ResidualOps
+from mpar.ops.rotary import RotaryOps
 
 
-class Ops(ResidualOps, ActivationOps, AttentionOps, LossOps, AdamWOps):
+class Ops(ResidualOps, ActivationOps, AttentionOps, RotaryOps, LossOps, AdamWOps):
     """Plain array code, for NumPy or CuPy."""
 
     def on_host(self) -> "Ops":

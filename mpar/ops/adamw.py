@@ -18,12 +18,22 @@ class AdamStep(NamedTuple):
     eps: float
 
 
+def power(base: float, exponent: int) -> float:
+    """base ** exponent by squaring. Python's own goes through libm, whose last bit differs between machines."""
+    result = 1.0
+    for bit in bin(exponent)[2:]:
+        result *= result
+        if bit == "1":
+            result *= base
+    return result
+
+
 class AdamWOps(Primitives):
     def adamw(self, weights: Array, grad: Array, exp_avg: Array, exp_avg_sq: Array, step: AdamStep) -> None:
         """Update the wide `weights` and both moments in place."""
         # The bias corrections are folded into two numbers, so that no array needs a pass for them.
         eps, step_size = step.eps * step.root_correction, step.step_size * step.root_correction
-        for part in self.chunks(weights.size, 1, nbytes=2**16):
+        for part in self.cache_slices(weights.size, 1, nbytes=2**16):
             g = self.wide(grad[part]) * step.grad_factor
             m = step.beta1 * exp_avg[part] + (1 - step.beta1) * g
             v = step.beta2 * exp_avg_sq[part] + (1 - step.beta2) * (g * g)

@@ -1,4 +1,4 @@
-"""Attention over this rank's heads, and rotary positions.
+"""Attention over this rank's heads: softmax(scale * q k^T) v.
 
 `attend` is the contract that every implementation keeps. Queries, keys, values and a mask go in. The output and two
 numbers for each query come out, and backward computes the weights again from those. So memory is linear in the length.
@@ -79,22 +79,13 @@ class Tile(NamedTuple):
         return x[self.sequences, :, : self.keys]
 
 
+def attention_flops(queries: tuple[int, ...], keys: int, heads: Heads) -> int:
+    """Of forward's two products, for queries [batch, seq, ...]. As MFU is usually reported, masked keys count too."""
+    return 4 * queries[0] * queries[1] * keys * heads.kv * heads.group * heads.dim
+
+
 class AttentionOps(Primitives):
     query_tile = 64
-
-    def rotate(self, qkv: Array, heads: Heads, cos: Array, sin: Array) -> None:
-        """Turn queries and keys in place. Its backward is itself, with -sin.
-
-        cos and sin are [seq, half]. A head's first `half` values pair with its next `half`, and any others stay.
-        """
-        half, turned = cos.shape[-1], heads.kv * (heads.group + 1)
-        cos, sin = cos[:, None], sin[:, None]
-        for part in self.chunks(len(qkv), qkv[0].size):
-            pairs = qkv[part].reshape(-1, qkv.shape[1], turned + heads.kv, heads.dim)[:, :, :turned, : 2 * half]
-            first, second = self.wide(pairs[..., :half]), self.wide(pairs[..., half:])
-            new_first = first * cos - second * sin
-            new_second = second * cos + first * sin
-            pairs[..., :half], pairs[..., half:] = new_first, new_second
 
     # Causal self-attention on a fused array, which is what the layer calls.
 
@@ -103,11 +94,13 @@ class AttentionOps(Primitives):
     ) -> tuple[Array, Any]:
         """qkv: [batch, seq, fused heads] -> [batch, seq, query heads * dim]."""
         mask = mask or causal_mask(len(qkv), qkv.shape[1], self.xp)
+        self.flops += attention_flops(qkv.shape, qkv.shape[1], heads)
         out, softmax = self.attend(*heads.split(qkv), heads, mask, scale, noise)
         return out, (qkv, mask, out, softmax)
 
     def attention_backward(self, saved: Any, dout: Array, heads: Heads, scale: float, noise: Noise | None) -> Array:
         qkv, mask, out, softmax = saved
+        self.flops += 2 * attention_flops(qkv.shape, qkv.shape[1], heads)
         dqkv = self.xp.empty(qkv.shape, self.dtype)
         self.attend_backward(*heads.split(qkv), heads, mask, scale, noise, out, softmax, dout, heads.split(dqkv))
         return dqkv
@@ -213,13 +206,6 @@ class AttentionOps(Primitives):
         numerators = self.exp(scores)
         return self.narrow(numerators), peak, self.sum(numerators) if is_forward else None
 
-    def causal_exp(self, scores: Array, tile: int, scale: float) -> tuple[Array, Array]:
-        """The numerators and totals of scores [..., group * tile, keys] whose queries are the last `tile` keys."""
-        keys = np.arange(scores.shape[-1])
-        mask = visible_keys(Tokens(keys[-tile:]), Tokens(keys), 1, self.xp)
-        numerators, _, total = self.masked_exp(scores[None], mask, Tile(slice(1), slice(tile), len(keys)), scale)
-        return numerators[0], total[0]
-
     def softmax_backward(self, weights: Array, dweights: Array, mean: Array) -> Array:
         """weights * (dweights - mean). `dweights` is overwritten."""
         dweights -= mean
@@ -240,11 +226,20 @@ class AttentionOps(Primitives):
     def _tiles(self, q: Array, mask: Mask) -> Iterator[Tile]:
         batch, kv, group, length, _ = q.shape
         scores_per_sequence = kv * group * min(length, self.query_tile) * len(mask.key_positions)
-        for sequences in self.chunks(batch, scores_per_sequence, nbytes=TILE_BYTES):
-            for queries in self.runs(length, self.query_tile):
+        for sequences in self.cache_slices(batch, scores_per_sequence, nbytes=TILE_BYTES):
+            for queries in self.slices(length, self.query_tile):
                 if keys := int(mask.reach[queries].max()):
                     yield Tile(sequences, queries, keys)
 
     def _dropout(self, noise: Noise, mask: Mask, tile: Tile) -> Array:
         """[sequences, kv, group * queries, keys]. It goes by the keys' positions, so not by which rank has them."""
         return Noise(tile.rows(noise.seeds), noise.rate).mask_at(mask.key_positions[: tile.keys], self.wide_dtype)
+
+    # A released form of `masked_exp`, which mpar's own attention does not call.
+
+    def causal_exp(self, scores: Array, tile: int, scale: float) -> tuple[Array, Array]:
+        """The numerators and totals of scores [..., group * tile, keys] whose queries are the last `tile` keys."""
+        keys = np.arange(scores.shape[-1])
+        mask = visible_keys(Tokens(keys[-tile:]), Tokens(keys), 1, self.xp)
+        numerators, _, total = self.masked_exp(scores[None], mask, Tile(slice(1), slice(tile), len(keys)), scale)
+        return numerators[0], total[0]

@@ -60,6 +60,7 @@ class ExactOps(Ops):
         if split is None:
             return super().matmul(a, b)
         assert length is not None, "uneven shards would each infer a different length"
+        self.flops += 2 * a.size * b.shape[-1]
         rows = rows_of(a)
         peaks = self.xp.concatenate([self._peak(rows, -1)[:, 0], self._peak(b, -2)[0]])
         split.all_reduce(peaks, op="max", why="agree on the grid of an exact product")
@@ -86,11 +87,11 @@ class ExactOps(Ops):
             peak = self.xp.maximum(peak, self._peak(flat, -1))
         split.all_reduce(peak, op="max", why="agree on the grid of the exact norm")
         for flat in arrays:
-            for part in self.chunks(flat.size, 1):
+            for part in self.cache_slices(flat.size, 1):
                 planes += self._sum_planes(flat[part] * flat[part], peak * peak, length)
         return planes
 
-    def add_weight_grad(self, grad: Array, a: Array, b: Array, lengths: Sequence[int] | None = None) -> None:
+    def _add_weight_grad(self, grad: Array, a: Array, b: Array, lengths: Sequence[int] | None) -> None:
         """One sequence at a time, since that is the largest unit that batching never divides."""
         ends = list(accumulate([a.shape[1]] * len(a) if lengths is None else lengths, initial=0))
         a, b = rows_of(a), rows_of(b)
@@ -107,9 +108,9 @@ class ExactOps(Ops):
         bits = headroom(self.seq_len) // 2
         lefts = self._cut(left, self._peak(left, -1), bits)
         rights = self._cut(right, self._peak(right, -2), bits)
-        for part in self.chunks(len(grad), grad.shape[1], nbytes=2**22):
+        for part in self.cache_slices(len(grad), grad.shape[1], nbytes=2**22):
             high, low = self._multiply([piece[part] for piece in lefts], rights)
-            for rows in self.chunks(*high.shape):
+            for rows in self.cache_slices(*high.shape):
                 grad[part][rows] += self._on_grid(high[rows] + low[rows], self.sequences)
 
     def _whole_sequences(self, rows: Array, ends: Sequence[int]) -> Array:
@@ -121,7 +122,7 @@ class ExactOps(Ops):
 
     def add_token_sum(self, grad: Array, x: Array, times: Array = None, per_token: int = 1) -> None:
         x = rows_of(x)
-        for part in self.chunks(*x.shape):
+        for part in self.cache_slices(*x.shape):
             terms = x[part] if times is None else x[part] * rows_of(times)[part]
             grad += self._on_grid(terms, self.sequences * self.seq_len * per_token).sum(axis=0)
 
@@ -133,7 +134,7 @@ class ExactOps(Ops):
 
     def exp(self, x: Array) -> Array:
         rows = rows_of(x)
-        for part in self.chunks(*rows.shape):
+        for part in self.cache_slices(*rows.shape):
             rows[part] = portable.exp(rows[part])
         return rows.reshape(x.shape)
 

@@ -37,7 +37,7 @@ class LossOps(Primitives):
     def logits_grad(self, logits: Array, columns: Array, peak: Array, total: Array, weight: Array) -> Array:
         """Overwrite the logits with weight * (softmax - one-hot). peak, total and weight: [tokens, 1]."""
         rows, columns = rows_of(logits), columns.ravel()
-        for part in self.chunks(*rows.shape):
+        for part in self.cache_slices(*rows.shape):
             numerators = self.exp(self.wide(rows[part]) - peak[part])
             grad = numerators * (weight[part] / total[part])
             tokens, targets = self._targets_here(columns[part])

@@ -12,6 +12,7 @@ are one run, `first <= key < stop`:
 A sliding window moves `first` up, so that a query sees at most that many positions, its own among them.
 """
 
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -52,7 +53,8 @@ def visible_keys(queries: Tokens, keys: Tokens, batch: int, xp: Any = np, window
     return Mask(xp.asarray(first), xp.asarray(stop), xp.asarray(keys.positions), reach, clear, shared)
 
 
-def causal_mask(batch: int, length: int, xp: Any = np) -> Mask:
+@lru_cache(maxsize=64)
+def causal_mask(batch: int, length: int, xp: Any = np, window: int | None = None) -> Mask:
     """For whole sequences of one document each."""
     tokens = Tokens(np.arange(length))
-    return visible_keys(tokens, tokens, batch, xp)
+    return visible_keys(tokens, tokens, batch, xp, window)

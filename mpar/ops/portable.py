@@ -102,13 +102,3 @@ def scaled_erfc(z: Array) -> Array:
     """erfc(z) * exp(z^2), for z >= 0 of any floating type. NumPy has no erf."""
     u = 1 / (1 + z / 2)
     return _polynomial(2 * u - 1, ERFC_SERIES) * u
-
-
-def power(base: float, exponent: int) -> float:
-    """base ** exponent by squaring. Python's own goes through libm."""
-    result = 1.0
-    for bit in bin(exponent)[2:]:
-        result *= result
-        if bit == "1":
-            result *= base
-    return result

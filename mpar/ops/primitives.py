@@ -12,8 +12,9 @@ import numpy as np
 
 from mpar.arrays import Array, DType, dtype_named, widened
 from mpar.comm.group import Group
+from mpar.ops.random import Noise
 
-CACHE_BYTES = 128 * 1024  # of one array in a run of elementwise passes, so that a few fit in L2
+CACHE_BYTES = 128 * 1024  # of one array in a series of elementwise passes, so that a few fit in L2
 ONE_HOT_TOKENS = 128  # in one product, whose cost grows as the square of this
 
 
@@ -25,6 +26,7 @@ def rows_of(x: Array) -> Array:
 class Primitives:
     description = "plain ops"
     is_exact = False
+    fuses_blocks = False  # see nn/fused_block.py
 
     def __init__(self, dtype: DType | str = "float32", xp: Any = np) -> None:
         self.xp = xp
@@ -32,7 +34,8 @@ class Primitives:
         self.wide_dtype = widened(self.dtype)
         self.partial_dtype = self.wide_dtype  # in which tp sums partial products; --tp_reduce_16bit makes it `dtype`
         self.notices: set[str] = set()  # for the user, such as that a faster path could not be taken
-        self.works_in_chunks = xp is np  # a GPU takes a whole array at once
+        self.fits_the_cache = xp is np  # it works in slices; a GPU takes a whole array at once
+        self.flops = 0  # so far: 2 for each multiply and add of a model's products, however they are carried out
 
     def wide(self, x: Array) -> Array:
         return x.astype(self.wide_dtype, copy=False)
@@ -40,24 +43,26 @@ class Primitives:
     def narrow(self, x: Array) -> Array:
         return x.astype(self.dtype, copy=False)
 
-    # Working in pieces that stay in a CPU's cache from one pass to the next.
+    # Working in slices that stay in a CPU's cache from one pass to the next.
 
-    def runs(self, length: int, step: int) -> Iterator[slice]:
+    def slices(self, length: int, step: int) -> Iterator[slice]:
         return (slice(start, min(start + step, length)) for start in range(0, length, step))
 
-    def chunks(self, rows: int, width: int, nbytes: int = CACHE_BYTES) -> Iterator[slice]:
-        """Runs of rows of about `nbytes`."""
+    def cache_slices(self, rows: int, width: int, nbytes: int = CACHE_BYTES) -> Iterator[slice]:
+        """Some rows at a time, of about `nbytes` together."""
         fitting = nbytes // max(1, width * self.wide_dtype.itemsize)
-        return self.runs(rows, max(1, fitting if self.works_in_chunks else rows))
+        return self.slices(rows, max(1, fitting if self.fits_the_cache else rows))
 
     def by_rows(self, formula: Callable[..., Sequence[Array]], *arrays: Array) -> list[Array]:
         """`formula(*arrays)` for one that treats each row by itself. It sees [rows, n] and returns [rows, m] arrays."""
         leading, inputs = arrays[0].shape[:-1], [rows_of(array) for array in arrays]
         count, outputs = len(inputs[0]), []
-        parts = self.chunks(*inputs[0].shape) if count else [slice(0)]  # an empty one still gives the outputs' shapes
+        parts = (
+            self.cache_slices(*inputs[0].shape) if count else [slice(0)]
+        )  # an empty one still gives the outputs' shapes
         for part in parts:
             results = formula(*(array[part] for array in inputs))
-            if part.stop == count and not part.start:  # one chunk has it all
+            if part.stop == count and not part.start:  # one slice has it all
                 outputs = list(results)
                 break
             outputs = outputs or [self.xp.empty((*r.shape[:-2], count, r.shape[-1]), r.dtype) for r in results]
@@ -77,6 +82,7 @@ class Primitives:
         With `split`, that group shares out an inner dimension of `length`. The result is then a partial
         sum, in `partial_dtype`: add it over the group, and pass the total to `finish`, which rounds it.
         """
+        self.flops += 2 * a.size * b.shape[-1]
         result = self.product(rows_of(a), b).reshape(*a.shape[:-1], b.shape[-1])
         return result.astype(self.partial_dtype if split else self.dtype, copy=False)
 
@@ -107,7 +113,7 @@ class Primitives:
         """This rank's part of the sum of squares of `length` values, as float64 [1]. See `collapse`."""
         total = self.xp.zeros(1, np.float64)
         for flat in arrays:
-            for part in self.chunks(flat.size, 1):
+            for part in self.cache_slices(flat.size, 1):
                 wide = self.wide(flat[part])
                 total += self.xp.dot(wide, wide)
         return total
@@ -119,8 +125,14 @@ class Primitives:
 
         Or a and b are rows of sequences laid end to end, and `lengths` says how many each one has.
         """
+        self.flops += 2 * a.size * b.shape[-1]
+        self._add_weight_grad(grad, a, b, lengths)
+
+    def _add_weight_grad(self, grad: Array, a: Array, b: Array, lengths: Sequence[int] | None) -> None:
         a, b = self.wide(rows_of(a)), self.wide(rows_of(b))
-        for part in self.chunks(len(grad), grad.shape[1], nbytes=2**23):  # never a second copy of a large gradient
+        for part in self.cache_slices(
+            len(grad), grad.shape[1], nbytes=2**23
+        ):  # never a second copy of a large gradient
             self._accumulate(grad[part], a[:, part].T @ b)
 
     def add_token_sum(self, grad: Array, x: Array, times: Array = None, per_token: int = 1) -> None:
@@ -146,7 +158,7 @@ class Primitives:
             return
         rows, slots = np.unique(ids[tokens], return_inverse=True)
         sums = xp.zeros((rows.size, grad.shape[1]), self.wide_dtype)
-        for part in self.runs(tokens.size, ONE_HOT_TOKENS):
+        for part in self.slices(tokens.size, ONE_HOT_TOKENS):
             used = np.unique(slots[part])
             one_hot = (used[:, None] == slots[part]).astype(self.wide_dtype)  # [used slots, tokens]
             sums[xp.asarray(used)] += xp.asarray(one_hot) @ self.wide(x[xp.asarray(tokens[part])])
@@ -165,9 +177,19 @@ class Primitives:
 
     # Elementwise.
 
+    def add_bias(self, y: Array, bias: Array) -> None:
+        """In place."""
+        y += bias
+
+    def dropout(self, x: Array, noise: Noise) -> Array:
+        return self.narrow(self.wide(x) * noise.mask(x.shape[-1], self.wide_dtype))
+
     def exp(self, x: Array) -> Array:
         """In place."""
         return self.xp.exp(x, out=x)
 
     def log(self, x: Array) -> Array:
         return self.xp.log(x)
+
+    # Released names for two of the above.
+    runs, chunks = slices, cache_slices

@@ -1,6 +1,6 @@
 """Adding a branch's output to the residual stream: bias, dropout, the sum, and perhaps the next norm.
 
-Here those are separate passes over memory. They are ops so that a kernel can make them one.
+Here those are separate passes over memory. They are ops so that a kernel can make them one, for nn/fused_block.py.
 """
 
 from typing import Any, NamedTuple
@@ -19,16 +19,12 @@ class Term(NamedTuple):
 
 
 class ResidualOps(NormOps):
-    def add_bias(self, y: Array, bias: Array) -> None:
-        """In place."""
-        y += bias
-
     def value_of(self, term: Term) -> Array:
         y = term.values
         if term.bias is not None:
             y = y + term.bias
         if term.noise:
-            y = self.narrow(self.wide(y) * term.noise.mask(y.shape[-1], self.wide_dtype))
+            y = self.dropout(y, term.noise)
         return y
 
     def add_term(self, x: Array, term: Term) -> Array:

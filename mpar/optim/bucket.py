@@ -1,27 +1,28 @@
-"""A bucket's arrays. Parameters and their gradients are views of its two flat buffers.
+"""A bucket's arrays under ZeRO-1. Parameters and their gradients are views of its two flat buffers.
 
-    data     [ a a a . | b b . . | c c c c ]     the weights; under ZeRO-3, only while their unit runs
-    grad     [ a a a . | b b . . | c c c c ]     under ZeRO-2 and ZeRO-3, only during their unit's backward
-    owned              [ b b . . ]               own_data, own_grad, Adam's moments, and any master weights
+    data     [ a a a . | b b . . | c c c c ]     the whole weights
+    grad     [ a a a . | b b . . | c c c c ]     the whole gradients
+    owned              [ b b . . ]               own_data and own_grad, which are views; Adam's moments
 
-While a whole buffer lasts for good, its owned stretch is a view of it. Otherwise that stretch is an array of its own.
+A rank updates only the stretch that it owns. optim/zero2.py and optim/zero3.py keep less of the whole buffers.
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
 from mpar.arrays import Array, DType, assign, to_host
 from mpar.comm.axes import Axes
+from mpar.comm.group import Pending
 from mpar.layout.blocks import Shard
-from mpar.layout.buckets import BucketLayout, group_by_size
+from mpar.layout.buckets import BucketLayout
+from mpar.layout.copies import AFTER_SHARDING
 from mpar.nn import Parameter
 from mpar.ops import Ops
 from mpar.ops.adamw import AdamStep
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
-WAVE_BYTES = 2**24
 
 
 class Bucket:
@@ -36,23 +37,18 @@ class Bucket:
         update_ops: Ops,
         grad_dtype: DType,
     ) -> None:
-        self.layout, self.sharing, self.at = layout, layout.sharing, axes.at
+        self.layout, self.copies, self.at = layout, layout.copies, axes.at
         self.ops, self.update_ops, self.grad_dtype = ops, update_ops, grad_dtype
         self.parameters = [parameters[spec.name] for spec in layout.specs]
-        for parameter in self.parameters:
-            parameter.allocate_grad = self.allocate_grad
-        self.is_first_copy = self.sharing.is_first_copy(self.at)
+        self.is_first_copy = self.copies.is_first_copy(self.at)
         self.owned = layout.owned(self.at)
-        self.sharding = axes.among("sharding", self.sharing.along("sharding", self.at))  # those that share it out
+        self.sharding = axes.among("sharding", self.copies.along("sharding", self.at))  # those that share it out
 
         self.data: Array = None
+        self.own_data = self._allocate_data()
         self.grad: Array = None
         self.own_grad: Array = None
-        if layout.zero < 3:
-            self.set_data(ops.xp.zeros(layout.size, ops.dtype))
-            self.own_data = self.own(self.data)
-        else:
-            self.own_data = ops.xp.zeros(len(self.owned), ops.dtype)
+        self.set_grad(None)
 
         # Optimizer state exists only for the owned stretch. That is all ZeRO-1 is.
         self.state = {name: update_ops.xp.zeros(len(self.owned), ops.wide_dtype) for name in MOMENTS}
@@ -63,15 +59,12 @@ class Bucket:
     def own(self, flat: Array) -> Array:
         return flat[self.owned.start : self.owned.stop]
 
-    @property
-    def lasting_data(self) -> Array:
-        """The weights that this rank has between steps."""
-        return self.data if self.layout.zero < 3 else self.own_data
+    # The weights.
 
-    @property
-    def lasting_grad(self) -> Array:
-        """The gradients that this rank has between micro-batches."""
-        return self.grad if self.layout.zero == 1 else self.own_grad
+    def _allocate_data(self) -> Array:
+        """Returns the owned stretch."""
+        self.set_data(self.ops.xp.zeros(self.layout.size, self.ops.dtype))
+        return self.own(self.data)
 
     def set_data(self, flat: Array) -> None:
         """None lets go of the whole buffer."""
@@ -79,31 +72,49 @@ class Bucket:
         for parameter, view in self._views(flat):
             parameter.data = view
 
-    def set_grad(self, flat: Array) -> None:
-        self.grad = flat
-        for parameter, view in self._views(flat):
-            parameter.grad = view
+    def start_publishing(self) -> Pending:
+        """Send the owned weights to the other ranks that share the bucket out, and get theirs."""
+        if self.layout.owner is None:  # V2: each rank has updated an equal stretch
+            return self.sharding.start_all_gather(self.data, why="share the updated weights")
+        return self.sharding.start_broadcast(self.data, self.layout.owner, why="share the updated weights")
+
+    # The gradients.
+
+    def allocate_for_step(self) -> None:
+        """Make room for the gradients that add up over a step's micro-batches."""
+        self.allocate_grad()
 
     def allocate_grad(self) -> None:
-        self.allocate_lasting_grad()
+        """Make room for the whole gradients, which backward adds to."""
         if self.grad is None:
             self.set_grad(self.ops.xp.zeros(self.layout.size, self.grad_dtype))
-
-    def allocate_lasting_grad(self) -> None:
-        if self.own_grad is not None:
-            return
-        if self.layout.zero == 1:
-            self.set_grad(self.ops.xp.zeros(self.layout.size, self.grad_dtype))
             self.own_grad = self.own(self.grad)
-        else:
-            self.own_grad = self.ops.xp.zeros(len(self.owned), self.grad_dtype)
 
-    def clear_grad(self, release: bool) -> None:
-        if release:
-            self.set_grad(None)
-            self.own_grad = None
-        else:
-            self.lasting_grad.fill(0)
+    def set_grad(self, flat: Array) -> None:
+        """None lets go of the whole buffer."""
+        self.grad = flat
+        for parameter, view in self._views(flat):
+            if view is None:
+                parameter.free_grad(self.allocate_grad)
+            else:
+                parameter.grad = view
+
+    def axes_to_sum(self) -> list[str]:
+        """After backward, in order. A rank that owns nothing has nothing to sum once the owner has been given it."""
+        return [axis for axis in self.copies.summed if self.owned or axis not in AFTER_SHARDING]
+
+    def grad_to_sum(self, axis: str) -> Array:
+        """Once the sharding group has summed the gradients, a rank needs only the stretch that it will update."""
+        return self.own_grad if axis in AFTER_SHARDING else self.grad
+
+    def clear_grad(self) -> None:
+        self.grad.fill(0)
+
+    def release_grad(self) -> None:
+        self.set_grad(None)
+        self.own_grad = None
+
+    # The update.
 
     def update(self, step: AdamStep) -> None:
         """AdamW on the owned stretch."""
@@ -120,9 +131,9 @@ class Bucket:
             assign(self.own_data, self.master.astype(self.ops.dtype, copy=False))
 
     def shards(self, what: str, prefix: str = "") -> list[Shard]:
-        """Views, by checkpoint name. "data" is `lasting_data`; "weights", "master", "grad" and a moment are owned."""
+        """Views, by checkpoint name. "weights", "master", "grad" and a moment are owned; "data" is all that is held."""
         stretch = self.owned
-        if what == "data" and self.layout.zero < 3:
+        if what == "data" and self.data is not None:
             flat, stretch = self.data, range(self.layout.size)
         elif what in ("data", "weights"):
             flat = self.own_data
@@ -140,14 +151,3 @@ class Bucket:
                 yield parameter, None
             else:
                 yield parameter, flat[offset : offset + math.prod(parameter.shape)].reshape(parameter.shape)
-
-
-def waves(buckets: Sequence[Bucket]) -> list[list[Bucket]]:
-    """Runs of buckets whose calls are in flight together. Small ones then share one latency.
-
-    A wave is bounded because MPI needs scratch for each call. Spread experts, which differ from one rank to
-    the next, go by themselves, so that all ranks make their shared calls in one order.
-    """
-    sizes = [bucket.layout.size * bucket.ops.dtype.itemsize for bucket in buckets]
-    runs = group_by_size(sizes, [bucket.sharing.spread for bucket in buckets], WAVE_BYTES)
-    return [[buckets[index] for index in run] for run in runs]

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from mpar.comm.axes import Axes
+from mpar.comm.group import Pending
 from mpar.nn import Layer
 from mpar.optim.bucket import Bucket
 from mpar.optim.reducer import Reducer
@@ -16,23 +17,41 @@ class OverlappingReducer(Reducer):
             for bucket in self.buckets_of[layer]:
                 self.writers[bucket].add(layer)
         self.final_layers: set[Layer] = set()
+        self.axes_left: dict[Bucket, list[str]] = {}  # of each reduction that has begun
+        self.in_flight: dict[Bucket, Pending] = {}
 
     def finished(self, layer: Layer) -> None:
         self.final_layers.add(layer)
         ready = [bucket for bucket in self.buckets_of[layer] if self._may_start(bucket)]
         # All ranks must make their calls in one order, so earlier buckets move on at fixed points, not when
         # their messages happen to arrive. Buckets of spread experts are no such point: they differ between ranks.
-        if any(not bucket.sharing.spread for bucket in ready):
+        if any(not bucket.copies.spread for bucket in ready):
             for bucket in list(self.in_flight):
-                self.advance(bucket)
+                self._advance(bucket)
         for bucket in ready:
-            self.start(bucket)
+            self._begin(bucket)
 
     def _may_start(self, bucket: Bucket) -> bool:
-        if "pp" in bucket.sharing.summed:  # it waits for the schedule's end, as the other stage needs this one's sends
+        if "pp" in bucket.copies.summed:  # it waits for the schedule's end, as the other stage needs this one's sends
             return False
         return self.writers[bucket] <= self.final_layers
 
     def finish(self) -> None:
-        super().finish()
+        for bucket in self.buckets:
+            if bucket not in self.axes_left:
+                self._begin(bucket)
+            while bucket in self.in_flight:
+                self._advance(bucket)
+        self.axes_left.clear()
         self.final_layers.clear()
+
+    def _begin(self, bucket: Bucket) -> None:
+        self.axes_left[bucket] = bucket.axes_to_sum()
+        self._advance(bucket)
+
+    def _advance(self, bucket: Bucket) -> None:
+        """Await the bucket's sum that is in flight, and start its next."""
+        if bucket in self.in_flight:
+            self.in_flight.pop(bucket).wait()
+        if self.axes_left[bucket]:
+            self.in_flight[bucket] = self.start_sum(bucket, self.axes_left[bucket].pop(0))

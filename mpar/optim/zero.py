@@ -1,7 +1,7 @@
 """AdamW under ZeRO: each sharding rank updates what it owns, and then sends the new weights to the others.
 
 After backward, a step calls `reduce`, `grad_norm`, `update` and `clear_grads`, in that order. What ZeRO-2 and
-ZeRO-3 add happens during forward and backward, and is in optim/stages.py.
+ZeRO-3 add happens during forward and backward, around each unit: see optim/zero1.py.
 """
 
 import math
@@ -10,25 +10,29 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mpar.arrays import Array, DType, widened
+from mpar.arrays import DType, widened
 from mpar.comm.axes import Axes
-from mpar.comm.group import Pending
 from mpar.errors import UsageError
 from mpar.layout import BUCKET_BYTES
 from mpar.layout.blocks import Shard
-from mpar.layout.buckets import BucketLayout, plan_buckets
-from mpar.layout.experts import ExpertSpread
-from mpar.layout.sharing import sharing_of
+from mpar.layout.buckets import BucketLayout
 from mpar.nn import Layer, Parameter, Sequential
-from mpar.ops import Ops, portable
-from mpar.ops.adamw import AdamStep
-from mpar.optim.bucket import MOMENTS, Bucket, waves
+from mpar.ops import Ops
+from mpar.ops.adamw import AdamStep, power
+from mpar.optim.bucket import MOMENTS, Bucket
 from mpar.optim.overlap import OverlappingReducer
+from mpar.optim.own_loop import plan_for_model
 from mpar.optim.reducer import Reducer
-from mpar.optim.stages import STAGES
+from mpar.optim.sync import sync_after_update, sync_gradients
 from mpar.optim.weights import Weights, fill
+from mpar.optim.zero1 import Zero1
+from mpar.optim.zero2 import Zero2, Zero2Bucket
+from mpar.optim.zero3 import Zero3, Zero3Bucket
 
 CLIP_EPSILON = 1e-6  # PyTorch's
+# By the number of --zero.
+BUCKETS = {1: Bucket, 2: Zero2Bucket, 3: Zero3Bucket}
+POLICIES = {1: Zero1, 2: Zero2, 3: Zero3}
 
 
 @dataclass(frozen=True)
@@ -69,23 +73,24 @@ class ZeroAdamW:
         update_ops = ops.on_host() if options.offload else ops
         parameters = _by_name(Sequential(*layers).parameters(), layouts)
         grad_dtype = options.grad_dtype(ops.dtype)
-        self.buckets = [Bucket(layout, parameters, axes, ops, update_ops, grad_dtype) for layout in layouts]
+        self.buckets = [
+            BUCKETS[layout.zero](layout, parameters, axes, ops, update_ops, grad_dtype) for layout in layouts
+        ]
         self.reducer = (OverlappingReducer if options.overlap else Reducer)(self.buckets, layers, axes)
-        stage = max((layout.zero for layout in layouts), default=1)
-        self.stage = STAGES[stage](self.reducer, options.overlap)
+        zero = max((layout.zero for layout in layouts), default=1)
+        self.policy = POLICIES[zero](self.reducer)
         self.updates = 0  # Adam's t, which a skipped step does not advance
 
     def allocate_grads(self) -> None:
         """Backward would do this too. But a GPU's pool would then cut them out of blocks that forward needs again."""
         if not self.options.release_grads:
             for bucket in self.buckets:
-                bucket.allocate_lasting_grad()
+                bucket.allocate_for_step()
 
     def reduce(self) -> None:
         self.reducer.finish()
-        for bucket in self._to_sync("grad"):
-            if bucket.owned:
-                self.axes.tp.broadcast(bucket.own_grad, 0, why="sync_grad")
+        if "grad" in self.options.sync:
+            sync_gradients(self.buckets, self.axes.tp)
 
     def grad_norm(self) -> float:
         """The norm of the whole gradient. It is the same on every rank, and not finite if any value is not."""
@@ -109,8 +114,8 @@ class ZeroAdamW:
             keep=1.0,
             beta1=options.beta1,
             beta2=options.beta2,
-            step_size=learning_rate / (1 - portable.power(options.beta1, self.updates)),
-            root_correction=math.sqrt(1 - portable.power(options.beta2, self.updates)),
+            step_size=learning_rate / (1 - power(options.beta1, self.updates)),
+            root_correction=math.sqrt(1 - power(options.beta2, self.updates)),
             eps=options.eps,
         )
         with_decay = step._replace(keep=1 - learning_rate * options.weight_decay)
@@ -119,29 +124,26 @@ class ZeroAdamW:
                 if bucket.owned:
                     bucket.update(with_decay if bucket.layout.decays else step)
         with span("optimizer/publish"):
-            self._share_weights()
-        self._sync_after_update()
+            self._publish_weights()
+        if options.sync:
+            sync_after_update(self.buckets, self.axes.tp, options.sync)
 
     def publish(self) -> None:
         """Bring every rank's weights up to date from their owners' master weights."""
         for bucket in self.buckets:
             bucket.round_master()
-        self._share_weights()
+        self._publish_weights()
 
-    def _share_weights(self) -> None:
-        for wave in waves(self.buckets):
-            started = [self._start_sharing(bucket) for bucket in wave if bucket.layout.zero < 3]  # or there is no copy
-            for pending in started:
-                pending.wait()
-
-    def _start_sharing(self, bucket: Bucket) -> Pending:
-        if bucket.layout.owner is None:  # V2: each rank has updated an equal stretch
-            return bucket.sharding.start_all_gather(bucket.data, why="share the updated weights")
-        return bucket.sharding.start_broadcast(bucket.data, bucket.layout.owner, why="share the updated weights")
+    def _publish_weights(self) -> None:
+        for bucket in self.buckets:
+            bucket.start_publishing().wait()
 
     def clear_grads(self) -> None:
         for bucket in self.buckets:
-            bucket.clear_grad(self.options.release_grads)
+            if self.options.release_grads:
+                bucket.release_grad()
+            else:
+                bucket.clear_grad()
 
     # The state, for loading, saving and looking at.
 
@@ -162,45 +164,12 @@ class ZeroAdamW:
             shards += self.shards(moment, f"{moment}/", once=once)
         return shards
 
-    # The options sync_grad, sync_param and sync_moment, for layers whose tp copies drift. mpar's own do not.
-
-    def _to_sync(self, what: str) -> list[Bucket]:
-        if what not in self.options.sync:
-            return []
-        return [bucket for bucket in self.buckets if "tp" in bucket.sharing.copies]
-
-    def _sync_after_update(self) -> None:
-        for bucket in self._to_sync("param"):
-            self.axes.tp.broadcast(bucket.lasting_data, 0, why="sync_param")
-            if bucket.has_master:
-                self._sync_state(bucket.master, "sync_param: the master weights")
-        for bucket in self._to_sync("moment"):
-            for moment in bucket.state.values():
-                self._sync_state(moment, "sync_moment")
-
-    def _sync_state(self, state: Array, why: str) -> None:
-        group = self.axes.tp.host if isinstance(state, np.ndarray) else self.axes.tp
-        if state.size:
-            group.broadcast(state, 0, why=why)
-
-    # For a training loop of one's own.
-
     @classmethod
     def for_model(
         cls, model: Layer, axes: Axes, ops: Ops, options: OptimizerOptions, bucket_bytes: int = BUCKET_BYTES
     ) -> "ZeroAdamW":
-        """ZeRO-1 V2 for a model that is not cut into stages."""
-        specs = [parameter.spec for parameter in model.parameters()]
-        spread = ExpertSpread(dp=axes.dp.size if _spreads_experts(model.parameters(), axes) else 1)
-        same_experts = spread.holders(axes.degrees, axes.at)
-        sharings = [sharing_of(spec, axes.degrees, same_experts=same_experts) for spec in specs]
-        layouts = plan_buckets(
-            specs, sharings, axes.degrees, split_param=True, itemsize=ops.dtype.itemsize, limit=bucket_bytes
-        )
-        total_size = sum(spec.size for spec in specs)
-        if spread.degree > 1:
-            own = sum(spec.size for spec in specs if spec.expert is not None)
-            total_size += axes.dp.all_reduce(own, why="count the other ranks' experts") - own
+        """For a training loop of one's own: ZeRO-1 V2, for a model that is not cut into stages."""
+        layouts, total_size = plan_for_model(model, axes, ops.dtype.itemsize, bucket_bytes)
         return cls([model], layouts, total_size, axes, ops, options)
 
 
@@ -214,19 +183,3 @@ def _by_name(parameters: Sequence[Parameter], layouts: Sequence[BucketLayout]) -
         name = min(spec.name for spec in differing)
         raise UsageError(f"the declaration of {name} depends on the layout or on chance, and it must not")
     return found
-
-
-def _spreads_experts(parameters: Sequence[Parameter], axes: Axes) -> bool:
-    """Layers that were split over other groups than `axes` would have unlike gradients added together."""
-    contexts = [(parameter.spec, parameter.context) for parameter in parameters if parameter.context]
-    for spec, ctx in contexts:
-        if spec.axis is not None and ctx.tp.size * axes.tp.size > 1 and ctx.tp.ranks != axes.tp.ranks:
-            raise UsageError(f"{spec.name} is split over ranks {list(ctx.tp.ranks)}; give its Context tp=axes.tp")
-        if ctx.cp.size * axes.cp.size > 1 and ctx.cp.ranks != axes.cp.ranks:
-            raise UsageError(f"the Context of {spec.name} splits the sequence over other ranks; give it cp=axes.cp")
-        if spec.expert is not None and ctx.ep.size > 1 and set(ctx.ep.ranks) != set(axes.dp.ranks):
-            raise UsageError(f"experts are spread over ranks {list(ctx.ep.ranks)}; give their Context ep=axes.dp")
-    spread = {ctx.ep.size > 1 for spec, ctx in contexts if spec.expert is not None}
-    if len(spread) > 1:
-        raise UsageError("some experts are spread over ranks and others are not; give all their contexts one ep")
-    return any(spread) if spread else any(ctx.ep.size > 1 for _, ctx in contexts)  # a rank may have no expert

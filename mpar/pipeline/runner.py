@@ -1,6 +1,6 @@
-"""Executes one stage's list of steps, whatever the schedule."""
+"""Executes one stage's list of steps, whatever the schedule. A step of work is one pass over a chunk's units."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 from mpar.arrays import Array
@@ -13,19 +13,21 @@ SPANS = {"F": "forward", "B": "backward", "I": "input gradient", "W": "weight gr
 Deferred = list[Callable[[], None]]  # what a unit's I has left for its W
 
 
-class Lifetime(Protocol):
-    """Each method yields the units of a pass in turn, having put something in place for them. See optim/stages.py."""
+class ZeroPolicy(Protocol):
+    """It has a unit's weights and gradients in place while the unit runs. See optim/zero1.py."""
 
-    def with_weights(self, units: Sequence[Layer]) -> Iterator[Layer]: ...
+    def before_unit(self, kind: str, unit: Layer, later: Sequence[Layer]) -> None: ...
 
-    def with_gradients(self, units: Sequence[Layer], is_final: bool) -> Iterator[Layer]: ...
+    def after_unit(self, kind: str, unit: Layer, later: Sequence[Layer], is_final: bool = False) -> None: ...
 
 
 class Pipeline:
     """`chunks` gives the units of each chunk of the model that this stage holds, of `total` chunks."""
 
-    def __init__(self, chunks: Mapping[int, Sequence[Layer]], total: int, link: Link, lifetime: Lifetime) -> None:
-        self.chunks, self.total, self.link, self.lifetime = chunks, total, link, lifetime
+    def __init__(self, chunks: Mapping[int, Sequence[Layer]], total: int, link: Link, zero: ZeroPolicy) -> None:
+        self.chunks, self.total, self.link, self.zero = chunks, total, link, zero
+        self.span = link.pp.monitor.span
+        self.forward_flops = 0  # of this rank's training so far
 
     def run(self, schedule: Sequence[Step], batches: Sequence[MicroBatch]) -> None:
         """In evaluation the schedule is all forwards, and nothing is saved."""
@@ -40,48 +42,68 @@ class Pipeline:
             needed, result = work.takes(self.total), work.gives(self.total)
             x = self.link.take(needed) if needed else None
             batch, units, key = batches[work.micro], self.chunks[work.chunk], (work.chunk, work.micro)
-            with self.link.pp.monitor.span(SPANS[work.kind], micro=work.micro, chunk=work.chunk):
+            flops_before = self.link.ops.flops
+            with self.span(SPANS[work.kind], micro=work.micro, chunk=work.chunk):
                 if work.kind == "F":
-                    x, kept[key] = self._forward(units, x, batch)
+                    x, kept[key] = forward(self.zero, units, x, batch)
                 elif work.kind == "B":
-                    x = self._backward(units[::-1], kept.pop(key), x, batch, work == final[work.chunk])
+                    x = backward(self.zero, units, kept.pop(key), x, batch, is_final=work == final[work.chunk])
                 elif work.kind == "I":
-                    x, kept[key] = self._input_gradient(units[::-1], kept.pop(key), x, batch)
+                    x, kept[key] = input_gradient(self.zero, units, kept.pop(key), x, batch)
                 else:
-                    self._weight_gradients(units[::-1], kept.pop(key), work == final[work.chunk])
+                    weight_gradients(self.zero, units, kept.pop(key), is_final=work == final[work.chunk])
+            if work.kind == "F" and batch.training:
+                self.forward_flops += self.link.ops.flops - flops_before
             if result:
                 self.link.put(result, x)
         self.link.end_step()
 
-    def _forward(self, units: Sequence[Layer], x: Array, batch: MicroBatch) -> tuple[Array, list[Any]]:
-        saved = []
-        for unit in self.lifetime.with_weights(units):
-            x, needed = unit.forward(x, batch)
-            if batch.training:
-                saved.append(needed)
-            del needed
-        return x, saved
 
-    def _backward(
-        self, units: Sequence[Layer], saved: list[Any], dy: Array, batch: MicroBatch, is_final: bool
-    ) -> Array:
-        gradients, weights = self.lifetime.with_gradients(units, is_final), self.lifetime.with_weights(units)
-        for unit, _ in zip(gradients, weights, strict=True):  # strict, so that both go on past their last unit
+def forward(zero: ZeroPolicy, units: Sequence[Layer], x: Array, batch: MicroBatch) -> tuple[Array, list[Any]]:
+    saved = []
+    for unit, later in _in_turn(units):
+        zero.before_unit("F", unit, later)
+        x, needed = unit.forward(x, batch)
+        zero.after_unit("F", unit, later)
+        if batch.training:
+            saved.append(needed)
+        del needed
+    return x, saved
+
+
+def backward(
+    zero: ZeroPolicy, units: Sequence[Layer], saved: list[Any], dy: Array, batch: MicroBatch, is_final: bool
+) -> Array:
+    for unit, later in _in_turn(units[::-1]):
+        zero.before_unit("B", unit, later)
+        dy = unit.backward(saved.pop(), dy, batch)
+        zero.after_unit("B", unit, later, is_final)
+    return dy
+
+
+def input_gradient(
+    zero: ZeroPolicy, units: Sequence[Layer], saved: list[Any], dy: Array, batch: MicroBatch
+) -> tuple[Array, list[Deferred]]:
+    """The same backward, with a batch that keeps what the layers hand to `batch.defer`."""
+    by_unit = []
+    for unit, later in _in_turn(units[::-1]):
+        zero.before_unit("I", unit, later)
+        with batch.deferring() as deferred:
             dy = unit.backward(saved.pop(), dy, batch)
-        return dy
+        zero.after_unit("I", unit, later)
+        by_unit.append(deferred)
+    return dy, by_unit
 
-    def _input_gradient(
-        self, units: Sequence[Layer], saved: list[Any], dy: Array, batch: MicroBatch
-    ) -> tuple[Array, list[Deferred]]:
-        """The same backward, with a batch that keeps what the layers hand to `batch.defer`."""
-        by_unit = []
-        for unit in self.lifetime.with_weights(units):
-            with batch.deferring() as deferred:
-                dy = unit.backward(saved.pop(), dy, batch)
-            by_unit.append(deferred)
-        return dy, by_unit
 
-    def _weight_gradients(self, units: Sequence[Layer], by_unit: list[Deferred], is_final: bool) -> None:
-        for _, deferred in zip(self.lifetime.with_gradients(units, is_final), by_unit, strict=True):
-            while deferred:
-                deferred.pop(0)()
+def weight_gradients(zero: ZeroPolicy, units: Sequence[Layer], by_unit: list[Deferred], is_final: bool) -> None:
+    for unit, later in _in_turn(units[::-1]):
+        zero.before_unit("W", unit, later)
+        deferred = by_unit.pop(0)
+        while deferred:
+            deferred.pop(0)()
+        zero.after_unit("W", unit, later, is_final)
+
+
+def _in_turn(units: Sequence[Layer]) -> list[tuple[Layer, Sequence[Layer]]]:
+    """Each unit, with those that come after it."""
+    return [(unit, units[index + 1 :]) for index, unit in enumerate(units)]

@@ -1,16 +1,21 @@
 """A rough step time for each valid layout: products at a fixed rate, ring collectives, and no overlap."""
 
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from mpar.comm.axes import Axes
 from mpar.comm.wire import kind_of, ring_factor
 from mpar.job.dry.costs import ORIGIN, DryRun
+from mpar.job.dry.units import dry_rank
 from mpar.job.dry.world import Message
 from mpar.job.job import Job
 from mpar.job.options import option
-from mpar.pipeline.schedule import forwards_only
+from mpar.job.pipeline import fit_schedule
+from mpar.layout.params import PerAxis
+from mpar.ops import Ops
+from mpar.optim.reducer import connect_holders
+from mpar.pipeline.schedule import SCHEDULES, forwards_only
 from mpar.pipeline.timeline import Timeline, play
 from mpar.pipeline.work import Compute
 from mpar.plan.messages import MessagePlan
@@ -52,41 +57,40 @@ def _ring(op: str, ranks: int) -> tuple[int, float]:
     return (2 if kind == "all_reduce" else 1) * (ranks - 1), ring_factor(kind, ranks)
 
 
-def _members(job: Job, group: str) -> Sequence[int]:
-    """Those of rank 0's group of that name."""
-    if group == "world":
-        return job.mesh.ranks
-    if group == "ep":
-        return [job.mesh.rank_at(at) for at in job.spread.block(ORIGIN)]
-    if group == "tie":
-        stages = job.mesh.group(0, "pp")
-        return (stages[0], stages[-1])
-    if group.startswith("expert "):
-        axis = group.removeprefix("expert ")
-        return job.mesh.group(0, axis)[:: getattr(job.spread, axis)]
-    return job.mesh.group(0, group)
+def _members(job: Job, at: PerAxis) -> dict[str, Sequence[int]]:
+    """Those of each group of the rank `at`, by its name. A dry rank makes its groups as a real one does."""
+    world = dry_rank(job, at)
+    axes = Axes(world, job.mesh)
+    job.context(Ops(), axes)
+    connect_holders(job.buckets(at), axes)
+    return {group.name: group.ranks for group in world.groups}
 
 
-def _seconds(job: Job, messages: Sequence[Message], hardware: Hardware) -> float:
+def _seconds(messages: Sequence[Message], members: Mapping[str, Sequence[int]], hardware: Hardware) -> float:
     total = 0.0
     for message in messages:
-        members = _members(job, message.group)
-        hops, load = _ring(message.op, len(members))
-        is_within_node = hardware.node_bandwidth and max(members) < hardware.ranks_per_node
-        bandwidth = hardware.node_bandwidth if is_within_node else None
-        total += message.calls * hops * hardware.latency + message.nbytes * load / (bandwidth or hardware.bandwidth)
+        ranks = members[message.group]
+        hops, load = _ring(message.op, len(ranks))
+        bandwidth = hardware.bandwidth
+        if hardware.node_bandwidth and _is_within_a_node(ranks, hardware.ranks_per_node):
+            bandwidth = hardware.node_bandwidth
+        total += message.calls * hops * hardware.latency + message.nbytes * load / bandwidth
     return total
 
 
-def _unlike_stages(job: Job, plan: MessagePlan) -> Counter[int]:
-    """For the first of each set of stages with alike units, how many there are. It holds the most activations."""
+def _is_within_a_node(ranks: Sequence[int], ranks_per_node: int) -> bool:
+    return ranks_per_node > 0 and min(ranks) // ranks_per_node == max(ranks) // ranks_per_node
+
+
+def _first_alike(job: Job, plan: MessagePlan) -> list[int]:
+    """For each stage, the first one with the same units. That one holds the most activations."""
     firsts: dict[tuple[int, ...], int] = {}
-    counts: Counter[int] = Counter()
+    found = []
     for stage in range(job.degrees.pp):
         chunks = plan.dry.chunks(job, ORIGIN | {"pp": stage})
         kind = tuple(id(unit) for units in chunks.values() for unit in units)
-        counts[firsts.setdefault(kind, stage)] += 1
-    return counts
+        found.append(firsts.setdefault(kind, stage))
+    return found
 
 
 def _one_micro_batch(job: Job) -> Job:
@@ -96,7 +100,8 @@ def _one_micro_batch(job: Job) -> Job:
         forwards = forwards_only(job.schedule.placement, stage, 1)
         return forwards + [work._replace(kind="B") for work in reversed(forwards)]
 
-    return replace(job, micro_batches=1, schedule=replace(job.schedule, micros=1, order=order))
+    schedule = replace(job.schedule, micros=1, order=order)
+    return replace(job, micro_batches=1, global_batch=job.global_batch // job.micro_batches, schedule=schedule)
 
 
 def flops_timeline(job: Job, dry: DryRun) -> Timeline:
@@ -105,23 +110,41 @@ def flops_timeline(job: Job, dry: DryRun) -> Timeline:
     return play(job.schedule.orders, job.schedule.placement, lambda work: flops[work.chunk, work.kind])
 
 
+def _bubble(job: Job, dry: DryRun, seconds: Sequence[float]) -> float:
+    """How long the busiest stage stands idle, if each takes its `seconds` for a micro-batch.
+
+    A built-in schedule idles only as it fills and drains, so a shorter one is played.
+    """
+    schedule, stages = job.schedule, job.degrees.pp
+    if stages == 1:
+        return 0.0
+    if schedule.name in SCHEDULES:
+        micros = min(job.micro_batches, 2 * stages + job.micro_batches % stages)
+        schedule = fit_schedule(job.options, None, stages, micros)
+    flops, of_stage = dry.flops_of(job), [0] * stages
+    for chunk, stage in enumerate(schedule.placement):
+        of_stage[stage] += flops[chunk, "F"] + flops[chunk, "B"]
+
+    def cost(work: Compute) -> float:
+        stage = schedule.placement[work.chunk]
+        return seconds[stage] * flops[work.chunk, work.kind] / max(of_stage[stage], 1)
+
+    orders = [schedule.order(stage) for stage in schedule.stages]
+    return min(play(orders, schedule.placement, cost).idle)
+
+
 def estimate(job: Job, hardware: Hardware, plan: MessagePlan) -> Estimate:
-    stages, updates, memories, alone = [], [], [], _one_micro_batch(job)
-    for stage, count in _unlike_stages(job, plan).items():
+    first_alike, alone = _first_alike(job, plan), _one_micro_batch(job)
+    costs, updates, memories = {}, [], []  # `costs` has a stage's seconds of (compute, messages) for a micro-batch
+    for stage in dict.fromkeys(first_alike):
         at = ORIGIN | {"pp": stage}
-        around = plan.around_the_layers(alone, at)
+        around, members = plan.around_the_layers(alone, at), _members(job, at)
         each_step = [message for message in around if message.group == "world"]
         each_micro_batch = [message for message in around if message.group != "world"] + plan.layers(job, at)
         flops = sum(unit.flops for units in plan.dry.chunks(job, at).values() for unit in units)
-        stages += count * [(flops / hardware.flops, _seconds(job, each_micro_batch, hardware))]
-        updates.append(_seconds(job, each_step + plan.dry.optimizer(job, at).messages, hardware))
+        costs[stage] = (flops / hardware.flops, _seconds(each_micro_batch, members, hardware))
+        updates.append(_seconds(each_step + plan.dry.optimizer(job, at).messages, members, hardware))
         memories.append(sum(plan.dry.footprint(job, at)))
-    compute, sending = max(stages, key=sum)
-    if job.schedule.name in ("1f1b", "gpipe", "interleaved"):
-        # The first micro-batch has to cross the other stages too. With chunks, it takes only a part of each.
-        bubble = sum(sorted(map(sum, stages))[:-1]) / (len(job.chunks) // job.degrees.pp)
-    else:
-        timeline = flops_timeline(job, plan.dry)
-        idle = min(timeline.idle)  # of the busiest stage
-        bubble = (compute + sending) * job.micro_batches * idle / (timeline.length - idle)
+    compute, sending = max(costs.values(), key=sum)
+    bubble = _bubble(job, plan.dry, [sum(costs[stage]) for stage in first_alike])
     return Estimate(job, compute * job.micro_batches, sending * job.micro_batches + max(updates), bubble, max(memories))

@@ -13,7 +13,7 @@ import numpy as np
 from mpar.arrays import Array
 from mpar.data.datasets import Windows
 from mpar.job.dry.costs import DryRun
-from mpar.job.dry.ops import DryOps
+from mpar.job.dry.ops import dry_ops
 from mpar.job.dry.units import UnitCost, dry_rank
 from mpar.job.dry.world import Message, merged
 from mpar.job.job import Job
@@ -67,7 +67,7 @@ class MessagePlan:
 def _steady_step(job: Job, at: PerAxis, units: Sequence[UnitCost], last_sent: dict[str, Any]) -> list[Message]:
     model = Model(lambda ctx: [_StandIn(ctx, unit) for unit in units], vocab=1, positions=1)
     hollow = replace(job, model=model, seq_len=1, options=replace(job.options, recompute=False, shuffle=False))
-    world, ops = dry_rank(job, at, last_sent), DryOps(job, on_gpu=True).ops
+    world, ops = dry_rank(job, at, last_sent), dry_ops(job, on_gpu=True)
     trainer = Trainer(world, hollow, Windows([np.zeros(2, int)], 1, ""), ops=ops)
     if isinstance(ops, ExactOps):
         trainer.observers.append(ExactBudget(ops))

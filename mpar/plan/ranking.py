@@ -72,11 +72,11 @@ def _most_promising(ranking: list[Estimate], hardware: Hardware) -> Estimate:
 
 
 def _variations(job: Job) -> Iterator[tuple[fit.Degrees, int, str | None]]:
-    """Another ZeRO stage or ep; or ranks moved between another axis and cp or tp."""
+    """Another ZeRO or ep; or ranks moved between another axis and cp or tp."""
     degrees, zero, cp_mode = _choices(job)
-    for stage in (1, 2, 3):
-        yield degrees, stage, cp_mode
-        yield degrees._replace(sharding=degrees.replicas), stage, cp_mode
+    for other in (1, 2, 3):
+        yield degrees, other, cp_mode
+        yield degrees._replace(sharding=degrees.replicas), other, cp_mode
     if job.model.experts and not job.options.use_moe:
         for ep in fit.divisors(math.gcd(degrees.replicas, job.model.experts)):
             yield degrees._replace(ep=ep), zero, cp_mode

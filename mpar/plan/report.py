@@ -132,7 +132,7 @@ class Plan:
                 f"{len(bucket.owned(self.coords[0])):,} on each" if bucket.owner is None else f"shard {bucket.owner}"
             )
             first = some((spec.name for spec in bucket.specs), 1)
-            kind = ", ".join(bucket.sharing.summed)
+            kind = ", ".join(bucket.copies.summed)
             rows.append((f"{bucket.size:,}", f"{bucket.size - sum(self._used(bucket)):,}", owner, kind, first))
         shown = f", the first {SHOWN_BUCKETS} of {len(buckets)}" if len(buckets) > SHOWN_BUCKETS else ""
         title = f"{zero_name(self.job.layout())} buffers of rank 0{shown}"

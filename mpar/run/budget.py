@@ -37,7 +37,9 @@ class ExactBudget(Observer):
         again = [replace(batch, loss=loss, observe=unobserved) for batch in batches]
         optimizer.clear_grads()
         self.ops.adds_magnitudes = True
+        flops = trainer.pipeline.forward_flops
         trainer.pipeline.run(trainer.schedule, again)
+        trainer.pipeline.forward_flops = flops  # this was no training
         self.ops.adds_magnitudes = False
         optimizer.reduce()
         totals = {"the loss": float(world.read(world.all_reduce(loss, why="sum the loss's magnitudes"))[0])}

@@ -1,19 +1,28 @@
-"""Refusing a job that cannot fit in memory, before anything is allocated."""
+"""Refusing a job that cannot fit in memory, before anything is allocated.
+
+A generous bound, from the parameters' shapes alone, clears most jobs. Only one that it does not clear gets a dry run,
+in which the layers are handed arrays that have no values.
+"""
 
 import os
 import socket
 from collections import Counter
 from pathlib import Path
 
+from mpar.arrays import widened
 from mpar.comm.values import all_gather_json, together
 from mpar.errors import UsageError
+from mpar.job.describe import labelled
 from mpar.job.dry.costs import DryRun, Footprint
 from mpar.job.job import Job
 from mpar.launch.world import World
+from mpar.layout.params import PerAxis
+from mpar.pipeline.work import most_held
 from mpar.terminal.tables import size_text
 
 OWN_CGROUPS, CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 BYTES_PER_TOKEN = 16  # a step's inputs and targets are all on the host at once
+MARGIN = 4  # of the bound on activations, for the arrays that an op makes on its way
 
 
 def host_limits() -> dict[str, int]:
@@ -38,35 +47,72 @@ def host_limits() -> dict[str, int]:
     return limits
 
 
+def upper_bound(job: Job, at: PerAxis) -> Footprint:
+    """As if nothing were sharded or recomputed, and each token had an array as wide as each axis of each parameter."""
+    wide = widened(job.dtype).itemsize
+    elements = sum(layout.size for layout in job.buckets(at))
+    declared = job.model.specs_by_unit(job.options.sequence_parallel)
+    widest_chunk = 0
+    for units in job.units_on(at["pp"]).values():
+        shapes = [part.box.shape for unit in units for spec in declared[unit] for part in spec.parts]
+        widest_chunk = max(widest_chunk, sum(map(sum, shapes)))
+    tokens = job.micro_batch * job.seq_len * most_held(job.schedule.order(at["pp"]))
+    activations = MARGIN * wide * tokens * widest_chunk
+    return Footprint(elements * job.dtype.itemsize, elements * wide, 3 * elements * wide, activations)
+
+
 def check_memory(world: World, job: Job) -> list[str]:
     """Returns a notice if the activations could not be counted."""
-    at, dry, notices = job.mesh.coords(world.rank), DryRun(world.device.is_gpu), []
-    tokens = job.micro_batch * job.micro_batches * job.seq_len * BYTES_PER_TOKEN
+    at, notices = job.mesh.coords(world.rank), []
+    if not _overfull(world, job, upper_bound(job, at)):
+        return []
+
+    world.say(labelled({}, notices=["the job may not fit in memory, so its layers first run on arrays without values"]))
+    dry = DryRun(world.device.is_gpu)
     held = dry.optimizer(job, at)
-    need = Footprint(held.weights, held.gradients, 0 if job.options.offload_optimizer else held.state, 0)
-    if tokens < min(host_limits().values()):  # or the dry run's own tokens might not fit
+    need = Footprint(held.weights, held.gradients, held.state, 0)
+    if _token_bytes(job) < min(host_limits().values()):  # or the dry run's own tokens might not fit
         try:
             need = need._replace(activations=dry.peak_activations(job, at))
         except Exception as error:  # a user's layer may need values, or be wrong, and the real step will tell which
             notices.append(f"the memory check leaves out the activations, as their dry run failed ({error!r})")
 
-    on_host, pools = tokens + sum(need), {}
-    if world.device.is_gpu:
-        on_host = tokens + (held.state if job.options.offload_optimizer else 0)
-        pools[f"GPU {world.device.identity[:8]} of {socket.gethostname()}"] = (sum(need), world.device.memory)
-    pools |= {pool: (on_host, capacity) for pool, capacity in host_limits().items()}
-    needed: Counter[str] = Counter()
-    for theirs in all_gather_json(world.host, pools, why="add up the memory needed"):
-        needed.update({pool: nbytes for pool, (nbytes, _) in theirs.items()})
+    overfull = _overfull(world, job, need)
     with together(world.host, "check the memory"):
-        for pool, (_, capacity) in pools.items():
-            if needed[pool] > capacity:
-                parts = need._asdict() | {"tokens": tokens}
+        for pool, (needed, capacity) in overfull.items():
+            if pool in _pools(world, job, need):
+                parts = need._asdict() | {"tokens": _token_bytes(job)}
                 detail = ", ".join(f"{name} {size_text(nbytes)}" for name, nbytes in parts.items())
                 raise UsageError(
-                    f"the ranks on {pool} need about {size_text(needed[pool])} of memory, and it has "
+                    f"the ranks on {pool} need about {size_text(needed)} of memory, and it has "
                     f"{size_text(capacity)} (rank {world.rank}: {detail}). Use more nodes with --tp, --pp or --shard, "
                     "--zero 3, --cp, a smaller --micro_batch_size, or --recompute; `mpar plan` compares layouts. "
                     "This is an estimate, and --skip_memory_check starts the job anyway"
                 )
     return notices
+
+
+def _token_bytes(job: Job) -> int:
+    return job.micro_batch * job.micro_batches * job.seq_len * BYTES_PER_TOKEN
+
+
+def _pools(world: World, job: Job, need: Footprint) -> dict[str, tuple[int, int]]:
+    """For each pool that this rank draws on, its own bytes and the pool's."""
+    on_host, pools = _token_bytes(job) + sum(need), {}
+    if world.device.is_gpu:
+        offloaded = need.optimizer if job.options.offload_optimizer else 0
+        on_host = _token_bytes(job) + offloaded
+        gpu = f"GPU {world.device.identity[:8]} of {socket.gethostname()}"
+        pools[gpu] = (sum(need) - offloaded, world.device.memory)
+    return pools | {pool: (on_host, capacity) for pool, capacity in host_limits().items()}
+
+
+def _overfull(world: World, job: Job, need: Footprint) -> dict[str, tuple[int, int]]:
+    """The job's pools whose ranks need more than they have, with both numbers. Every rank gets the same answer."""
+    needed: Counter[str] = Counter()
+    capacities = {}
+    for theirs in all_gather_json(world.host, _pools(world, job, need), why="add up the memory needed"):
+        for pool, (nbytes, capacity) in theirs.items():
+            needed[pool] += nbytes
+            capacities[pool] = capacity
+    return {pool: (needed[pool], capacity) for pool, capacity in capacities.items() if needed[pool] > capacity}

@@ -15,7 +15,7 @@ from mpar.run.console import Console, OpsNotices
 from mpar.run.evaluation import evaluate_only
 from mpar.run.metrics import TensorBoard
 from mpar.run.output import claim_output_dir, writable_folder
-from mpar.run.recorder import PackWriter
+from mpar.run.pack_writer import PackWriter
 from mpar.run.records import Records
 from mpar.run.saver import Saver
 from mpar.run.setup import Run, set_up

@@ -15,13 +15,13 @@ import numpy as np
 from mpar import __version__
 from mpar.checkpoint.training import digest
 from mpar.files.durable import write_text
-from mpar.job.dry.costs import flops_per_token
-from mpar.job.job import Job
 from mpar.launch.start import mpi_library
 from mpar.run.console import summary_text
 from mpar.run.saver import Saver
 from mpar.run.timers import Timers
 from mpar.trainer import Observer, Trainer
+
+FLOPS_PER_FORWARD = 3  # as MFU is usually reported: backward has two products for each, and recomputing is not counted
 
 
 def peak_resident_bytes() -> int:
@@ -97,6 +97,7 @@ class Records(Observer):
             trainer.ops.xp.get_default_memory_pool().total_bytes() if world.device.is_gpu else peak_resident_bytes()
         )
         peak = world.host.all_reduce(np.array([memory]), op="max", why="find the peak memory")[0]
+        forward_flops = world.host.all_reduce(float(trainer.pipeline.forward_flops), why="add up the FLOPs")
         sha = digest(trainer.optimizer) if job.options.exact else None
         if world.rank:
             return
@@ -112,7 +113,7 @@ class Records(Observer):
             "seconds": max(time.perf_counter() - self._began, totals["seconds"]),
             "tokens_per_second": rate,
             "samples_per_second": totals["steps"] * job.global_batch / seconds,
-            "flops_per_second": _flops_per_second(job, rate),
+            "flops_per_second": FLOPS_PER_FORWARD * forward_flops / seconds if forward_flops else None,
             "peak_memory_bytes": int(peak),
             "checkpoint": str(self.saver.saved) if self.saver.saved else None,
         }
@@ -123,13 +124,6 @@ class Records(Observer):
             self.summary["digest"] = sha
         write_text(self.folder / "summary.json", json.dumps(self.summary, indent=2) + "\n", sync=False)
         world.say(summary_text(self.summary, self.folder))
-
-
-def _flops_per_second(job: Job, tokens_per_second: float) -> float | None:
-    try:
-        return tokens_per_second * flops_per_token(job)
-    except Exception:  # a user's layer that needs values cannot be run dry, which the memory check has noted
-        return None
 
 
 def _step_of(line: str) -> float:

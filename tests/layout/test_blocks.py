@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from mpar.layout.blocks import Box, flat_boxes, plan_moves, tiling_fault
 from mpar.layout.buckets import plan_buckets
+from mpar.layout.copies import copies_of
 from mpar.layout.params import tensor_shapes
-from mpar.layout.sharing import sharing_of
 from mpar.models.families import model_from_config
 from tests.support.models import CONFIGS
 
@@ -58,12 +58,12 @@ def test_a_bad_tiling_is_named(pieces, fault):
 def test_the_ranks_own_each_element_once(model, split_param):
     specs = model_from_config(CONFIGS[model], model).specs
     degrees = {"dp": 1, "sharding": 5, "pp": 1, "tp": 3}
-    sharings = [sharing_of(spec, degrees) for spec in specs]
+    copies_by_spec = [copies_of(spec, degrees) for spec in specs]
     boxes = {name: [] for name in tensor_shapes(specs)}
-    for bucket in plan_buckets(specs, sharings, degrees, split_param=split_param, itemsize=4, limit=9000):
+    for bucket in plan_buckets(specs, copies_by_spec, degrees, split_param=split_param, itemsize=4, limit=9000):
         for tp_rank, rank in np.ndindex(3, 5):
             at = {"dp": 0, "sharding": 0, "pp": 0, "tp": tp_rank}
-            if bucket.sharing.is_first_copy(at):
+            if bucket.copies.is_first_copy(at):
                 for piece in bucket.pieces(at, bucket.owned({"sharding": rank})):
                     boxes[piece.name].append(piece.box)
     assert not any(tiling_fault(shape, boxes[name]) for name, shape in tensor_shapes(specs).items())

@@ -12,9 +12,9 @@ from mpar.job.make import make_job
 from mpar.job.options import Options
 from mpar.layout.blocks import shard_range
 from mpar.layout.buckets import assign_owners, group_by_size, plan_buckets
+from mpar.layout.copies import copies_of
 from mpar.layout.mesh import replica_index, training_mesh
 from mpar.layout.params import ParamSpec, Part
-from mpar.layout.sharing import sharing_of
 from mpar.plan.schedules import short
 from mpar.sources.models import find_model
 from tests.support.schedules import built_in
@@ -66,9 +66,9 @@ def test_v2_offsets(tables):
     for case in tables["sharding_v2_layout"]["cases"]:
         specs = [ParamSpec((Part.whole(str(i), (size,)),)) for i, size in enumerate(case["sizes"])]
         degrees = {"dp": 1, "sharding": case["group_size"], "pp": 1, "tp": 1}
-        sharings = [sharing_of(spec, degrees) for spec in specs]
+        copies_by_spec = [copies_of(spec, degrees) for spec in specs]
         itemsize = np.dtype(case["dtype"]).itemsize
-        (bucket,) = plan_buckets(specs, sharings, degrees, split_param=True, itemsize=itemsize, limit=2**40)
+        (bucket,) = plan_buckets(specs, copies_by_spec, degrees, split_param=True, itemsize=itemsize, limit=2**40)
         assert list(bucket.offsets) == [*case["index"], case["buffer_size"]]
         for rank, pieces in enumerate(case["slices"]):
             covered = [piece for piece in pieces if piece]

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from mpar.comm.group import Group
 from mpar.errors import MparError
 from mpar.ops import portable
+from mpar.ops.adamw import power
 from mpar.ops.exact import ExactOps
 
 OPS = ExactOps(sequences=8, seq_len=16)
@@ -102,4 +103,4 @@ def test_the_portable_functions_are_accurate():
     np.testing.assert_allclose(portable.log(np.exp(x)), np.log(np.exp(x)), rtol=1e-15)
     np.testing.assert_allclose(portable.sin_cos(x * 1000), (np.sin(x * 1000), np.cos(x * 1000)), atol=4e-16, rtol=0)
     assert same_bits(portable.exp(np.array([-np.inf, 0.0])), np.array([0.0, 1.0]))
-    assert portable.power(0.999, 2049) == pytest.approx(0.999**2049, rel=1e-13)
+    assert power(0.999, 2049) == pytest.approx(0.999**2049, rel=1e-13)

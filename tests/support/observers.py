@@ -44,9 +44,7 @@ class OverflowOnOneRank(Observer):
 
 
 def _on_second_tp_rank(trainer):
-    return [
-        bucket for bucket in trainer.optimizer.buckets if "tp" in bucket.sharing.copies and trainer.axes.tp.rank == 1
-    ]
+    return [bucket for bucket in trainer.optimizer.buckets if "tp" in bucket.copies.axes and trainer.axes.tp.rank == 1]
 
 
 class DriftingGradients(Observer):

@@ -62,7 +62,12 @@ class Probe(Observer):
         self.seen["grad_scale"] = batches[0].grad_scale
         self.seen["lengths"][step] = [batch.length for batch in batches]
         arrays = [
-            (b.lasting_data, b.lasting_grad, *b.state.values(), *[b.master] * b.has_master)
+            (
+                b.own_data if b.data is None else b.data,
+                b.own_grad if b.grad is None else b.grad,
+                *b.state.values(),
+                *[b.master] * b.has_master,
+            )
             for b in trainer.optimizer.buckets
         ]
         self.seen["persistent_bytes"] = sum(array.nbytes for bucket in arrays for array in bucket)

@@ -6,14 +6,16 @@ from itertools import groupby
 from typing import NamedTuple
 
 from mpar.comm.axes import Axes
-from mpar.job.dry.ops import DryOps
+from mpar.job.dry.arrays import Memory
+from mpar.job.dry.ops import dry_ops
 from mpar.job.dry.units import dry_rank
 from mpar.job.dry.world import Message, merged
 from mpar.job.job import Job
 from mpar.layout.buckets import BucketLayout
 from mpar.layout.params import PerAxis
-from mpar.nn import Parameter, Sequential
+from mpar.nn import Layer, MicroBatch, Parameter
 from mpar.optim.zero import ZeroAdamW
+from mpar.pipeline import runner
 
 
 class OptimizerCost(NamedTuple):
@@ -23,12 +25,19 @@ class OptimizerCost(NamedTuple):
     messages: list[Message]  # of a whole step
 
 
-class _Holder(Sequential):
-    """The optimizer takes its parameters from layers."""
+class _Holder(Layer):
+    """A unit that only has parameters, and notes the bytes that are live while it runs."""
 
-    def __init__(self, parameters: list[Parameter]) -> None:
-        super().__init__()
-        self.held = parameters
+    def __init__(self, parameters: list[Parameter], memory: Memory) -> None:
+        self.held, self.memory = parameters, memory
+        self.in_forward = self.in_backward = 0
+
+    def forward(self, x: None, batch: MicroBatch) -> tuple[None, None]:
+        self.in_forward = self.memory.live
+        return None, None
+
+    def backward(self, saved: None, dy: None, batch: MicroBatch) -> None:
+        self.in_backward = self.memory.live
 
 
 class BucketCost(NamedTuple):
@@ -50,9 +59,9 @@ def optimizer_cost(job: Job, at: PerAxis, known: dict[Hashable, BucketCost]) -> 
     counts: Counter[Hashable] = Counter()
     passes: Counter[Hashable] = Counter()  # that use a bucket of that kind, for one micro-batch
     for layout in job.buckets(at):
-        sharing = layout.sharing
-        groups = (sharing.copies, sharing.summed, sharing.shards, sharing.spread and job.spread)
-        ends_broadcast = layout.owner == (sharing.shard_of(at) + 1) % sharing.shards  # and so passes nothing on
+        copies = layout.copies
+        groups = (copies.axes, copies.summed, copies.shards, copies.spread and job.spread)
+        ends_broadcast = layout.owner == (copies.shard_of(at) + 1) % copies.shards  # and so passes nothing on
         kind = (layout.size, groups, layout.owner is None, layout.zero, len(layout.owned(at)), ends_broadcast)
         layouts.setdefault(kind, layout)
         counts[kind] += 1
@@ -78,26 +87,28 @@ class _DryOptimizer:
     """The real optimizer, for units that do nothing but hold the given buckets."""
 
     def __init__(self, units: Sequence[Sequence[BucketLayout]], job: Job, at: PerAxis) -> None:
-        self.world, dry = dry_rank(job, at), DryOps(job, on_gpu=True)  # a GPU's ops take a bucket in one piece
-        self.memory = dry.memory
+        self.world, ops = dry_rank(job, at), dry_ops(job, on_gpu=True)  # a GPU's ops take a bucket in one piece
+        self.memory = ops.xp
         layouts = list({id(layout): layout for unit in units for layout in unit}.values())
         parameters = {
             spec.name: Parameter(spec, spec.local_shape(layout.degrees, at))
             for layout in layouts
             for spec in layout.specs
         }
-        self.units = [_Holder([parameters[spec.name] for layout in unit for spec in layout.specs]) for unit in units]
+        self.units = []
+        for unit in units:
+            names = [spec.name for layout in unit for spec in layout.specs]
+            self.units.append(_Holder([parameters[name] for name in names], self.memory))
         axes = Axes(self.world, job.mesh)
-        self.optimizer = ZeroAdamW(self.units, layouts, job.model.size, axes, dry.ops, job.features.optimizer)
+        self.optimizer = ZeroAdamW(self.units, layouts, job.model.size, axes, ops, job.features.optimizer)
 
     def one_pass(self) -> list[Passing]:
         """For each unit, the bytes that are held while it runs, above those held at the end."""
-        stage = self.optimizer.stage
-        forward = [self.memory.live for _ in stage.with_weights(self.units)]
-        gradients, weights = stage.with_gradients(self.units[::-1], False), stage.with_weights(self.units[::-1])
-        backward = [self.memory.live for _ in zip(gradients, weights, strict=True)]
-        lasting = self.memory.live
-        return [Passing(ahead - lasting, back - lasting) for ahead, back in zip(forward, backward[::-1], strict=True)]
+        zero, batch = self.optimizer.policy, MicroBatch(None, None, 0, None)
+        _, saved = runner.forward(zero, self.units, None, batch)
+        runner.backward(zero, self.units, saved, None, batch, is_final=False)
+        at_the_end = self.memory.live
+        return [Passing(unit.in_forward - at_the_end, unit.in_backward - at_the_end) for unit in self.units]
 
 
 def _run(layout: BucketLayout, job: Job, at: PerAxis) -> BucketCost:
@@ -110,12 +121,14 @@ def _run(layout: BucketLayout, job: Job, at: PerAxis) -> BucketCost:
     state = sum(moment.nbytes for moment in bucket.state.values())
     if bucket.has_master:
         state += bucket.master.nbytes
-    once = OptimizerCost(bucket.lasting_data.nbytes, bucket.lasting_grad.nbytes, state, dry.world.tally.take())
+    weights = bucket.own_data if bucket.data is None else bucket.data
+    gradients = bucket.own_grad if bucket.grad is None else bucket.grad
+    once = OptimizerCost(weights.nbytes, gradients.nbytes, state, dry.world.tally.take())
     return BucketCost(once, each_pass)
 
 
 def passing_bytes(job: Job, at: PerAxis, units: range) -> list[Passing]:
-    """For each unit of one chunk. In a run of alike units, the second stands for all but the first and last."""
+    """For each unit of one chunk. Of alike units in a row, the second stands for all but the first and last."""
     layouts_of: dict[int, list[BucketLayout]] = {unit: [] for unit in units}
     for layout in job.buckets(at):
         for unit in layouts_of.keys() & layout.units:
@@ -125,8 +138,8 @@ def passing_bytes(job: Job, at: PerAxis, units: range) -> list[Passing]:
 
     stand_in: dict[int, int] = {}
     for _, alike in groupby(units, key=lambda unit: [(layout.size, len(layout.units)) for layout in layouts_of[unit]]):
-        run = list(alike)
-        stand_in |= {unit: unit if unit in (run[0], run[-1]) else run[1] for unit in run}
+        row = list(alike)
+        stand_in |= {unit: unit if unit in (row[0], row[-1]) else row[1] for unit in row}
     kept = sorted(set(stand_in.values()))
     dry = _DryOptimizer([layouts_of[unit] for unit in kept], job, at)
     dry.one_pass()  # the first allocates what lasts

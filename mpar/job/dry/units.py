@@ -1,18 +1,18 @@
 """What each unit of a model costs one rank for one micro-batch. Units that are alike run once."""
 
-from collections.abc import Hashable
-from contextlib import ExitStack
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from mpar.comm.axes import Axes
-from mpar.job.dry.ops import DryOps
+from mpar.job.dry.ops import dry_ops
 from mpar.job.dry.world import DryWorld, Message
 from mpar.job.job import Job
 from mpar.layout.blocks import Shape, TensorInfo
 from mpar.layout.params import PerAxis
 from mpar.nn import Context, Layer, MicroBatch
+from mpar.pipeline import runner
 
 
 class UnitCost(NamedTuple):
@@ -31,6 +31,14 @@ class UnitCost(NamedTuple):
     deferred_flops: int
 
 
+class _AllInPlace:
+    """A policy under which weights and gradients are simply there. job/dry/optimizer.py counts ZeRO's."""
+
+    def before_unit(self, kind: str, unit: Layer, later: Sequence[Layer]) -> None: ...
+
+    def after_unit(self, kind: str, unit: Layer, later: Sequence[Layer], is_final: bool = False) -> None: ...
+
+
 def dry_rank(job: Job, at: PerAxis, last_sent: dict[str, Any] | None = None) -> DryWorld:
     return DryWorld(job.mesh.rank_at(at), len(job.mesh.ranks), last_sent)
 
@@ -39,8 +47,7 @@ def unit_costs(job: Job, at: PerAxis, on_gpu: bool, split: bool = False) -> list
     """For every unit, on whichever stage has it, as the rank with these other coordinates runs it."""
     world = dry_rank(job, at)
     axes = Axes(world, job.mesh)
-    dry = DryOps(job, on_gpu, axes.cp)
-    ctx = job.context(dry.ops, axes)
+    ctx = job.context(dry_ops(job, on_gpu, axes.cp), axes)
     units = job.units(ctx)
     costs: list[UnitCost] = []
     known: dict[Hashable, UnitCost] = {}
@@ -48,7 +55,7 @@ def unit_costs(job: Job, at: PerAxis, on_gpu: bool, split: bool = False) -> list
         arriving = costs[-1].output if costs else None
         kind = (arriving, _structure(unit))
         if kind not in known:
-            known[kind] = _run(unit, arriving, job, ctx, world, dry, split)
+            known[kind] = _run(unit, arriving, job, ctx, world, split)
         costs.append(known[kind])
     return costs
 
@@ -59,10 +66,8 @@ def _structure(unit: Layer) -> Hashable:
     return tuple(layers), tuple(parameter.shape for parameter in unit.parameters())
 
 
-def _run(
-    unit: Layer, arriving: TensorInfo | None, job: Job, ctx: Context, world: DryWorld, dry: DryOps, split: bool
-) -> UnitCost:
-    memory, observed = dry.memory, []
+def _run(unit: Layer, arriving: TensorInfo | None, job: Job, ctx: Context, world: DryWorld, split: bool) -> UnitCost:
+    ops, memory, observed = ctx.ops, ctx.ops.xp, []
     for parameter in unit.parameters():
         parameter.data = memory.empty(parameter.shape, job.dtype)
         parameter.grad = memory.empty(parameter.shape, job.grad_dtype)
@@ -70,31 +75,31 @@ def _run(
     tokens = np.arange(job.micro_batch * job.seq_len).reshape(job.micro_batch, -1) * 7919 % job.model.vocab
     batch = ctx.cut(MicroBatch(tokens, tokens, tokens.size, memory.empty(1), global_rows=job.global_batch))
     batch.observe = lambda name, array: observed.extend([array.shape] if name.startswith("act/") else [])
-    before, flops_before = memory.live, dry.flops
+    zero = _AllInPlace()
+    before, flops_before = memory.live, ops.flops
 
     memory.peak = before
-    y, saved = unit.forward(memory.empty(*arriving) if arriving else None, batch)
+    y, saved = runner.forward(zero, [unit], memory.empty(*arriving) if arriving else None, batch)
     output = None if y is None else TensorInfo(y.shape, y.dtype)
     del y  # if the next unit keeps it, it counts there
     forward_peak, held = memory.peak - before, memory.live - before
-    forward_flops = dry.flops - flops_before
+    forward_flops = ops.flops - flops_before
 
     memory.peak = memory.live
-    stack = [saved]  # as in the runner, backward gets the only reference
-    del saved
-    with ExitStack() as scope:
-        deferred = scope.enter_context(batch.deferring()) if split else []
-        unit.backward(stack.pop(), memory.empty(*output) if output else None, batch)
-    backward_peak, waiting, flops_until_w = memory.peak - before, memory.live - before, dry.flops
+    if split:
+        deferred = runner.input_gradient(zero, [unit], saved, memory.empty(*output) if output else None, batch)[1]
+    else:
+        runner.backward(zero, [unit], saved, memory.empty(*output) if output else None, batch, is_final=False)
+    backward_peak, waiting, flops_until_w = memory.peak - before, memory.live - before, ops.flops
 
     memory.peak = memory.live
-    while deferred:
-        deferred.pop(0)()
+    if split:
+        runner.weight_gradients(zero, [unit], deferred, is_final=False)
     return UnitCost(
         input=arriving,
         output=output,
         messages=world.tally.take(),
-        flops=dry.flops - flops_before,
+        flops=ops.flops - flops_before,
         saved=held,
         forward_peak=forward_peak,
         backward_peak=backward_peak,
@@ -102,5 +107,5 @@ def _run(
         forward_flops=forward_flops,
         deferred=waiting,
         deferred_peak=memory.peak - before,
-        deferred_flops=dry.flops - flops_until_w,
+        deferred_flops=ops.flops - flops_until_w,
     )

@@ -107,5 +107,10 @@ class DryWorld(World):
         self.tally = Tally()
         self.monitor.watchers.append(self.tally)
 
+    @property
+    def groups(self) -> list[Group]:
+        """Those that have been made."""
+        return list(self._groups.values())
+
     def _host_group(self, name: str, ranks: tuple[int, ...]) -> Group:
         return Group(name, ranks, ranks.index(self.rank), self.monitor, self._transport)

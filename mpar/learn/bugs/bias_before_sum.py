@@ -20,4 +20,4 @@ def forward(self: RowParallelLinear, x: Array, batch: MicroBatch) -> tuple[Array
 
 
 if __name__ == "__main__":
-    hunt(patch.multiple(RowParallelLinear, forward=forward, skipped_bias=None), tp=2)  # it skips no bias now
+    hunt(patch.object(RowParallelLinear, "forward", forward), tp=2)

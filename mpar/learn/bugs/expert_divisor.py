@@ -16,7 +16,7 @@ correct = ZeroAdamW.reduce
 def reduce(self: ZeroAdamW) -> None:
     correct(self)
     for bucket in self.buckets:
-        if bucket.sharing.spread:
+        if bucket.copies.spread:
             bucket.grad *= self.axes.dp.size  # the bug: the division that was left out
 
 

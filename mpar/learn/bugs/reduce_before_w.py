@@ -14,26 +14,25 @@ from mpar.arrays import Array
 from mpar.learn.hunt import DENSE, hunt
 from mpar.nn import MicroBatch
 from mpar.optim.zero import ZeroAdamW
-from mpar.pipeline.runner import Pipeline
+from mpar.pipeline import runner
 
 RANKS = 4
 UNTIED = DENSE | {"tie_word_embeddings": False}  # summing a tied weight this early would hang, and so not be silent
-correct = Pipeline._input_gradient
+correct = runner.input_gradient
 
 
-def input_gradient(self: Any, units: Any, saved: Any, dy: Array, batch: MicroBatch) -> Any:
-    result = correct(self, units, saved, dy, batch)
-    reducer = self.lifetime.reducer
+def input_gradient(zero: Any, units: Any, saved: Any, dy: Array, batch: MicroBatch) -> Any:
+    result = correct(zero, units, saved, dy, batch)
     rows_left = batch.global_rows - batch.rows.stop
-    if rows_left < len(batch.rows) * reducer.axes.dp.size:  # this replica's last micro-batch
-        reducer.finish()  # the bug: at least this micro-batch's W is still to come
+    if rows_left < len(batch.rows) * zero.reducer.axes.dp.size:  # this replica's last micro-batch
+        zero.reducer.finish()  # the bug: at least this micro-batch's W is still to come
     return result
 
 
 @contextmanager
 def early_reduction() -> Iterator[None]:
     """The reduction moves from the end of the step into the schedule."""
-    with patch.object(ZeroAdamW, "reduce"), patch.object(Pipeline, "_input_gradient", input_gradient):
+    with patch.object(ZeroAdamW, "reduce"), patch.object(runner, "input_gradient", input_gradient):
         yield
 
 

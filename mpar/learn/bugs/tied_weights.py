@@ -4,7 +4,6 @@ If the embedding lies at different offsets in the two stages' buffers, each rank
 stretch of it. Reduced and unreduced pieces get added. One replica, or equal offsets, hide this.
 """
 
-from collections.abc import Iterator
 from unittest.mock import patch
 
 import numpy as np
@@ -15,22 +14,21 @@ from mpar.optim.bucket import Bucket
 from mpar.optim.reducer import Reducer
 
 RANKS = 4
-correct = Reducer.reduction
+correct = Reducer.start_sum
 
 
-def reduction(self: Reducer, bucket: Bucket) -> Iterator[Pending]:
-    if "pp" not in bucket.sharing.summed:
-        yield from correct(self, bucket)
-        return
+def start_sum(self: Reducer, bucket: Bucket, axis: str) -> Pending:
+    if axis == "pp":  # the bug: the stages should sum here, first
+        return Pending(self.axes.pp.monitor)
+    if axis != "sharding" or "pp" not in bucket.copies.summed:
+        return correct(self, bucket, axis)
     shift = bucket.grad.size // 4 * self.axes.pp.rank  # where the last stage's buffer would have it
     share = self.axes.sharding.share(bucket.grad.size)
     buffer = np.roll(bucket.grad, shift)
     buffer[share.start : share.stop] = self.axes.sharding.reduce_scatter(buffer, why="sum onto the owners")
     bucket.grad[...] = np.roll(buffer, -shift)
-    tie = self.holders(bucket, "pp")
-    yield tie.start_all_reduce(bucket.grad, why="sum the tied weight's gradients")  # the bug: too late
-    yield self.axes.dp.start_all_reduce(bucket.own(bucket.grad), why="sum gradients over the replicas")
+    return correct(self, bucket, "pp")  # too late
 
 
 if __name__ == "__main__":
-    hunt(patch.object(Reducer, "reduction", reduction), pp=2, shard=2, sharding_parallel_config="split_param")
+    hunt(patch.object(Reducer, "start_sum", start_sum), pp=2, shard=2, sharding_parallel_config="split_param")

@@ -5,22 +5,19 @@ is only switched on by data parallelism, the cp ranks' weights drift apart. Two 
 found in a small stack written for teaching.
 """
 
-from collections.abc import Iterator
 from unittest.mock import patch
 
-from mpar.comm.group import Pending
 from mpar.learn.hunt import hunt
-from mpar.optim.bucket import Bucket
 from mpar.optim.reducer import Reducer
 
 RANKS = 2
-correct = Reducer.reduction
+correct = Reducer.finish
 
 
-def reduction(self: Reducer, bucket: Bucket) -> Iterator[Pending]:
+def finish(self: Reducer) -> None:
     if self.axes.dp.size > 1:  # the bug: cp ranks hold copies of the weights too
-        yield from correct(self, bucket)
+        correct(self)
 
 
 if __name__ == "__main__":
-    hunt(patch.object(Reducer, "reduction", reduction), cp=2)
+    hunt(patch.object(Reducer, "finish", finish), cp=2)

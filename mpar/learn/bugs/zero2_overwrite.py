@@ -7,23 +7,16 @@ them all. One micro-batch hides this.
 
 from unittest.mock import patch
 
-from mpar.comm.group import Pending
 from mpar.learn.hunt import hunt
-from mpar.nn import Layer
-from mpar.optim.bucket import Bucket
-from mpar.optim.stages import Zero2
+from mpar.optim.zero2 import Zero2Bucket
 
 RANKS = 2
 
 
-def keep_own_sums(self: Zero2, unit: Layer, scatters: dict[Bucket, Pending], is_final: bool) -> None:
-    for bucket, pending in scatters.items():
-        pending.wait()
-        bucket.own_grad[...] = bucket.own(bucket.grad)  # the bug: this should be +=
-        bucket.set_grad(None)
-    if is_final:
-        self.reducer.finished(unit)
+def keep_own_sum(self: Zero2Bucket) -> None:
+    self.own_grad[...] = self.own(self.grad)  # the bug: this should be +=
+    self.set_grad(None)
 
 
 if __name__ == "__main__":
-    hunt(patch.object(Zero2, "_keep_own_sums", keep_own_sums), shard=2, zero=2, gradient_accumulation_steps=2)
+    hunt(patch.object(Zero2Bucket, "keep_own_sum", keep_own_sum), shard=2, zero=2, gradient_accumulation_steps=2)

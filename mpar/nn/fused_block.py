@@ -1,27 +1,29 @@
-"""The transformer block, with its norms before its two branches:
+"""The block of nn/block.py for a GPU, where each pass over memory costs a launch.
 
-    x = x + attention(norm(x))
-    x = x + mlp(norm(x))
-
-`Residual` layers would give the same values. Written out like this, a branch's bias, its dropout, the sum and the next
-norm can be one pass over memory. The collectives are in the branches' own layers.
+It gives the same values. But a branch leaves its last bias and its dropout undone, as a `Term`, so that those, the
+residual sum and the next norm can be one kernel. The collectives are where they were, in the branches' own layers.
 """
 
 from typing import Any
 
 from mpar.arrays import Array
+from mpar.nn.attention import Attention
 from mpar.nn.batch import MicroBatch, unobserved
-from mpar.nn.block import Sequential
+from mpar.nn.containers import Sequential
 from mpar.nn.context import Context
 from mpar.nn.dropout import Dropout
 from mpar.nn.layer import Layer
 from mpar.nn.linear import RowParallelLinear
+from mpar.nn.mlp import MLP
 from mpar.nn.norm import RMSNorm
 from mpar.ops.residual import Term
 
 
 class Branch(Sequential):
-    """dropout(layer(x) + bias). The bias is that of `last`, the row-parallel layer in `layer` that has skipped it."""
+    """Runs a layer, and then adds its bias and applies dropout in one pass.
+
+    The bias is that of `last`, the row-parallel layer in `layer` that has skipped it.
+    """
 
     def __init__(
         self,
@@ -88,3 +90,18 @@ class TransformerBlock(Sequential):
         dx = mlp_norm.backward_and_add(saved.pop(), dnormed, dy)
         dnormed = attention.backward(saved.pop(), dx, batch)
         return attention_norm.backward_and_add(saved.pop(), dnormed, dx)
+
+
+def as_branch(ctx: Context, plain: Sequential) -> Branch:
+    """From a plain block's branch: one layer, and perhaps a `Dropout`. A bias at the layer's end is taken over."""
+    layer, *rest = plain.layers
+    dropout = rest.pop() if rest else None
+    assert not rest and isinstance(dropout, Dropout | None)
+    last = None
+    if isinstance(layer, MLP):
+        last = layer.down
+    elif isinstance(layer, Attention) and isinstance(layer.out, RowParallelLinear):
+        last = layer.out
+    if last:
+        last.skip_bias_add = True
+    return Branch(ctx, layer, name=plain.name, last=last, dropout=dropout)

@@ -1,7 +1,22 @@
-"""How every family ends: a norm, the logits and the loss."""
+"""What the families have in common: the block, and the head that ends in the loss."""
 
 from mpar import nn
 from mpar.models.config import ModelConfig
+from mpar.nn.fused_block import as_branch
+
+
+def transformer_block(
+    ctx: nn.Context,
+    name: str,
+    attention_norm: nn.RMSNorm,
+    attention: nn.Sequential,
+    mlp_norm: nn.RMSNorm,
+    mlp: nn.Sequential,
+) -> nn.Layer:
+    """This is the one place that chooses between the plain block and the fused one."""
+    if not ctx.ops.fuses_blocks:
+        return nn.Block(attention_norm, attention, mlp_norm, mlp, name=name)
+    return nn.TransformerBlock(attention_norm, as_branch(ctx, attention), mlp_norm, as_branch(ctx, mlp), name=name)
 
 
 def head(

@@ -18,26 +18,27 @@ from mpar.layout.params import ParamSpec, PerAxis
 
 # Stages come before sharding: once it has scattered a gradient, two stages would hold different stretches of it.
 REDUCTION_ORDER = ("pp", "tp", "sharding", "cp", "dp")
+AFTER_SHARDING = ("cp", "dp")
 # Along these, each copy has met different data or a different use, so the gradients always add up.
 ALWAYS_SUMMED = ("pp", "sharding", "cp", "dp")
 
 
-class Sharing(NamedTuple):
-    """It is that of one rank. Axes along which no other rank has a copy are left out."""
+class Copies(NamedTuple):
+    """Those of a parameter, as one rank sees them. Axes along which no other rank has a copy are left out."""
 
-    copies: tuple[str, ...]  # the axes along which ranks hold the same values
+    axes: tuple[str, ...]  # along which ranks hold the same values
     holders: tuple[Sequence[int], ...]  # for each of those, the coordinates of the ranks that do
     summed: tuple[str, ...]  # the axes over which the gradient is summed, in order
     spread: bool  # other replicas hold other experts in its place, and perhaps unequally many
 
     def along(self, axis: str, at: PerAxis) -> Sequence[int]:
         """The coordinates of the holders along one axis. Those of `at` are among them."""
-        return self.holders[self.copies.index(axis)] if axis in self.copies else (at[axis],)
+        return self.holders[self.axes.index(axis)] if axis in self.axes else (at[axis],)
 
     @property
     def shards(self) -> int:
         """How many ranks share out its optimizer state."""
-        return len(self.holders[self.copies.index("sharding")]) if "sharding" in self.copies else 1
+        return len(self.holders[self.axes.index("sharding")]) if "sharding" in self.axes else 1
 
     def shard_of(self, at: PerAxis) -> int:
         """Which of those the rank `at` is."""
@@ -45,12 +46,12 @@ class Sharing(NamedTuple):
 
     def is_first_copy(self, at: PerAxis) -> bool:
         """Is the rank `at` the one whose copy counts in the norm and is saved? Sharding ranks each count a stretch."""
-        return all(at[axis] == self.along(axis, at)[0] for axis in self.copies if axis != "sharding")
+        return all(at[axis] == self.along(axis, at)[0] for axis in self.axes if axis != "sharding")
 
 
-def sharing_of(
+def copies_of(
     spec: ParamSpec, degrees: PerAxis, stages: tuple[int, ...] = (), same_experts: Mapping[str, range] | None = None
-) -> Sharing:
+) -> Copies:
     """`stages` are those whose units declare the parameter, and `same_experts` is from `ExpertSpread.holders`."""
     lines = {axis: range(degrees.get(axis, 1)) for axis in REDUCTION_ORDER}
     holders: dict[str, Sequence[int]] = {**lines, "pp": stages}
@@ -60,11 +61,11 @@ def sharing_of(
     if spec.expert is not None and same_experts:
         spread = any(same != lines[axis] for axis, same in same_experts.items())
         holders |= same_experts
-    return _sharing(tuple(holders.values()), spec.partial, spread)
+    return _copies(tuple(holders.values()), spec.partial, spread)
 
 
 @lru_cache(maxsize=256)  # a model's parameters have only a few
-def _sharing(holders: tuple[Sequence[int], ...], partial: tuple[str, ...], spread: bool) -> Sharing:
-    copies = {axis: ranks for axis, ranks in zip(REDUCTION_ORDER, holders, strict=True) if len(ranks) > 1}
-    summed = tuple(axis for axis in copies if axis in ALWAYS_SUMMED or axis in partial)
-    return Sharing(tuple(copies), tuple(copies.values()), summed, spread)
+def _copies(holders: tuple[Sequence[int], ...], partial: tuple[str, ...], spread: bool) -> Copies:
+    held = {axis: ranks for axis, ranks in zip(REDUCTION_ORDER, holders, strict=True) if len(ranks) > 1}
+    summed = tuple(axis for axis in held if axis in ALWAYS_SUMMED or axis in partial)
+    return Copies(tuple(held), tuple(held.values()), summed, spread)
