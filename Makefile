@@ -59,7 +59,7 @@ lint: $(DEV)/.installed
 	$(RUN_DEV) lint-imports --no-cache
 
 bench: $(DEV)/.installed
-	$(RUN_DEV) python tools/bench.py $(ARGS)
+	$(RUN_DEV) python -m tools.bench $(ARGS)
 
 # Each stack gets a venv of its own, in $(VENV)/stacks. Together they take about 6 GB.
 stacks: $(INSTALLED)
@@ -76,7 +76,7 @@ wheels:
 
 # The real CuPy and NVRTC need no GPU for this. They get a venv of their own, so as not to meet the test doubles.
 kernels: $(VENV)/.kernels
-	PYTHONPATH=. "$(VENV)/kernels/bin/python" tools/check_kernels.py
+	PYTHONPATH=. "$(VENV)/kernels/bin/python" tools/gpu/compile_kernels.py
 
 clean:
 	rm -rf "$(VENV)" build *.egg-info

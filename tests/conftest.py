@@ -25,7 +25,10 @@ def private_cache(tmp_path_factory):
     """Keep mpar's cache out of the user's home, and leave the hub's where it is."""
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     os.environ.setdefault("HF_HOME", str(cache / "huggingface"))
-    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+    scratch = tmp_path_factory.getbasetemp()
+    if "PYTEST_XDIST_WORKER" in os.environ:  # the workers share it, so the kernels are compiled once
+        scratch = scratch.parent
+    os.environ["XDG_CACHE_HOME"] = str(scratch / "cache")
 
 
 @pytest.fixture(scope="session")

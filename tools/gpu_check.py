@@ -1,6 +1,6 @@
 """`make gpu-check`: everything that needs a real GPU, in one table. It needs one GPU, CuPy, and no network.
 
-Each row of gpu_rows.py runs in a process of its own, so one that crashes or hangs is reported and the rest go on.
+Each row of gpu/rows.py runs in a process of its own, so one that crashes or hangs is reported and the rest go on.
 The whole takes at most 8 minutes. A row that needs MPI or PyTorch is skipped, by name, where that is missing.
 This file imports nothing but Python's own library, so that it can say what else the machine lacks.
 """
@@ -104,7 +104,7 @@ def main() -> int:
         if missing := [name for name in NEEDED if not importlib.util.find_spec(name)]:
             sys.exit(f"{sys.executable} lacks {', '.join(missing)}. docs/gpu.md says how to carry packages here")
         lacks = obstacles() | ({"real GPU": "this is a rehearsal"} if arguments.rehearsal else {})
-        rows_py = [sys.executable, str(TOOLS / "gpu_rows.py"), scratch, "tiny" if arguments.rehearsal else "full"]
+        rows_py = [sys.executable, str(TOOLS / "gpu/rows.py"), scratch, "tiny" if arguments.rehearsal else "full"]
         ok, listing = run(rows_py, ROW_SECONDS)
         if not ok:
             sys.exit(f"the check cannot start: {listing}")

@@ -78,6 +78,7 @@ class Replayer:
         self.names = [key.removeprefix("param/") for key in pack.keys if kind_of(key) == "param"]
         self.shapes = {name: pack.step(1).tensors[f"param/{name}"].shape for name in self.names}
         self._read: dict[tuple[int, str], Array] = {}
+        self._trainers: dict[tuple[Any, ...], Trainer] = {}  # only the latest, which most replays can use again
 
     def read(self, step: int, key: str) -> Array:
         """Step 0 is the state that the pack starts from."""
@@ -179,20 +180,27 @@ class Replayer:
         return {key: self.read(step, key) for key in keys}
 
     def _forward_and_backward(self, recipe: Recipe, step: int, state: Values) -> Values:
-        assert self.model
-        model = self.model
-        if recipe.config:
-            model = model_from_config({**model.config, **dict(recipe.config)}, "the pack's config")
-        batch, keeper = self.pack.options["global_batch_size"], _Keeper()
-        changes = {"loss_group_size": recipe.loss_group, "router_aux_loss_coef": recipe.balance}
-        trainer = trainer_for(self.pack, model, "float64", batch, **changes)
+        trainer, keeper = self._trainer_for(recipe), _Keeper()
         for shard in trainer.optimizer.shards("master", "param/"):
             shard.fill_from(state[shard.name])
-        trainer.progress.step += step - 1
-        trainer.progress.samples = (step - 1) * batch
-        trainer.observers.append(keeper)
+        trainer.progress.step = start_of(self.pack)[0] + step - 1
+        trainer.progress.samples = (step - 1) * trainer.job.global_batch
+        trainer.observers = [keeper]
         loss = trainer.step()["loss"]
         return keeper.values | {"loss": np.array(loss)}
+
+    def _trainer_for(self, recipe: Recipe) -> Trainer:
+        key = (recipe.config, recipe.loss_group, recipe.balance)
+        if key not in self._trainers:
+            assert self.model
+            self._trainers.clear()
+            model = self.model
+            if recipe.config:
+                model = model_from_config({**model.config, **dict(recipe.config)}, "the pack's config")
+            batch = self.pack.options["global_batch_size"]
+            changes = {"loss_group_size": recipe.loss_group, "router_aux_loss_coef": recipe.balance}
+            self._trainers[key] = trainer_for(self.pack, model, "float64", batch, **changes)
+        return self._trainers[key]
 
     def _update(self, recipe: Recipe, step: int, values: Values) -> None:
         def latest(key: str) -> Array:

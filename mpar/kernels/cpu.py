@@ -1,23 +1,20 @@
-"""The fused ops on a CPU, for float32: the shared kernels, and its own for products and attention."""
+"""The fused ops on a CPU, for float32: the shared kernels, and its own for attention."""
 
 import ctypes
 import hashlib
 import os
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from mpar.arrays import Array
 from mpar.kernels.compiler import NoKernels, compiled_library
-from mpar.kernels.cpu_products import Gemm, blas_gemm, kernel_gemm
 from mpar.kernels.kernels import Launcher, Strided, kernels
 from mpar.kernels.shared import FusedOps
 from mpar.launch.cores import thread_count
 from mpar.ops.attention import Heads, Softmax
 from mpar.ops.mask import Mask
-from mpar.ops.primitives import rows_of
 from mpar.ops.random import Noise
 
 FLOAT32 = np.dtype("float32")
@@ -28,7 +25,6 @@ class CpuLauncher(Launcher):
     def __init__(self, library: ctypes.CDLL) -> None:
         super().__init__(FLOAT32, FLOAT32)
         self.threads = thread_count()
-        self.has_avx512 = ctypes.c_int.in_dll(library, "vector_bytes").value == 64
         self._functions = {name: getattr(library, f"run_{name}") for name in kernels()}
         scalar = {"Int": ctypes.c_int64, "Bits": ctypes.c_uint64, "W": ctypes.c_float, "double": ctypes.c_double}
         for name, function in self._functions.items():
@@ -55,31 +51,12 @@ def cpu_launcher() -> tuple[CpuLauncher, str]:
 
 def cpu_ops() -> tuple["CpuOps", str]:
     launcher, build = cpu_launcher()
-    gemm = partial(kernel_gemm, launcher, launcher.threads) if launcher.has_avx512 else blas_gemm()
-    return CpuOps(np, launcher, gemm), build
+    return CpuOps(np, launcher), build
 
 
 class CpuOps(FusedOps):
-    def __init__(self, xp: Any, launch: Launcher, gemm: Gemm | None = None) -> None:
+    def __init__(self, xp: Any, launch: Launcher) -> None:
         super().__init__(FLOAT32, xp, launch)
-        self.gemm = gemm
-
-    def product(self, a: Array, b: Array) -> Array:
-        if not (self.gemm and a.ndim == b.ndim == 2 and a.dtype == b.dtype == FLOAT32 and a.size and b.size):
-            return super().product(a, b)
-        return self._multiply(a, b, self.xp.empty((len(a), b.shape[1]), FLOAT32), accumulate=False)
-
-    def _add_weight_grad(self, grad: Array, a: Array, b: Array, lengths: Sequence[int] | None) -> None:
-        if not (self.gemm and grad.flags.c_contiguous and a.size and b.size):
-            return super()._add_weight_grad(grad, a, b, lengths)
-        self._multiply(rows_of(a).T, rows_of(b), grad, accumulate=True)
-
-    def _multiply(self, a: Array, b: Array, out: Array, accumulate: bool) -> Array:
-        assert self.gemm
-        if a.shape[1] != len(b) or out.shape != (len(a), b.shape[1]) or not a.dtype == b.dtype == out.dtype == FLOAT32:
-            raise ValueError(f"cannot multiply {a.dtype}{a.shape} by {b.dtype}{b.shape} into {out.dtype}{out.shape}")
-        self.gemm(a, b, out, accumulate)
-        return out
 
     def attend(
         self, q: Array, k: Array, v: Array, heads: Heads, mask: Mask, scale: float, noise: Noise | None

@@ -1,4 +1,4 @@
-"""Exact mode on a CPU, with the kernels of source/exact.cpp. It gives the bits of ops/exact.py, which explains them."""
+"""Exact mode on a CPU, with compiled kernels. It gives the bits of ops/exact.py, which explains them."""
 
 import math
 from enum import IntEnum
@@ -8,13 +8,13 @@ import numpy as np
 from mpar.arrays import Array
 from mpar.comm.group import Group
 from mpar.kernels.cpu import CpuLauncher
-from mpar.kernels.cpu_products import as_lines, parts_of
 from mpar.kernels.kernels import Strided
 from mpar.ops import portable
 from mpar.ops.exact import GRID, ExactOps, headroom
 from mpar.ops.primitives import rows_of
 
 EXP_SERIES = np.array(portable.EXP_SERIES)
+WORK_PER_PART = 2**22  # multiplications. Fewer are not worth waking a thread for.
 
 
 class Result(IntEnum):
@@ -23,6 +23,21 @@ class Result(IntEnum):
     BOTH_PLANES = 0
     VALUE = 1
     ADDED_ON_GRID = 2
+
+
+def as_lines(x: Array) -> tuple[Array, tuple[int, ...]]:
+    """x [..., lines, inner], or a copy, and its steps in elements. Of the last two, one must be 1."""
+    steps = tuple(stride // x.itemsize for stride in x.strides)
+    if 1 in steps[-2:] and not any(stride % x.itemsize for stride in x.strides):
+        return x, steps
+    return as_lines(x.copy())
+
+
+def parts_of(m: int, n: int, inner: int, threads: int) -> tuple[int, int]:
+    """How many ways to cut the rows and the columns of an [m, n] result. Square parts copy the least."""
+    count = max(1, min(threads, m * n * inner // WORK_PER_PART))
+    cuts = [(down, count // down) for down in range(1, count + 1) if count % down == 0]
+    return min(cuts, key=lambda cut: m / cut[0] + n / cut[1])
 
 
 class FusedExactOps(ExactOps):

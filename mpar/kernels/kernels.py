@@ -14,7 +14,7 @@ import numpy as np
 from mpar.arrays import Array, DType, widened
 
 SOURCE = Path(__file__).with_name("source")
-CPU_FILES = ("product.cpp", "attention.cpp", "exact.cpp")
+CPU_FILES = ("attention.cpp", "exact.cpp", "exact_product.cpp")
 PACK_BYTES = 16  # a GPU loads this many at once, from an address that is a multiple of it
 C_TYPES = {"float32": "float", "float64": "double", "float16": "__half", "bfloat16": "__nv_bfloat16"}
 FIXED_TYPES: dict[str, DType] = {"Int": np.dtype("int64"), "Bits": np.dtype("uint64"), "double": np.dtype("float64")}

@@ -1,9 +1,8 @@
-"""Fitting a process to its node: its share of the cores, how it wakes, and how it frees memory.
+"""Fitting a process to its node: its share of the cores, and how it frees memory.
 
 Like start.py, this module does not import NumPy.
 """
 
-import contextlib
 import ctypes
 import os
 import sys
@@ -43,13 +42,6 @@ def share_cores(node: Any) -> bool:
 
             threadpool_limits(threads)
     return rivals > len(mine)
-
-
-def wake_gently() -> None:
-    """Have Linux let a working rank finish its time slice when a waiting one wakes to poll."""
-    with contextlib.suppress(AttributeError, OSError):
-        if os.sched_getscheduler(0) == os.SCHED_OTHER:
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def keep_freed_memory() -> None:

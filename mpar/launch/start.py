@@ -12,7 +12,7 @@ import warnings
 from typing import TYPE_CHECKING, Any
 
 from mpar.errors import UsageError
-from mpar.launch.cores import keep_freed_memory, share_cores, wake_gently
+from mpar.launch.cores import keep_freed_memory, share_cores
 from mpar.launch.watchdog import HANG_TIMEOUT, Watchdog
 
 if TYPE_CHECKING:
@@ -47,8 +47,6 @@ def join(hang_timeout: float = HANG_TIMEOUT) -> "World":
 
         node = comm.Split_type(MPI.COMM_TYPE_SHARED)
         crowded = share_cores(node)
-        if crowded:
-            wake_gently()
         keep_freed_memory()
         from mpar.launch.world import World
 

@@ -57,9 +57,7 @@ class Primitives:
         """`formula(*arrays)` for one that treats each row by itself. It sees [rows, n] and returns [rows, m] arrays."""
         leading, inputs = arrays[0].shape[:-1], [rows_of(array) for array in arrays]
         count, outputs = len(inputs[0]), []
-        parts = (
-            self.cache_slices(*inputs[0].shape) if count else [slice(0)]
-        )  # an empty one still gives the outputs' shapes
+        parts = self.cache_slices(*inputs[0].shape) if count else [slice(0)]  # an empty slice still gives the shapes
         for part in parts:
             results = formula(*(array[part] for array in inputs))
             if part.stop == count and not part.start:  # one slice has it all
@@ -130,9 +128,7 @@ class Primitives:
 
     def _add_weight_grad(self, grad: Array, a: Array, b: Array, lengths: Sequence[int] | None) -> None:
         a, b = self.wide(rows_of(a)), self.wide(rows_of(b))
-        for part in self.cache_slices(
-            len(grad), grad.shape[1], nbytes=2**23
-        ):  # never a second copy of a large gradient
+        for part in self.cache_slices(len(grad), grad.shape[1], nbytes=2**23):  # no second copy of a large gradient
             self._accumulate(grad[part], a[:, part].T @ b)
 
     def add_token_sum(self, grad: Array, x: Array, times: Array = None, per_token: int = 1) -> None:

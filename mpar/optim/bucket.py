@@ -18,6 +18,7 @@ from mpar.comm.group import Pending
 from mpar.layout.blocks import Shard
 from mpar.layout.buckets import BucketLayout
 from mpar.layout.copies import AFTER_SHARDING
+from mpar.layout.params import Piece
 from mpar.nn import Parameter
 from mpar.ops import Ops
 from mpar.ops.adamw import AdamStep
@@ -43,6 +44,7 @@ class Bucket:
         self.is_first_copy = self.copies.is_first_copy(self.at)
         self.owned = layout.owned(self.at)
         self.sharding = axes.among("sharding", self.copies.along("sharding", self.at))  # those that share it out
+        self._pieces: dict[range, list[Piece]] = {}  # which tensors' boxes a stretch holds
 
         self.data: Array = None
         self.own_data = self._allocate_data()
@@ -143,7 +145,9 @@ class Bucket:
             flat = self.master
         else:
             flat = self.state[what]
-        return [piece.shard(flat, prefix) for piece in self.layout.pieces(self.at, stretch)]
+        if stretch not in self._pieces:
+            self._pieces[stretch] = self.layout.pieces(self.at, stretch)
+        return [piece.shard(flat, prefix) for piece in self._pieces[stretch]]
 
     def _views(self, flat: Array) -> Iterator[tuple[Parameter, Array]]:
         for parameter, offset in zip(self.parameters, self.layout.offsets, strict=False):

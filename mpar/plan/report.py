@@ -36,13 +36,8 @@ class Plan:
         self.messages: list[list[Message]] = []
         known = {}
         for at in self.coords.values():
-            kind = (
-                at["pp"],
-                at["sharding"],
-                at["tp"],
-                at.get("cp"),
-                job.spread.rank(at),
-            )  # dp ranks differ only in their experts
+            # dp ranks differ only in their experts.
+            kind = (at["pp"], at["sharding"], at["tp"], at.get("cp"), job.spread.rank(at))
             if kind not in known:
                 known[kind] = (self.message_plan.dry.footprint(job, at), self.message_plan.step(job, at))
             self.memory.append(known[kind][0])

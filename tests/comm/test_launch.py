@@ -23,7 +23,7 @@ def test_a_launcher_from_another_mpi_is_refused_before_anything_is_written(tmp_p
 
 
 def test_no_mpi_library(tmp_path):
-    done = launch.train(None, tmp_path, env={"MPI4PY_LIBMPI": str(tmp_path / "libmpi.so")}, status=2)
+    done = launch.train(None, tmp_path, env={"MPI4PY_LIBMPI": str(tmp_path / "libmpi.so")}, status=2, cold=True)
     assert "pip install mpich" in launch.messages(done)[0] and "Traceback" not in done.stderr
 
 
@@ -36,7 +36,7 @@ def test_importing_mpar_starts_no_mpi_and_touches_no_gpu():
         names = [m.name for m in pkgutil.walk_packages(mpar.__path__, "mpar.") if not m.name.startswith(needs_hardware)]
         count = len(list(map(importlib.import_module, names)))
         print(count, {"mpi4py.MPI", "cupy", "torch", "ml_dtypes"} & set(sys.modules))"""
-    count, loaded = launch.python(None, "-c", code).stdout.split(maxsplit=1)
+    count, loaded = launch.python(None, "-c", code, cold=True).stdout.split(maxsplit=1)
     assert int(count) > 50 and loaded.strip() == "set()"
 
 
@@ -52,10 +52,11 @@ with mpar.connect(device="cpu") as world:
 
 def test_blas_threads_are_shared_out_unless_the_user_set_them(tmp_path):
     unset, cores = dict.fromkeys(THREAD_VARIABLES), len(usable_cores())
-    shared = json.loads(launch.script(4, tmp_path, THREADS, env=unset).stdout)
+    shared = json.loads(launch.script(4, tmp_path, THREADS, env=unset, cold=True).stdout)
     assert all(1 <= threads <= max(1, cores // 4) for (threads,) in shared)
     unbound = {"OMPI_MCA_hwloc_base_binding_policy": "none", "PRTE_MCA_hwloc_default_binding_policy": "none"}
-    chosen = json.loads(launch.script(4, tmp_path, THREADS, env=unset | unbound | {"OMP_NUM_THREADS": "2"}).stdout)
+    two = unset | unbound | {"OMP_NUM_THREADS": "2"}
+    chosen = json.loads(launch.script(4, tmp_path, THREADS, env=two, cold=True).stdout)
     assert chosen == [[min(2, cores)]] * 4
 
 

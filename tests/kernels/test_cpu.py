@@ -1,7 +1,6 @@
 """The kernels as compiled for this CPU, and what happens where they cannot be."""
 
 import shutil
-from functools import partial
 
 import numpy as np
 import pytest
@@ -13,8 +12,7 @@ from mpar.comm.group import Group
 from mpar.errors import MparError
 from mpar.golden.compare import compare
 from mpar.kernels import compiler
-from mpar.kernels.cpu import CpuOps, cpu_launcher, cpu_ops
-from mpar.kernels.cpu_products import blas_gemm, kernel_gemm
+from mpar.kernels.cpu import cpu_launcher, cpu_ops
 from mpar.kernels.exact import FusedExactOps
 from mpar.kernels.selfcheck import CASES, Inputs, share_of_tolerance
 from mpar.ops import Ops
@@ -224,22 +222,6 @@ def test_compiled_exact_ops_refuse_what_is_out_of_range(exact_pair, value, order
             work()
     with pytest.raises(MparError, match="cannot sum"):
         ops.add_weight_grad(np.zeros((2, 2)), np.full((1, 3, 2), 30.0), np.full((1, 3, 2), -30.0))
-
-
-@given(SIDES | st.just(203), SIDES | st.just(801), SIDES | st.just(801), st.booleans(), st.booleans())
-def test_products_of_any_shape_and_order_are_the_same_on_any_number_of_threads(m, k, n, turn_a, turn_b):
-    rng = np.random.default_rng(0)
-    a = rng.normal(size=(m, k)).astype("float32", order="F" if turn_a else "C")
-    b = rng.normal(size=(k, 2 * n)).astype("float32", order="F" if turn_b else "C")[:, ::2]
-    found = []
-    launcher = cpu_launcher()[0]
-    launcher.threads = 6
-    for gemm in (partial(kernel_gemm, launcher, 1), partial(kernel_gemm, launcher, 6), blas_gemm()):
-        ops, grad = CpuOps(np, launcher, gemm), np.ones((m, n), "float32")
-        ops.add_weight_grad(grad, a.T, b)
-        found.append(np.stack([ops.matmul(a, b), grad - 1]))
-    assert np.array_equal(found[0], found[1])
-    assert np.allclose(found, a.astype(float) @ b, rtol=0, atol=1e-6 * (k + 1))
 
 
 def test_a_compiler_that_changes_exact_modes_bits_stops_the_run(tmp_path):

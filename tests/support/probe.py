@@ -3,18 +3,18 @@ import sys
 import numpy as np
 
 from mpar.arrays import checksum, to_host
-from mpar.comm.move import Collection
+from mpar.layout.blocks import tiling_fault
 from mpar.trainer import Observer
 
 DEVICE_COUNTS = ("synchronisations", "launches", "unaligned")  # that the double of CuPy keeps
 
 
 class Probe(Observer):
-    """Records one rank's view of a run: each step's calls, spans and samples, its arrays, and whole tensors."""
+    """Records one rank's view of a run: each step's calls, spans and samples, its arrays, and its blocks of tensors."""
 
     def __init__(self):
         self.seen = {
-            "tensors": {},
+            "blocks": [],
             "events": {},
             "samples": {},
             "lengths": {},
@@ -72,14 +72,12 @@ class Probe(Observer):
         ]
         self.seen["persistent_bytes"] = sum(array.nbytes for bucket in arrays for array in bucket)
         if step == self.first_step:
-            events, self.events = self.events, None
-            self._collect(trainer.optimizer.shards("grad", "grad/", once=True), 1 / batches[0].grad_scale)
-            self.events = events
+            self._keep(trainer.optimizer.shards("grad", "grad/", once=True), 1 / batches[0].grad_scale)
 
     def run_finished(self, trainer):
         optimizer = trainer.optimizer
         for what, prefix in (("master", "param/"), ("exp_avg", "exp_avg/"), ("exp_avg_sq", "exp_avg_sq/")):
-            self._collect(optimizer.shards(what, prefix, once=True))
+            self._keep(optimizer.shards(what, prefix, once=True))
             self.seen[what] = {(s.name, s.box): checksum(to_host(s.data)) for s in optimizer.shards(what)}
         self.seen["data"] = {(s.name, s.box): checksum(to_host(s.data)) for s in optimizer.shards("data")}
         self.seen["state_on_host"] = all(isinstance(b.state["exp_avg"], np.ndarray) for b in optimizer.buckets)
@@ -91,8 +89,23 @@ class Probe(Observer):
             for name in b.state
         )
 
-    def _collect(self, shards, factor=1):
-        collection = Collection(self.trainer.axes.world, shards)
-        for name in collection.tensors:
-            if (whole := collection.whole(name)) is not None:
-                self.seen["tensors"][name] = whole if factor == 1 else whole.astype(float) * factor
+    def _keep(self, shards, factor=1):
+        for shard in shards:
+            values = np.array(to_host(shard.data))
+            if values.size:
+                self.seen["blocks"].append(
+                    (shard.name, shard.shape, shard.box, values if factor == 1 else values.astype(float) * factor)
+                )
+
+
+def whole_tensors(ranks):
+    """From each rank's `Probe.seen`. Their blocks must cover every element once."""
+    by_name, tensors = {}, {}
+    for name, shape, box, values in (block for seen in ranks for block in seen.pop("blocks")):
+        by_name.setdefault((name, shape, values.dtype), []).append((box, values))
+    for (name, shape, dtype), blocks in by_name.items():
+        assert name not in tensors and not tiling_fault(shape, [box for box, _ in blocks]), name
+        tensors[name] = np.empty(shape, dtype)
+        for box, values in blocks:
+            tensors[name][box.slices] = values
+    return tensors

@@ -45,11 +45,13 @@ class Results(dict):
         return [(name, self[name]) for name in self]
 
 
-def run_all(folder, runs, env=None, timeout=600):
+def run_all(folder, runs, env=None, timeout=600, cold=False):
     """`runs` maps a name to its options, with `ranks` and optionally `observer` ("module:Class") among them.
 
     When a run crashes or hangs, the ranks are launched again for those after it.
     """
+    from tests.support.probe import whole_tensors  # a rank may import NumPy only once it has joined
+
     plan = [
         {"output_dir": str(folder / str(number)), "save_steps": 0, "hang_timeout": 90, **options}
         for number, options in enumerate(runs.values())
@@ -60,7 +62,8 @@ def run_all(folder, runs, env=None, timeout=600):
     while (first := len(results)) < len(plan):
         ranks, output = max(options["ranks"] for options in plan[first:]), ""
         try:
-            launch.python(ranks, "-m", "mpi4py", "-m", "tests.support.runs", folder, first, env=env, timeout=timeout)
+            words = ["-m", "mpi4py", "-m", "tests.support.runs", folder, first]
+            launch.python(ranks, *words, env=env, timeout=timeout, cold=cold)
         except AssertionError as error:
             output = str(error)
         for number in range(first, len(plan)):
@@ -69,7 +72,7 @@ def run_all(folder, runs, env=None, timeout=600):
                 break
             paths = [folder / f"{number}.{rank}.pickle" for rank in range(plan[number]["ranks"])]
             seen = [pickle.loads(path.read_bytes()) for path in paths]
-            results[names[number]] = Result(Path(plan[number]["output_dir"]), seen[0].pop("tensors"), seen)
+            results[names[number]] = Result(Path(plan[number]["output_dir"]), whole_tensors(seen), seen)
         else:
             assert not output, output
     return results

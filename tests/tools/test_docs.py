@@ -2,6 +2,7 @@
 
 import ast
 import json
+import os
 import re
 
 import pytest
@@ -24,7 +25,8 @@ def blocks(name, language):
 def run_page(name, folder):
     for linked in ("tools", "examples"):
         (folder / linked).symlink_to(launch.ROOT / linked)
-    done = launch.finish(launch.start(["bash", "-ec", "".join(blocks(name, "sh"))], cwd=folder), 300)
+    env = {"PATH": os.pathsep.join([str(launch.warm_python().parent), launch.environment()["PATH"]])}
+    done = launch.finish(launch.start(["bash", "-ec", "".join(blocks(name, "sh"))], env, folder), 300)
     assert done.returncode == 0, done.stderr
     return done.stdout
 

@@ -20,7 +20,9 @@ def table(done):
 
 def check(*words, env=None, status=0):
     script = launch.ROOT / "tools/gpu_check.py"
-    return table(launch.python(None, script, *words, env=launch.WITH_DOUBLES | (env or {}), status=status, timeout=600))
+    is_planted = "PYTHONPATH" in (env or {})  # as Python starts
+    env = launch.WITH_DOUBLES | (env or {})
+    return table(launch.python(None, script, *words, env=env, status=status, timeout=600, cold=is_planted))
 
 
 @pytest.mark.long

@@ -22,7 +22,7 @@ def test_every_command_works_from_the_wheel(tmp_path):
     assert sources <= installed and "py.typed" in map(str, installed)
 
     def run(ranks, *words):
-        return launch.python(ranks, *words, env={"PYTHONPATH": str(tmp_path / "site")}, cwd=tmp_path).stdout
+        return launch.python(ranks, *words, env={"PYTHONPATH": str(tmp_path / "site")}, cwd=tmp_path, cold=True).stdout
 
     mpar, small = tmp_path / "site/bin/mpar", ["--seq_len", 8, "--max_steps", 1]
     assert "done " in run(8, "-m", "mpar.train", *small, "--trace", "trace")

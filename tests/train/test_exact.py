@@ -168,7 +168,8 @@ MACHINES = {
 def test_the_recorded_digests(tmp_path, machine):
     options = {"ranks": 1, "exact": True, "data": "synthetic", "seq_len": 70, "global_batch_size": 2, "max_steps": 3}
     options |= {"dropout": 0.1, "weight_decay": 0.1, "lr_scheduler_type": "cosine", "device": "cpu"}
-    results = run_all(tmp_path, {model: {**options, "model": model} for model in RECORDED}, env=MACHINES[machine])
+    runs = {model: {**options, "model": model} for model in RECORDED}
+    results = run_all(tmp_path, runs, env=MACHINES[machine], cold=True)  # NumPy reads those settings as it loads
     assert {model: result.digest for model, result in results.items()} == RECORDED
 
 

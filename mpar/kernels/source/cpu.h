@@ -24,7 +24,6 @@ constexpr int VECTOR_BYTES = 32, REGISTERS = 16;
 constexpr int VECTOR_BYTES = 16, REGISTERS = 16;
 #endif
 
-extern "C" const int vector_bytes = VECTOR_BYTES;
 
 // Memory that starts on a cache line, for as long as a block runs.
 template <typename E>

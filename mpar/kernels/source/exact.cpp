@@ -30,66 +30,6 @@ struct Cut {
   }
 };
 
-// A block takes one matrix of a stack, and finds the peak of each of its `count` lines. See product.cpp.
-KERNEL line_peaks(const double* x, double* peaks, Int count, Int inner, Int stack_step, Int step, Int inner_step) {
-  x += blockIdx.x * stack_step, peaks += blockIdx.x * count;
-  if (step != 1) {
-    for (Int i = 0; i < count; ++i) peaks[i] = peak_of(x + i * step, inner);
-    return;
-  }
-  ALONG_ROW(i, count) peaks[i] = 0;
-  for (Int k = 0; k < inner; ++k)
-    ALONG_ROW(i, count) peaks[i] = from_bits(larger_magnitude(bits_of(peaks[i]), x[k * inner_step + i]));
-}
-
-enum Result { BOTH_PLANES, VALUE, ADDED_ON_GRID };  // as in kernels/exact.py
-
-// For each of `stack` pairs of matrices, a @ b with its operands cut as they are copied. `c` is [2, stack, m, n] for
-// both planes, and otherwise [stack, m, n]. When adding, each block writes the largest of its terms to `largest`.
-KERNEL exact_product(const double* a, const double* b, const double* a_peaks, const double* b_peaks, double* c,
-                     double* largest, Int stack, Int m, Int n, Int inner, Int a_stack_step, Int a_step,
-                     Int a_inner_step, Int b_stack_step, Int b_step, Int b_inner_step, Int down, Int across,
-                     Int result, double unit, double grid) {
-  typedef Product<double, 2> P;
-  Int matrix = blockIdx.x / (down * across), peak = 0;
-  Part part(blockIdx.x % (down * across), m, n, down, across);
-  a += matrix * a_stack_step, a_peaks += matrix * m;
-  b += matrix * b_stack_step, b_peaks += matrix * n;
-  c += matrix * m * n;
-
-  auto put_a = [=](double* to, Int line, double value) {
-    Cut cut(value, a_peaks[line], unit);
-    to[0] = cut.high, to[P::ROWS * P::DEPTH] = cut.low;
-  };
-  auto put_b = [=](double* to, Int line, double value) {
-    Cut cut(value, b_peaks[line], unit);
-    to[0] = cut.high, to[P::TILE_COLUMNS] = cut.low;
-  };
-  Scratch<double> so_far(inner > P::DEPTH ? part.rows * 2 * P::COLUMNS : 0);  // the planes of a sum of several runs
-  auto take = [&](Int row, Int column, Int count, double* high, bool is_first, bool is_last) {
-    double *low = high + P::TILE_ROWS * P::TILE_COLUMNS, *to = c + row * n + column;
-    double* kept = so_far.at + (row - part.row) * 2 * P::COLUMNS + (column - part.column) % P::COLUMNS;
-    if (!is_first) ALONG_ROW(i, count) high[i] += kept[i], low[i] += kept[P::COLUMNS + i];
-    if (!is_last) {
-      ALONG_ROW(i, count) kept[i] = high[i], kept[P::COLUMNS + i] = low[i];
-    } else if (result == BOTH_PLANES) {
-      ALONG_ROW(i, count) to[i] = high[i], to[stack * m * n + i] = low[i];
-    } else if (result == VALUE) {
-      ALONG_ROW(i, count) to[i] = (high[i] + low[i]) + 0.0;
-    } else {
-      Int most = peak;
-      REDUCING_ROW(i, count, max: most) {
-        double term = high[i] + low[i];
-        most = larger_magnitude(most, term);
-        to[i] += (term + ROUNDER * grid) - ROUNDER * grid;
-      }
-      peak = most;
-    }
-  };
-  P::run({a, a_step, a_inner_step}, {b, b_step, b_inner_step}, part, inner, c, n, put_a, put_b, take);
-  largest[blockIdx.x] = from_bits(peak);
-}
-
 // A block sums one row of x into planes [2, rows]. Unless `has_peaks`, it finds the row's peak and writes it.
 KERNEL sum_planes(const double* x, double* peaks, double* planes, Int rows, Int width, Int has_peaks, double unit) {
   x += blockIdx.x * width;

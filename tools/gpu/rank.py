@@ -1,4 +1,4 @@
-"""One rank of the GPU check's jobs: `gpu_rank.py PLANT [flags of mpar.train]`. Alone, it needs no MPI.
+"""One rank of the GPU check's jobs: `rank.py PLANT [flags of mpar.train]`. Alone, it needs no MPI.
 
 PLANT is what the last rank does after step 1: `nothing`, `hang`, or `trap`, which makes its GPU fail.
 """

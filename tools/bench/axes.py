@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Mapping
 from functools import partial
 
-from bench_runs import Result, Workload, row, run_mpar, run_torch, table
+from tools.bench.runs import Result, Workload, row, run_mpar, run_torch, table
 
 
 def in_turn(rounds: int, sides: Mapping[str, Callable[[], Result]]) -> dict[str, tuple[float, int]]:

@@ -4,7 +4,7 @@ import sys
 from dataclasses import replace
 from functools import partial
 
-from bench_runs import Workload, alternate, row, run_mpar, run_torch, table
+from tools.bench.runs import Workload, alternate, row, run_mpar, run_torch, table
 
 STEPS = 3
 

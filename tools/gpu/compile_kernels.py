@@ -16,7 +16,7 @@ from cupy.cuda import nvrtc
 from mpar.arrays import dtype_named, widened
 from mpar.kernels.kernels import C_TYPES, gpu_source, kernels, nvrtc_options
 
-DOUBLES = Path(__file__).parents[1] / "tests/doubles/cupy"
+DOUBLES = Path(__file__).parents[2] / "tests/doubles/cupy"
 ARCHITECTURES = ("sm_80", "sm_90")
 
 

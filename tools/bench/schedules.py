@@ -4,8 +4,8 @@ import json
 import sys
 from functools import partial
 
-from bench_axes import in_turn
-from bench_runs import Workload, row, run, run_mpar, table
+from tools.bench.axes import in_turn
+from tools.bench.runs import Workload, row, run, run_mpar, table
 
 MICRO_BATCHES = 4
 NAMES = ("1f1b", "interleaved", "zb-h1", "zb-v", "dualpipe-v")

@@ -1,6 +1,6 @@
 """The rows of `make gpu-check`. Each returns what it measured, or raises `Failed`.
 
-`gpu_rows.py SCRATCH full|tiny [ROW]` runs one row, or lists them all with what each needs.
+`rows.py SCRATCH full|tiny [ROW]` runs one row, or lists them all with what each needs.
 """
 
 import json
@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from bench_runs import Result, Workload, run_mpar, run_torch
 
 from mpar.arrays import dtype_named, widened
 from mpar.files.pack import Pack, write_manifest
@@ -24,9 +23,10 @@ from mpar.golden.tolerance import measure
 from mpar.job.options import DTYPES
 from mpar.kernels.selfcheck import CASES, share_of_tolerance
 from mpar.ops import Ops
+from tools.bench.runs import Result, Workload, run_mpar, run_torch
 
 SCRATCH, IS_TINY = Path(sys.argv[1]), sys.argv[2] == "tiny"
-RANK_PROGRAM = [sys.executable, str(Path(__file__).with_name("gpu_rank.py"))]
+RANK_PROGRAM = [sys.executable, str(Path(__file__).with_name("rank.py"))]
 H100_FLOPS = 989e12  # dense bfloat16
 LOSS_TOLERANCE = 0.01  # between bfloat16 and float32, after the timed steps
 

@@ -24,7 +24,7 @@ from mpar.models.families import model_from_config
 from mpar.models.source import RandomWeights
 from mpar.sources.export import write_model
 
-TOOLS = Path(__file__).parent
+BENCH = Path(__file__).parent
 # Let OpenBLAS pick its kernel, and let mpar have cached bytecode as an installed PyTorch does.
 UNSET = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE", "PYTHONDONTWRITEBYTECODE")
 OPTIMIZER = {"learning_rate": 3e-4, "weight_decay": 0.1, "max_grad_norm": 1.0}
@@ -182,7 +182,7 @@ def run_torch(work, ranks=1, *, steps, threads=1, timeout=1800, micro_batch=None
     loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
     began = time.time()
     envs = [thread_settings(threads) | loopback | {"RANK": str(rank)} for rank in range(ranks)]
-    run([[sys.executable, str(TOOLS / "torch_train.py"), json.dumps(settings)]] * ranks, envs, timeout)
+    run([[sys.executable, str(BENCH / "torch_train.py"), json.dumps(settings)]] * ranks, envs, timeout)
     found = [json.loads((out / f"{rank}.json").read_text()) for rank in range(ranks)]
     return Result(
         found[0]["seconds"], found[0]["loss"], found[0]["started"] - began, max(f["peak_bytes"] for f in found)

@@ -15,13 +15,13 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from bench_axes import context, zero
-from bench_models import models
-from bench_runs import TOOLS, Result, Workload, alternate, row, run, run_mpar, run_torch, table, thread_settings
-from bench_schedules import schedules
 
 from mpar.kernels.compiler import compiled_library
 from mpar.launch.cores import usable_cores
+from tools.bench.axes import context, zero
+from tools.bench.models import models
+from tools.bench.runs import BENCH, Result, Workload, alternate, row, run, run_mpar, run_torch, table, thread_settings
+from tools.bench.schedules import schedules
 
 CORES = len(usable_cores())
 MODELS = {"small": (4, 128, 4, 128, 16, 256), "medium": (6, 384, 6, 256, 8, 8192), "124M": (12, 768, 12, 256, 2, 50257)}
@@ -151,7 +151,7 @@ def growth(works, rounds):
 
 def checkpoints(works, rounds):
     def side(name, ranks=2):
-        command = ["mpirun", "-n", str(ranks), sys.executable, str(TOOLS / "bench_checkpoint.py"), name, folder]
+        command = ["mpirun", "-n", str(ranks), sys.executable, str(BENCH / "checkpoint.py"), name, folder]
         return json.loads(run([command], [thread_settings(1)]).splitlines()[-1])
 
     with tempfile.TemporaryDirectory(dir=works["124M"].scratch) as folder:
@@ -208,7 +208,7 @@ def against(works: dict[str, Workload], rounds: int, other: Path) -> None:
     for work in (works["small"], works["medium"]):
         for name, layout in layouts(work).items():
             sides = {}
-            for checkout in (TOOLS.parent, other.resolve()):  # Python imports from its working directory first
+            for checkout in (BENCH.parents[1], other.resolve()):  # Python imports from its working directory first
                 program = ["mpirun", "-n", str(layout["ranks"]), "-wdir", checkout, sys.executable, "-m", "mpar.train"]
                 sides[len(sides)] = partial(run_mpar, work, steps=STEPS[work.name], program=program, **layout)
             here, there = alternate(rounds, sides).values()
@@ -222,7 +222,7 @@ SECTIONS = {
 }
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(prog="make bench", description=__doc__)
     parser.add_argument("sections", nargs="*", metavar="|".join(SECTIONS))
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--against", type=Path, metavar="DIR", help="time each layout beside another checkout of mpar")

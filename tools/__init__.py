@@ -1,0 +1,1 @@
+"""What stands beside the package: candidates for its referee, the benchmark, and the GPU check."""
