@@ -9,7 +9,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from mpar.comm import launch
+from mpar.launch import start as launch
 from mpar.terminal.cli import run_command
 from mpar.train import read_flags, train
 
