@@ -38,8 +38,8 @@ PATH="$(abspath $(1))/bin:$$PATH" mpirun -n 2 "$(1)/bin/python" -c "import mpar;
 	</dev/null >/dev/null 2>&1 || "$(1)/bin/python" -m pip install --quiet -e ".[mpich]"
 endef
 
-# Two files at a time. One BLAS thread each, as idle ones spin.
-PYTEST := $(RUN_DEV) OMP_NUM_THREADS=1 python -m pytest -n 2 --dist loadfile
+# Three files at a time, since some tests only wait for a deadline. One BLAS thread each, as idle ones spin.
+PYTEST := $(RUN_DEV) OMP_NUM_THREADS=1 python -m pytest -n 3 --dist loadfile
 
 .PHONY: run test test-all lint bench stacks kernels gpu-check wheels clean
 

@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 from pathlib import Path
@@ -18,6 +19,10 @@ FIXTURES = Path(__file__).parent / "fixtures"
 def pytest_ignore_collect(collection_path, config):
     """Tests in `on_ranks` folders run under mpirun, from a test that checks that none was skipped."""
     return (collection_path.name == "on_ranks" and not config.getoption("--with-mpi")) or None
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk through all of PyTorch and transformers
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -124,6 +124,7 @@ train.main()
 
 
 @pytest.mark.parametrize("way", ["the same command", "a path", "without metrics"])
+@pytest.mark.long
 def test_a_resume_completes_the_summary_of_a_job_killed_after_its_last_save(tmp_path, way):
     options, out = QUICK | {"exact": True, "max_steps": 2, "save_total_limit": 1}, tmp_path / "out"
     launch.train(None, tmp_path / "whole", **options)

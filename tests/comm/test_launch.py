@@ -31,7 +31,7 @@ def test_importing_mpar_starts_no_mpi_and_touches_no_gpu():
     code = """if True:
         import importlib, pkgutil, sys, mpar
         assert "numpy" not in sys.modules
-        needs_hardware = ("mpar.comm.mpi", "mpar.comm.nccl", "mpar.learn.")
+        needs_hardware = ("mpar.comm.mpi", "mpar.comm.nccl", "mpar.learn.", "mpar.minimal.")
         needs_hardware += ("mpar.kernels.cuda", "mpar.kernels.cublas", "mpar.kernels.cudnn", "mpar.watch.")
         names = [m.name for m in pkgutil.walk_packages(mpar.__path__, "mpar.") if not m.name.startswith(needs_hardware)]
         count = len(list(map(importlib.import_module, names)))

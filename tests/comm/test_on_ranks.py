@@ -7,7 +7,10 @@ import pytest
 from tests.support import launch
 
 
-@pytest.mark.parametrize(("ranks", "path"), [(4, "mpi"), (3, "mpi"), (4, "nccl"), (3, "staged")])
+@pytest.mark.parametrize(
+    ("ranks", "path"),
+    [(3, "mpi"), (4, "nccl"), *(pytest.param(*case, marks=pytest.mark.long) for case in [(4, "mpi"), (3, "staged")])],
+)
 def test_on_ranks(ranks, path):
     folders = sorted(str(folder) for folder in (launch.ROOT / "tests").glob("*/on_ranks"))
     arguments = [

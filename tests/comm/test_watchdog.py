@@ -82,6 +82,7 @@ with mpar.connect(device="cpu", hang_timeout=2) as world:
 """
 
 
+@pytest.mark.long
 def test_progress_on_one_rank_is_no_hang_until_it_stalls(tmp_path):
     done = launch.script(3, tmp_path, SLOW_FILES, 3600, status=1, timeout=60)
     assert "at its end" in done.stdout and "rank 1 did not answer the call, and is waiting for a download" in report(

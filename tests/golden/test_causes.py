@@ -73,9 +73,14 @@ FAULTS = [
 
 
 @pytest.mark.parametrize(("fault", "cause", "words"), FAULTS, ids=[words for _, _, words in FAULTS])
-def test_a_planted_fault_is_named_and_fewer_tensors_never_give_a_wrong_cause(pack, tmp_path, fault, cause, words):
-    verdict = compare(pack, faulty_torch.run(pack, tmp_path / "all", **fault))
+def test_a_planted_fault_is_named(pack, tmp_path, fault, cause, words):
+    verdict = compare(pack, faulty_torch.run(pack, tmp_path, **fault))
     assert (verdict.ok, verdict.cause) == (False, cause) and words in verdict.explanation, verdict.text()
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("fault", "cause"), [case[:2] for case in FAULTS], ids=[words for _, _, words in FAULTS])
+def test_fewer_tensors_never_give_a_wrong_cause(pack, tmp_path, fault, cause):
     for kinds in (("param", "exp_avg", "exp_avg_sq"), ("param",), ("grad",), ("loss", "grad_norm")):
         fewer = compare(pack, faulty_torch.run(pack, tmp_path / kinds[-1], kinds=kinds, **fault))
         assert fewer.cause in (cause, None), (kinds, fewer.text())

@@ -70,6 +70,7 @@ def test_gradients_that_were_never_reduced_are_named(pack, tmp_path, terms, word
 
 
 @pytest.mark.parametrize("kinds", [("grad",), ("exp_avg", "exp_avg_sq")])
+@pytest.mark.long
 def test_a_weight_may_follow_the_candidates_own_rounding_and_nothing_else(pack, tmp_path, kinds):
     """A gradient that is exactly zero in the pack gets an error far within its tolerance, which Adam magnifies."""
     name, options = TABLE.removeprefix("grad/"), pack.options

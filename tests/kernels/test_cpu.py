@@ -37,6 +37,7 @@ def test_each_op_matches_float64(ops, name):
 
 
 @pytest.mark.parametrize("flags", ["", "-D__AVX512F__"])  # the compiler emulates wide vectors
+@pytest.mark.long
 def test_with_other_processors_vectors_and_no_threads(monkeypatch, flags):
     _, usual = cpu_ops()
     monkeypatch.setattr(compiler, "CHOICES", ("-no-such-flag", f"{compiler.CHOICES[-1]} {flags}"))
@@ -45,7 +46,19 @@ def test_with_other_processors_vectors_and_no_threads(monkeypatch, flags):
     assert max(share_of_tolerance(name, other, other.dtype, Ops("float64")) for name in CASES) <= 1
 
 
-def test_a_lock_that_is_never_released_only_delays_the_compiler(monkeypatch, tmp_path):
+@pytest.fixture
+def quick_compiler(tmp_path):
+    """For tests of the cache. It copies the library that is already compiled, a byte longer if asked."""
+    path = tmp_path / "c++"
+    path.write_text(f'#!/bin/sh\nfor out; do :; done\ncp "{compiler.compiled_library()}" "$out"\n')
+    with path.open("a") as file:
+        file.write('if [ "$1" = --differently ]; then echo >> "$out"; fi\n')
+    path.chmod(0o755)
+    return str(path)
+
+
+def test_a_lock_that_is_never_released_only_delays_the_compiler(monkeypatch, tmp_path, quick_compiler):
+    monkeypatch.setenv("CXX", quick_compiler)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(compiler, "LOCK_SECONDS", 0.1)
     (library := compiler.compiled_library()).unlink()
@@ -146,17 +159,18 @@ main(sys.argv[2:])
     ("setting", "words"),
     [
         ("CXX=no-such-c++", "need the compiler"),
-        ("CXX=c++ -funroll-loops", "the nodes differ"),
-        ("XDG_CACHE_HOME={}/cache", "fused ops"),
+        ("CXX={compiler} --differently", "the nodes differ"),
+        pytest.param("XDG_CACHE_HOME={folder}/cache", "fused ops", marks=pytest.mark.long),  # it compiles again
     ],
 )
-def test_the_ranks_are_fused_only_if_all_have_the_same_build(tmp_path, setting, words):
-    done = launch.script(2, tmp_path, UNLIKE_NODES, setting.format(tmp_path), *launch.flags(**QUICK))
+def test_the_ranks_are_fused_only_if_all_have_the_same_build(tmp_path, quick_compiler, setting, words):
+    setting = setting.format(folder=tmp_path, compiler=quick_compiler)
+    done = launch.script(2, tmp_path, UNLIKE_NODES, setting, *launch.flags(**QUICK))
     assert words in device_line(done)
 
 
-def test_a_damaged_library_in_the_cache_is_compiled_again(tmp_path):
-    env = {"XDG_CACHE_HOME": str(tmp_path)}
+def test_a_damaged_library_in_the_cache_is_compiled_again(tmp_path, quick_compiler):
+    env = {"XDG_CACHE_HOME": str(tmp_path), "CXX": quick_compiler}
     launch.train(None, tmp_path / "first", env=env, **QUICK)
     (library,) = tmp_path.glob("mpar/*.so")
     library.write_bytes(library.read_bytes()[:5000])

@@ -1,7 +1,7 @@
 import pytest
 
 from mpar.learn.__main__ import lessons
-from tests.support import launch
+from tests.support import launch, tiers
 
 COLLECTIVES = {
     "ring-all-reduce": 3,
@@ -61,7 +61,9 @@ def test_a_collective_equals_the_librarys(name, ranks):
     assert "equals the library's" in text and text.count(" bus ") == 3 and str(lessons()[name].path) in text
 
 
-@pytest.mark.parametrize("name", BUGS)
+@pytest.mark.parametrize(
+    "name", tiers.cases(BUGS, BUGS.keys() - {"bias-before-sum", "stale-padding", "zero2-overwrite"})
+)
 def test_a_silent_error_is_caught_at_the_expected_tensor(name):
     text, (key, words) = learn(name), BUGS[name]
     assert f"FAIL: {key} is the first difference" in text and words in text and "Would the loss have told?" in text
@@ -74,13 +76,14 @@ def test_a_silent_error_is_caught_at_the_expected_tensor(name):
         (4, "model=EXPERTS, balance=0.01, packed=True, max_grad_norm=0.1, cp=2, shard=2, zero=2, micro_batch_size=6"),
     ],
 )
+@pytest.mark.long
 def test_without_its_bug_a_lesson_passes(ranks, options, tmp_path):
     source = f"from mpar.learn.hunt import EXPERTS, hunt\nhunt({options})"
     text = launch.script(ranks, tmp_path, source).stdout
     assert "PASS" in text and "Would the loss have told?" not in text
 
 
-@pytest.mark.parametrize("name", HANGS)
+@pytest.mark.parametrize("name", tiers.cases(HANGS, list(HANGS)[1:]))
 def test_a_hang_is_reported_at_the_expected_call(name):
     text = learn(name)
     assert HANGS[name] in text and text.count("cycle: rank 0 -> rank 1 -> rank 0") == 1

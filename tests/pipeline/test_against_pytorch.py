@@ -71,6 +71,7 @@ os._exit(0)
 """
 
 
+@pytest.mark.long
 def test_csvs_that_mpar_writes_run_in_pytorch(tmp_path):
     for name in CLASSES:
         schedule = built_in(name, 2, 4)

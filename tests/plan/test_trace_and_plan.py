@@ -16,7 +16,7 @@ from mpar.trace import figures
 from mpar.trace.__main__ import main as trace
 from mpar.trace.reader import read_trace
 from mpar.train import read_flags
-from tests.support import launch
+from tests.support import launch, tiers
 from tests.support.runs import run_all
 
 TP, PP, SHARD = "tensor_parallel_config", "pipeline_parallel_config", "sharding_parallel_config"
@@ -67,17 +67,18 @@ LAYOUTS = [
     ("mixtral", {"ranks": 8, "cp": 2, "ep": 2, "zero": 3, "router_aux_loss_coef": 0.01, "global_batch_size": 16}),
     ("gpt2", {"ranks": 8, "pp": 2, "tp": 2, "zero": 3, "schedule": "dualpipe-v", "sequence_parallel": True}),
 ]
+LONG = set(range(len(LAYOUTS))) - {0, 1, 3, 10, 16}
 
 
 @pytest.fixture(scope="module")
-def runs(tmp_path_factory, base):
+def runs(request, tmp_path_factory, base):
     folder = tmp_path_factory.mktemp("traces")
     common = {"data": "synthetic", "max_steps": 2, "gradient_accumulation_steps": 4}
     options = {}
     for n, (model, layout) in enumerate(LAYOUTS):
         start = base() | {"model": launch.ROOT / "examples/custom_model.py"} if model == "example" else base(model)
         options[n] = start | common | layout | {"trace": folder / f"trace{n}"}
-    return options, run_all(folder, options)
+    return options, run_all(folder, tiers.needed(request, options, LONG))
 
 
 def output(capsys, main, *words):
@@ -85,7 +86,7 @@ def output(capsys, main, *words):
     return capsys.readouterr().out
 
 
-@pytest.mark.parametrize("number", range(len(LAYOUTS)))
+@pytest.mark.parametrize("number", tiers.cases(range(len(LAYOUTS)), LONG))
 def test_the_plan_has_the_traces_messages_and_the_real_memory(runs, capsys, number):
     options, result = runs[0][number], runs[1][number]
     planned = json.loads(output(capsys, plan, "--json", *launch.flags(**options)))

@@ -83,6 +83,7 @@ def test_lessons_and_documented_paths(release):
     assert not [path for path in RECORDS[release]["paths"] if not (launch.ROOT / path).exists()]
 
 
+@pytest.mark.long
 def test_json_keys(tmp_path):
     now = surface.json_keys(tmp_path)
     for record in RECORDS.values():
@@ -116,10 +117,12 @@ def test_a_thorough_pack_and_a_dump_open_whole(release, name):
 @pytest.mark.parametrize(
     "path", sorted(FIXTURES.glob("release-*/programs/*")), ids=lambda path: f"{path.parents[1].name}-{path.stem}"
 )
+@pytest.mark.long
 def test_a_program_from_a_releases_manual_runs(tmp_path, path):
     assert launch.script(4, tmp_path, path.read_text()).returncode == 0
 
 
+@pytest.mark.long
 def test_a_releases_model_schedule_and_collectives_give_the_digest_of_one_rank(tmp_path):
     """Users copy the examples, and their copies do not change with mpar."""
     files = {"model": "custom_model", "schedule": "custom_schedule", "collectives": "ring_collectives"}

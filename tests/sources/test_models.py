@@ -52,6 +52,7 @@ def test_old_and_new_rotary_spellings_agree():
     assert model_from_config(old, "").shape == model_from_config(new, "").shape != model_from_config(plain, "").shape
 
 
+@pytest.mark.long
 def test_preset_sizes():
     sizes = {name: sum(spec.size for spec in find_model(name).model.specs) for name in PRESETS}
     assert (sizes["gpt2-124m"], sizes["llama3-70b"]) == (124_439_808, 70_553_706_496)

@@ -3,6 +3,7 @@ import contextlib
 import functools
 import json
 import os
+import runpy
 import shutil
 import signal
 import socket
@@ -10,6 +11,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 from mpar.learn.__main__ import OPEN_MPI_PERMISSIONS
 from tests.support import warm
@@ -82,6 +84,12 @@ def script(ranks, folder, source, *arguments, **settings):
     path = folder / "script.py"
     path.write_text(source)
     return python(ranks, path, *arguments, **({"cwd": folder} | settings))
+
+
+def here(path, *arguments):
+    """Run a script in this process, which has already imported PyTorch."""
+    with mock.patch.object(sys, "argv", [str(path), *map(str, arguments)]):
+        runpy.run_path(str(path), run_name="__main__")
 
 
 def flags(**options):

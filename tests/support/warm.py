@@ -28,7 +28,15 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 # These need a GPU, start MPI, or are run as programs.
-NOT_PRELOADED = ("mpar.train", "mpar.learn.", "mpar.comm.mpi", "mpar.comm.nccl", "mpar.watch.", "mpar.kernels.cu")
+NOT_PRELOADED = (
+    "mpar.train",
+    "mpar.learn.",
+    "mpar.minimal",
+    "mpar.comm.mpi",
+    "mpar.comm.nccl",
+    "mpar.watch.",
+    "mpar.kernels.cu",
+)
 
 
 @contextlib.contextmanager

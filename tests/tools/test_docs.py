@@ -34,11 +34,12 @@ def run_page(name, folder):
 @pytest.mark.parametrize(
     "name", [n for n in PAGES if blocks(n, "sh") and n not in ("README.md", "exact.md", "tour.md")]
 )
+@pytest.mark.long
 def test_a_pages_commands_run(tmp_path, name):
     assert run_page(name, tmp_path)
 
 
-@pytest.mark.parametrize("name", ["README.md", "exact.md"])
+@pytest.mark.parametrize("name", ["README.md", pytest.param("exact.md", marks=pytest.mark.long)])
 def test_two_layouts_print_the_digest_that_the_readme_shows(tmp_path, name):
     first, second = re.findall(r"^digest +(\w+)", run_page(name, tmp_path), re.M)
     assert first == second and first in PAGES["README.md"].read_text(encoding="utf-8")
@@ -49,6 +50,7 @@ def printed_json(capsys, main, *words):
     return json.loads(capsys.readouterr().out)
 
 
+@pytest.mark.long
 def test_the_tour_has_the_right_costs_and_one_loss(tmp_path, capsys):
     run_page("tour.md", tmp_path)
     text = PAGES["tour.md"].read_text(encoding="utf-8")
@@ -69,6 +71,7 @@ def test_the_tour_has_the_right_costs_and_one_loss(tmp_path, capsys):
 
 
 @pytest.mark.parametrize(("name", "number"), [(n, i) for n in PAGES for i in range(len(blocks(n, "python")))])
+@pytest.mark.long
 def test_an_example_runs(tmp_path, name, number):
     source = blocks(name, "python")[number]
     launch.script(4, tmp_path, source)

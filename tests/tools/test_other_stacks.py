@@ -33,11 +33,13 @@ def candidates(pack):
 
 
 @pytest.mark.parametrize("kind", ["tp", "fsdp2", "zero", "pipeline"])
+@pytest.mark.long
 def test_pytorchs_parallelism_passes(pack, candidates, kind):
     verdict = compare(pack, candidates / f"{kind}.safetensors")
     assert verdict.ok and all("act/" in key or key in ("input_ids", "labels") for key in verdict.absent), verdict.text()
 
 
+@pytest.mark.long
 def test_a_torch_checkpoint_converts_unless_its_index_names_something_else(candidates, tmp_path, capsys):
     assert run_command(convert_torch_dcp.convert, [candidates / "fsdp2-dcp", tmp_path / "out.safetensors"]) == 0
     found, expected = load_file(tmp_path / "out.safetensors"), load_file(candidates / "fsdp2.safetensors")

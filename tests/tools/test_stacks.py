@@ -10,11 +10,9 @@ from tests.support import launch
 from tools.stacks.referee import Trial, referee
 from tools.stacks.stack import HERE, Stack, all_names
 
-QUICK = [
+LAYOUTS = [
     ("pytorch", "FSDP2"),
     ("trainer", "Mixtral's balance loss, DDP, accumulation 4"),
-]
-LONG = [
     ("pytorch", "tp 2"),
     ("pytorch", "ZB-V"),
     ("pytorch", "ZB-V x DDP"),
@@ -22,7 +20,8 @@ LONG = [
 ]
 
 
-@pytest.mark.parametrize(("stack", "name"), [*QUICK, *(pytest.param(*case, marks=pytest.mark.long) for case in LONG)])
+@pytest.mark.long
+@pytest.mark.parametrize(("stack", "name"), LAYOUTS)
 def test_a_layout_gets_the_verdict_that_its_stack_lists(tmp_path, stack, name):
     stack = Stack.read(stack)
     (layout,) = [layout for layout in stack.layouts if layout.name == name]

@@ -41,7 +41,7 @@ CHOICES = {
     "pipeline_parallel_config": ("", "enable_release_grads", "enable_dp_comm_overlap,enable_overlap_p2p_comm"),
     "tensor_parallel_config": ("", "sync_param,sync_grad,sync_moment"),
 }
-QUICK, ALL = 7, 35  # pairs of layouts
+QUICK, ALL = 2, 35  # pairs of layouts
 
 
 def options_of(base, model):

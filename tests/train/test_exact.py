@@ -11,7 +11,7 @@ from mpar.job.flags import typed
 from mpar.job.make import make_job
 from mpar.job.options import WORDS, Options
 from mpar.models.families import model_from_config
-from tests.support import launch
+from tests.support import launch, tiers
 from tests.support.compare import relative_error
 from tests.support.hub import GPT2, SMOLLM, real_model
 from tests.support.models import CONFIGS, random_weights, write_model, write_samples
@@ -73,10 +73,11 @@ def combinations(count):
 
 
 CASES = LAYOUTS + combinations(24)
+LONG = {1, 3, 9, 11, 13, 15, 18, 21, *range(len(LAYOUTS), len(CASES))}
 
 
 @pytest.fixture(scope="module")
-def results(tmp_path_factory, base, models):
+def results(request, tmp_path_factory, base, models):
     def options(model, layout):
         family = model.removeprefix("random ")
         return base(family, **(COMMON | layout)) | (
@@ -88,10 +89,10 @@ def results(tmp_path_factory, base, models):
         f"{model} in float64": options(model, {"ranks": 1, "exact": False}) for model in ("gpt2", "llama", "mixtral")
     }
     runs |= {number: options(*case) for number, case in enumerate(CASES)}
-    return run_all(tmp_path_factory.mktemp("exact"), runs, env=launch.WITH_DOUBLES)
+    return run_all(tmp_path_factory.mktemp("exact"), tiers.needed(request, runs, LONG), env=launch.WITH_DOUBLES)
 
 
-@pytest.mark.parametrize("number", range(len(CASES)))
+@pytest.mark.parametrize("number", tiers.cases(range(len(CASES)), LONG))
 def test_the_same_bits_as_one_rank(results, number):
     result, reference = results[number], results[CASES[number][0]]
     assert result.digest == reference.digest, CASES[number]
@@ -164,7 +165,7 @@ MACHINES = {
 }
 
 
-@pytest.mark.parametrize("machine", MACHINES)
+@pytest.mark.parametrize("machine", tiers.cases(MACHINES, list(MACHINES)[1:]))
 def test_the_recorded_digests(tmp_path, machine):
     options = {"ranks": 1, "exact": True, "data": "synthetic", "seq_len": 70, "global_batch_size": 2, "max_steps": 3}
     options |= {"dropout": 0.1, "weight_decay": 0.1, "lr_scheduler_type": "cosine", "device": "cpu"}
@@ -197,6 +198,7 @@ PADDED_LAYOUTS = [
 ]
 
 
+@pytest.mark.long
 def test_padding_alone_does_not_stop_a_run(tmp_path, padded):
     runs = {number: padded(8, **layout) for number, layout in enumerate(PADDED_LAYOUTS)}
     results = run_all(tmp_path, runs | {"float64": padded(8, ranks=1, exact=False)})

@@ -5,6 +5,7 @@ import pytest
 from mpar.files.pack import Pack, write_manifest
 from mpar.golden.compare import compare
 from mpar.golden.tolerance import measure
+from tests.support import tiers
 from tests.support.compare import assert_same_run, drifted
 from tests.support.launch import WITH_DOUBLES
 from tests.support.runs import run_all
@@ -54,17 +55,21 @@ ON_DOUBLES = {
     "nccl-shared-heads": ("llama-two-keys", {"ranks": 4, "tp": 4, "device": "cuda"}),
     "staged": ("llama-tied", {"ranks": 8, "tp": 2, "pp": 2, "shard": 2, "device": "cuda", "comm": "mpi", **V2}),
 }
+LONG = {name for name in LAYOUTS if "micro-batches" in name} - {"pp4-1f1b-3-micro-batches"}
+LONG |= {"tp3", "tp2-pp2-dp2-tied", "tp3-pp2", "pp4-shard2-v1-tied", "pp4-shard2-v2-tied", "dp2-shard4-v2"}
+LONG |= {"tp2-pp2-shard2-v2", "dp2-shard2-tp2-reordered", "ring4-pp2-recompute", "ring2-shared-heads"}
+LONG |= {"ulysses5-uneven", "nccl-v2", "nccl-shared-heads"}
 
 
 @pytest.fixture(scope="module")
-def results(tmp_path_factory, base, ragged):
+def results(request, tmp_path_factory, base, ragged):
     common = {"dropout": 0.1, "eval_data": ragged, "eval_steps": 2, "max_steps": 3}
     alone = {model: (model, {"ranks": 1}) for model, _ in LAYOUTS.values()}
     runs = {name: base(model, **common, **options) for name, (model, options) in (alone | LAYOUTS | ON_DOUBLES).items()}
-    return run_all(tmp_path_factory.mktemp("layouts"), runs, env=WITH_DOUBLES)
+    return run_all(tmp_path_factory.mktemp("layouts"), tiers.needed(request, runs, LONG), env=WITH_DOUBLES)
 
 
-@pytest.mark.parametrize("name", [*LAYOUTS, *ON_DOUBLES])
+@pytest.mark.parametrize("name", tiers.cases(LAYOUTS | ON_DOUBLES, LONG))
 def test_layout_matches_one_rank(results, name):
     result, reference = results[name], results[(LAYOUTS | ON_DOUBLES)[name][0]]
     assert_same_run(result, reference)
@@ -118,21 +123,22 @@ FLOAT32_LAYOUTS = {
     "ulysses2-shared-heads": ("llama-two-keys", {"ranks": 8, "sep_parallel_degree": 2, "tp": 4}),
     "experts-ring2-ep2-zero2": ("mixtral", {"ranks": 8, "cp": 2, "ep": 2, "zero": 2}),
 }
+LONG_IN_FLOAT32 = FLOAT32_LAYOUTS.keys() - {"one rank", "picked", "experts-tp2-ep2", "ring2-tp2-sequence"}
 
 
 @pytest.fixture(scope="module")
-def float32(tmp_path_factory, base):
+def float32(request, tmp_path_factory, base):
     folder, common = tmp_path_factory.mktemp("float32"), {"max_steps": 2, "global_batch_size": 12}
     runs = {model: base(model, **common, ranks=1, golden=folder / model) for model, _ in FLOAT32_LAYOUTS.values()}
     for name, (model, layout) in FLOAT32_LAYOUTS.items():
         runs[name] = base(model, **common, **layout, dtype="float32", fused_kernels=True, golden=folder / name)
-    results = run_all(folder, runs)
+    results = run_all(folder, tiers.needed(request, runs, LONG_IN_FLOAT32))
     for pack in (Pack(folder / model) for model in runs.keys() - FLOAT32_LAYOUTS.keys()):
         write_manifest(pack.folder, pack.manifest | {"tolerances": {"float32": measure(pack, "float32")}})
     return results
 
 
-@pytest.mark.parametrize("name", FLOAT32_LAYOUTS)
+@pytest.mark.parametrize("name", tiers.cases(FLOAT32_LAYOUTS, LONG_IN_FLOAT32))
 def test_the_default_float32_path_is_within_rounding_on_every_layout(float32, name):
     folder = float32[name].folder.parent
     for step in (1, 2):

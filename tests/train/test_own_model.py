@@ -59,15 +59,18 @@ def runs(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", [*list(LAYOUTS)[1:], "resumed"])
+@pytest.mark.long
 def test_every_layout_has_the_same_bits(runs, name):
     assert runs[name].digest == runs["one"].digest
 
 
 @pytest.mark.parametrize("name", list(LAYOUTS)[1:])
+@pytest.mark.long
 def test_any_stages_may_share_a_weight(runs, name):
     assert runs[f"shared {name}"].digest == runs["shared one"].digest != runs["one"].digest
 
 
+@pytest.mark.long
 def test_float32_is_within_rounding_and_the_gain_learns(runs):
     gain = "blocks.2.gain.weight"
     for name in ("float32 one", "float32 picked"):

@@ -6,7 +6,7 @@ import torch
 
 from mpar.files.pack import Pack
 from mpar.golden.compare import compare
-from tests.support import launch, reference
+from tests.support import launch, reference, tiers
 from tests.support.compare import assert_same_run
 from tests.support.models import ragged_samples, write_samples
 from tests.support.runs import run_all
@@ -23,10 +23,15 @@ EXACT = {
     "deepseek-plain": {"ranks": 6, "tp": 3, "cp": 2},
 }
 RINGS = ("gpt2-erf", "qwen2", "qwen3-moe", "neox", "deepseek")
+LONG = EXACT.keys() - {"mistral", "qwen3-moe"}
+
+
+def in_tiers(models):
+    return tiers.cases(models, LONG & set(models))
 
 
 @pytest.fixture(scope="module")
-def runs(tmp_path_factory, base):
+def runs(request, tmp_path_factory, base):
     folder = tmp_path_factory.mktemp("packed")
     common = {"data": write_samples(folder / "a.jsonl", DOCUMENTS), "pack_documents": True, "seq_len": 23}
     common |= {"max_steps": 1, "global_batch_size": 4, "shuffle": False}
@@ -39,15 +44,16 @@ def runs(tmp_path_factory, base):
         plan[model, "ring"] = base(model, **common, ranks=3, cp=3)
         fused = {"dtype": "float32", "fused_kernels": True, "golden": folder / f"{model} fused"}
         plan[model, "fused"] = base(model, **common, ranks=4, cp=2, tp=2) | fused
-    return folder, run_all(folder, plan)
+    long = {(model, kind) for model in LONG for kind in ("layout", "ring", "fused")}
+    return folder, run_all(folder, tiers.needed(request, plan, long))
 
 
-@pytest.mark.parametrize("model", EXACT)
+@pytest.mark.parametrize("model", in_tiers(EXACT))
 def test_a_layout_has_one_ranks_bits(runs, model):
     assert runs[1][model, "layout"].digest == runs[1][model, "exact"].digest
 
 
-@pytest.mark.parametrize("model", RINGS)
+@pytest.mark.parametrize("model", in_tiers(RINGS))
 def test_a_packed_batch_has_the_loss_of_each_document_alone(runs, models, model):
     folder, results = runs
     pack = Pack(folder / model)
@@ -61,8 +67,8 @@ def test_a_packed_batch_has_the_loss_of_each_document_alone(runs, models, model)
     assert verdict.ok and not verdict.absent, verdict.text()
 
 
-@pytest.mark.parametrize("model", ["qwen3-moe", "neox", "deepseek"])
+@pytest.mark.parametrize("model", in_tiers(["qwen3-moe", "neox", "deepseek"]))
 def test_transformers_passes_a_packed_pack(runs, tmp_path, model):
-    launch.python(None, launch.ROOT / "tools/torch_candidate.py", runs[0] / model, tmp_path / "c.safetensors")
+    launch.here(launch.ROOT / "tools/torch_candidate.py", runs[0] / model, tmp_path / "c.safetensors")
     verdict = compare(runs[0] / model, tmp_path / "c.safetensors")
     assert verdict.ok and all("e_score_correction_bias" in key for key in verdict.absent), verdict.text()
