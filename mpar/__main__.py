@@ -9,6 +9,7 @@ from mpar.errors import UsageError, either, nearest
 from mpar.terminal.cli import run_command
 
 COMMANDS = {
+    "minimal": ("mpar.minimal.__main__", "train a small Llama with the short reference, under mpirun"),
     "train": ("mpar.train", "train a model, alone or under mpirun"),
     "checkpoint": ("mpar.checkpoint.__main__", "inspect, verify, reshard, export or convert a checkpoint"),
     "golden": ("mpar.golden.__main__", "write a golden pack, or compare another stack's tensors with one"),

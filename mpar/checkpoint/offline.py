@@ -43,7 +43,9 @@ def inspect(reader: Reader) -> str:
     for block in index.blocks:
         files[block.file] += block.box.size * index.tensors[block.name].dtype.itemsize
     lines = [f"{reader.path}: {len(index.tensors)} tensors, {size_text(sum(files.values()))} in {len(files)} files"]
-    if run:
+    if "program" in run:
+        lines.append(f"step {run['step']} of {run['program']}")
+    elif run:
         layout, options = run["layout"], run["options"]
         degrees = " x ".join(
             f"{axis} {layout[axis]}" for axis in ("tp", "cp", "pp", "sharding", "dp") if axis in layout

@@ -1,6 +1,7 @@
 """A training run's state in a checkpoint: which rank writes what under which name, and the way back."""
 
 import hashlib
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -125,6 +126,11 @@ def _weight_of(name: str) -> str:
 
 def saved_options(index: Index, folder: Path) -> dict[str, Any]:
     """Those that define the training, and not its layout."""
+    if program := index.run.get("program"):
+        raise UsageError(
+            f"{folder} was saved by {program}, which alone can resume it. To go on from its weights, run "
+            f"`mpar checkpoint export {shlex.quote(str(folder))} MODEL`, and then `mpar train --model MODEL`"
+        )
     return resumed(*_recorded(index, folder, "options"))
 
 

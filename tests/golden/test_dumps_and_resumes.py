@@ -102,7 +102,7 @@ def test_a_missing_rank_and_another_runs_files_are_refused(pack, tmp_path):
 
 def test_the_example_passes_every_step_in_15_lines(pack, tmp_path):
     example = launch.ROOT / "examples/referee_pytorch.py"
-    launch.python(None, example, pack.folder, tmp_path)
+    launch.here(example, pack.folder, tmp_path)
     verdict = compare(pack.folder, tmp_path)
     assert verdict.ok and verdict.steps == [1, 2, 3]
     assert len(example.read_text().partition("import Dump, Reference")[2].strip().splitlines()) <= 15

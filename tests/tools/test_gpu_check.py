@@ -28,7 +28,7 @@ def check(*words, env=None, status=0):
 @pytest.mark.long
 def test_every_row_passes():
     results = [result for result, _ in check("--rehearsal").values()]
-    assert results.count("ok") == len(results) - 1 == 35
+    assert results.count("ok") == len(results) - 1 == 37
 
 
 def test_make_runs_it_with_no_venv_and_no_mpirun(tmp_path):
@@ -88,6 +88,7 @@ FUSED_LOSS = "g.GpuOps.add_loss = lambda self, total, terms, count: total.__iadd
         (["ops in"], {"DOUBLE_KERNEL_BUG": "linear + 3 * cubic=>linear + 2 * cubic"}, "", "times its tolerance"),
         (["a communicator"], {"DOUBLE_NCCL": "garbles"}, "", "all_reduce changed its"),
         (["1 rank: ", "ranks, staged", "ranks, NCCL"], {}, ON_THE_GPU.format(NOISY_RATE), "is the first difference"),
+        (["mpar.minimal: 1"], {"DOUBLE_NCCL": "garbles"}, "", "is the first difference"),
         (["cuDNN"], {"DOUBLE_CUDNN": "refuse"}, "", "mpar's own path"),
         (["repeat"], {}, ON_THE_GPU.format(NOISY_RATE), "tensors differ between two runs"),
         (["exact digest"], {}, ON_THE_GPU.format(NOISY_RATE), "CPU "),

@@ -24,6 +24,7 @@ from mpar.job.options import DTYPES
 from mpar.kernels.selfcheck import CASES, share_of_tolerance
 from mpar.ops import Ops
 from tools.bench.runs import Result, Workload, run_mpar, run_torch
+from tools.gpu.rank import OVER_LOOPBACK
 
 SCRATCH, IS_TINY = Path(sys.argv[1]), sys.argv[2] == "tiny"
 RANK_PROGRAM = [sys.executable, str(Path(__file__).with_name("rank.py"))]
@@ -216,6 +217,43 @@ def check_report(ranks: int, plant: str, flags: str, words: str) -> str:
     return reports[0]
 
 
+def run_minimal(ranks: int, *words: object) -> None:
+    """`words` are Python's arguments. With too few GPUs, each rank tells NCCL that it has a host of its own."""
+    import cupy
+
+    is_short = cupy.cuda.runtime.getDeviceCount() < ranks
+    command = ["mpirun"]
+    for rank in range(ranks):
+        settings = OVER_LOOPBACK | {"NCCL_HOSTID": f"rank{rank}"} if is_short else {}
+        command += ["-n", "1", "env", *map("=".join, settings.items()), sys.executable, *map(str, words), ":"]
+    done = subprocess.run(command[:-1], capture_output=True, text=True)
+    require(done.returncode == 0, done.stderr)
+
+
+def minimal_pack() -> Path:
+    """A thorough pack of mpar.minimal's model, from the engine on the CPU. Rows share it."""
+    pack = SCRATCH / "pack-minimal"
+    if not pack.exists():
+        run_minimal(1, "-m", "mpar.minimal", "--tp", 1, "--pp", 1, "--steps", 0, "--save", saved := new_folder())
+        config = SCRATCH / "minimal.json"
+        config.write_text(json.dumps(json.loads((saved / "metadata.json").read_text())["model_config"]))
+        flags = "--thorough --data synthetic --seq_len 16 --global_batch_size 24 --device cpu --tolerances float32"
+        run_minimal(1, "-m", "mpar.golden", "write", pack, "--model", config, *flags.split())
+    return pack
+
+
+def check_minimal(first_leg: tuple[int, str], second_leg: tuple[int, str]) -> str:
+    """Step 1, a save, a resume and the other steps, against the engine's pack. A leg is its ranks and flags."""
+    pack, dump, saved = minimal_pack(), new_folder(), new_folder()
+    candidate = [Path(__file__).parents[1] / "minimal_candidate.py", pack, dump, "--device", "cuda"]
+    run_minimal(first_leg[0], *candidate, *first_leg[1].split(), "--steps", 1, "--save", saved)
+    run_minimal(second_leg[0], *candidate, *second_leg[1].split(), "--resume", saved)
+    verdict = compare(pack, dump, strict=True)
+    require(verdict.ok and verdict.steps == [1, 2, 3], " ".join(verdict.text().splitlines()[:3]))
+    worst = max(figures["share"] for figures in verdict.tensors.values())
+    return f"3 steps; the last one's {len(verdict.tensors)} tensors are within {worst:.0%} of their tolerances"
+
+
 def check_speed(side: str) -> str:
     """A rate counts only if the loss after the timed steps is the one that mpar's plain float32 ops reach."""
     sizes = (1, 8, 2, 4, 2, 11) if IS_TINY else (12, 768, 12, 1024, 16, 50257)
@@ -247,6 +285,10 @@ def all_rows() -> dict[str, tuple[str, Callable[[], str]]]:
     for dtype in DTYPES:
         rows[f"ops in {dtype} against float64"] = ("", partial(check_ops, dtype))
     rows["1 rank, NCCL: a communicator and each call"] = ("", check_communicator)
+    alone = (1, "--tp 1 --pp 1")
+    rows["mpar.minimal: 1 rank, with a resume"] = ("mpi", partial(check_minimal, alone, alone))
+    minimal_legs = (4, "--tp 2 --pp 2"), (3, "--tp 1 --pp 1")
+    rows["mpar.minimal: tp x pp, resumed on 3 replicas"] = ("mpi", partial(check_minimal, *minimal_legs))
     for name, layout in LAYOUTS.items():
         rows[name] = ("mpi" if layout[0] > 1 else "", partial(check_layout, *layout))
     rows["the fused ops repeat to the bit"] = ("", partial(check_repeats, "gpt2", ""))

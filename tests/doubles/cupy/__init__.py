@@ -59,6 +59,10 @@ def asarray(a, dtype=None):
     return ndarray(_allocate(_np.array(a, dtype)))
 
 
+def split(a, sections, axis=0):
+    return [ndarray(view) for view in _np.split(a._array, sections, axis)]
+
+
 def ascontiguousarray(a):
     return a if a.flags.c_contiguous else _call(_np.ascontiguousarray, (a,), {}, ())
 

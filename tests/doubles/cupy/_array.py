@@ -99,6 +99,7 @@ class ndarray:
     itemsize = property(lambda self: self._array.itemsize)
     dtype = property(lambda self: self._array.dtype)
     T = property(lambda self: ndarray(self._array.T))
+    mT = property(lambda self: ndarray(self._array.mT))
     data = property(lambda self: SimpleNamespace(ptr=self._array.ctypes.data))
     flags = property(lambda self: SimpleNamespace(c_contiguous=self._array.flags.c_contiguous))
 
@@ -186,7 +187,7 @@ def _operator(function, reflected=False, in_place=False):
 
 for _name in ("reshape", "transpose", "swapaxes", "ravel", "view"):
     setattr(ndarray, _name, _view(_name))
-for _name in ("sum", "max", "min", "all", "any"):
+for _name in ("sum", "mean", "max", "min", "all", "any"):
     setattr(ndarray, _name, _reduction(_name))
 for _name in ("lt", "le", "gt", "ge", "eq", "ne", "or", "and"):
     setattr(ndarray, f"__{_name}__", _operator(getattr(operator, f"__{_name}__")))
