@@ -22,7 +22,7 @@ from mpar.minimal.model import Stage
 def record(dump: Dump, grid: Grid, optimizer: zero.ZeroAdamW, kind: str, flat: Array) -> None:
     """`flat` is laid out as the optimizer's buffers are."""
     for parameter, place in optimizer.places.items():
-        split = () if parameter.split is None else (parameter.split, grid.tp.rank, grid.tp.size)
+        split = () if parameter.split_axis is None else (parameter.split_axis, grid.tp.rank, grid.tp.size)
         dump.add(f"{kind}/{parameter.name}", to_host(flat[place]).reshape(parameter.data.shape), split=split)
 
 

@@ -23,5 +23,6 @@ Read the files in this order:
     reshard.py      loading those files on any layout, by all-gather and broadcast
 
 In backward, `dx` means the gradient of the loss with respect to `x`. In a shape, `n/tp` is one rank's share of n.
-This folder imports nothing else of mpar, so a copy of it runs anywhere.
+This folder needs only NumPy 2, mpi4py, safetensors and xxhash, and CuPy for GPUs. It imports nothing else of mpar, so
+a copy of it runs as `python -m FOLDER`.
 """

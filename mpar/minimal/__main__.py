@@ -1,4 +1,4 @@
-"""Train a small Llama with tensor, pipeline and data parallelism. The ranks beyond tp x pp make more replicas."""
+"""Train a small Llama with tensor, pipeline and data parallelism. The replicas number ranks / (tp x pp)."""
 
 import argparse
 import io
@@ -25,15 +25,16 @@ LEARNING_RATE = 0.01
 def train_step(
     grid: Grid, stage: Stage, optimizer: ZeroAdamW, tokens: Array, targets: Array, learning_rate: float
 ) -> tuple[float, float]:
-    """Every rank is given the whole batch, [batch, seq], on the host. All return the same loss and gradient norm."""
+    """Every rank is given the whole batch, [samples, seq], on the host. All return the same loss and gradient norm."""
     # 1. Take this replica's samples, as micro-batches.
     target_count = int((targets != IGNORE).sum())
     samples = len(tokens) // grid.dp.size
-    size = MICRO_BATCH if samples % MICRO_BATCH == 0 else 1
+    micro_size = MICRO_BATCH if samples % MICRO_BATCH == 0 else 1  # the pipeline needs micro-batches of one size
     batches = []
-    for start in range(grid.dp.rank * samples, (grid.dp.rank + 1) * samples, size):
-        rows = slice(start, start + size)
-        batches.append(MicroBatch(grid.xp.asarray(tokens[rows]), grid.xp.asarray(targets[rows]), target_count))
+    for start in range(grid.dp.rank * samples, (grid.dp.rank + 1) * samples, micro_size):
+        micro_tokens = grid.xp.asarray(tokens[start : start + micro_size].ravel())
+        micro_targets = grid.xp.asarray(targets[start : start + micro_size].ravel())
+        batches.append(MicroBatch(micro_tokens, micro_targets, target_count))
 
     # 2. Forward and backward through the pipeline. The layers add to their parameters' gradients.
     own_loss = one_forward_one_backward(grid, stage, batches)
@@ -49,7 +50,7 @@ def train_step(
 
 
 def made_up_batch(step: int) -> tuple[Array, Array]:
-    """Tokens and targets, [batch, seq]. The step is the seed, so every rank, and every resume, gets the same.
+    """Tokens and targets, [samples, seq]. The step is the seed, so every rank, and every resume, gets the same.
 
     Each token is 1 or 2 more than the one before, so the best possible loss is ln 2 = 0.69.
     """
@@ -73,7 +74,7 @@ def train(flags: argparse.Namespace) -> None:
 
     if flags.resume:
         reshard.load(grid, optimizer, flags.resume)
-        say(f"resumed at step {optimizer.updates} from {flags.resume}")
+        say(f"resumed from {flags.resume} with {optimizer.updates} of {flags.steps} steps done")
     with together():
         if flags.steps < optimizer.updates:
             raise Refusal(f"--steps is the last step, so it must be at least {optimizer.updates}, not {flags.steps}")
@@ -129,7 +130,9 @@ def read_flags(argv: Sequence[str] | None) -> argparse.Namespace:
 def main(argv: Sequence[str] | None = None) -> int:
     try:
         train(read_flags(argv))
-    except (Exception, KeyboardInterrupt):  # the other ranks would wait for this one for ever
+    except KeyboardInterrupt:
+        world.Abort(130)
+    except Exception:  # the other ranks would wait for this one for ever
         traceback.print_exc()
         world.Abort(1)
     return 0

@@ -4,7 +4,8 @@
     metadata.json                  the index: for each tensor, which file has which piece, and the piece's checksum
 
 A piece is a rectangle of the whole tensor, so the index makes sense on any layout. The index is written last, so a
-folder that has one is complete. This is mpar's checkpoint format 1, in which the pieces are called "blocks".
+folder with a whole index is complete. This is mpar's checkpoint format 1, which fixes the index's keys and calls the
+pieces "blocks". So mpar's tools can verify and export it.
 """
 
 import json
@@ -58,7 +59,7 @@ def rectangles(shape: tuple[int, ...], start: int, stop: int) -> list[tuple[list
 
 
 def owned_pieces(optimizer: ZeroAdamW, parameter: Parameter, prefix: str, stretch: Array) -> list[Piece]:
-    """What a `stretch` of this rank's state has of one parameter."""
+    """The part of one parameter that this rank owns, as rectangles. `stretch` is its weights, or a moment."""
     place, owned = optimizer.places[parameter], optimizer.owned
     start = max(place.start, owned.start)  # their overlap in the flat buffer
     stop = min(place.stop, owned.stop)
@@ -66,9 +67,10 @@ def owned_pieces(optimizer: ZeroAdamW, parameter: Parameter, prefix: str, stretc
         return []
 
     values = to_host(stretch[start - owned.start : stop - owned.start])
+    corner = [axis.start for axis in parameter.box]  # of this tp rank's share, in the whole tensor
     pieces = []
     for offset_in_share, shape in rectangles(parameter.data.shape, start - place.start, stop - place.start):
-        offset = [share.start + n for share, n in zip(parameter.box, offset_in_share, strict=True)]
+        offset = np.add(corner, offset_in_share).tolist()
         size = math.prod(shape)
         pieces.append(Piece(prefix + parameter.name, parameter.whole_shape, offset, values[:size].reshape(shape)))
         values = values[size:]
@@ -78,9 +80,9 @@ def owned_pieces(optimizer: ZeroAdamW, parameter: Parameter, prefix: str, stretc
 def make_folder(folder: Path) -> None:
     """Call this before training, so that a bad folder costs no work."""
     with together():
+        if folder.is_file() or any(folder.glob("*")):
+            raise Refusal(f"{folder} is already in use; name a new folder for --save")
         folder.mkdir(parents=True, exist_ok=True)
-        if any(folder.iterdir()):
-            raise Refusal(f"{folder} is not empty; name a new folder for --save")
 
 
 def save(grid: Grid, optimizer: ZeroAdamW, folder: Path) -> None:
@@ -91,7 +93,9 @@ def save(grid: Grid, optimizer: ZeroAdamW, folder: Path) -> None:
     for prefix, stretch in optimizer.state().items():
         for parameter in optimizer.places:
             for name, whole_shape, offset, values in owned_pieces(optimizer, parameter, prefix, stretch):
-                key = name if values.shape == whole_shape else f"{name}@{','.join(map(str, offset))}"
+                key = name
+                if values.shape != whole_shape:
+                    key += "@" + ",".join(map(str, offset))  # such as lm_head.weight@129,0
                 arrays[key] = values
                 entry = {"file": file, "key": key, "offset": offset, "shape": values.shape, "checksum": hash_of(values)}
                 entries.append((name, whole_shape, entry))
@@ -99,9 +103,9 @@ def save(grid: Grid, optimizer: ZeroAdamW, folder: Path) -> None:
         write_new_file(folder / file, safetensors.numpy.save(arrays))
 
     # 2. Rank 0 hears who wrote what, and writes the index.
-    entries_by_rank = world.gather(entries, root=0)
+    entries_by_rank: Any = world.gather(entries, root=0)
     with together():
-        if entries_by_rank is not None:
+        if world.rank == 0:
             write_index(folder, entries_by_rank, optimizer.updates)
 
 
@@ -117,16 +121,19 @@ def write_index(folder: Path, entries_by_rank: list[Any], step: int) -> None:
 
 
 def write_new_file(path: Path, content: bytes) -> None:
-    with path.open("xb") as file:  # "x" refuses to overwrite
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
+    try:
+        with path.open("xb") as file:  # "x" refuses to overwrite
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+    except OSError as error:
+        raise Refusal(f"{path} could not be written ({error.strerror}), so this run has no checkpoint") from None
 
 
 def read_index(folder: Path) -> Json:
     path = folder / INDEX
     if not path.is_file():
-        raise Refusal(f"{folder} is not a complete checkpoint, as it has no {INDEX}")
+        raise Refusal(f"there is no {path}, so {folder} is not the folder of a complete checkpoint")
     try:
         index: Json = json.loads(path.read_bytes())
     except ValueError as error:
@@ -142,9 +149,11 @@ def read_index(folder: Path) -> Json:
 
 def read_file(path: Path, entries: list[Json]) -> dict[str, Array]:
     """A file's arrays by key. `entries` is what the index says that it holds."""
+    if not path.is_file():
+        raise Refusal(f"{path} is missing, though the index lists it")
     try:
         arrays = safetensors.numpy.load(path.read_bytes())
-    except safetensors.SafetensorError as error:
+    except (safetensors.SafetensorError, KeyError) as error:  # the second is for a type that NumPy lacks
         raise Refusal(f"{path} is damaged: {error}") from None
     for entry in entries:
         values = arrays.get(entry["key"])
@@ -158,5 +167,5 @@ def hash_of(values: Array) -> str:
 
 
 def hash_of_index(index: Json) -> str:
-    text = json.dumps({**index, "checksum": None}, sort_keys=True)
+    text = json.dumps({**index, "checksum": None}, sort_keys=True)  # a checksum cannot cover itself
     return xxhash.xxh3_64_hexdigest(text.encode())

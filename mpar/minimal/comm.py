@@ -3,8 +3,7 @@
 On the CPU, arrays are NumPy's, and a communicator is mpi4py's own. On GPUs, arrays are CuPy's, and a communicator is
 an `NcclComm`, which has the same methods. No other file asks which it has.
 
-As mpi4py has it, a method with a capital sends arrays, and one without sends Python objects. Those go over `world`,
-which is always MPI's.
+As mpi4py has it, a method with a capital sends arrays, and one without sends Python objects. Those always go over MPI.
 """
 
 import atexit
@@ -35,7 +34,7 @@ class Grid:
         self.dp: Any = ranks.Sub([True, False, False])  # the ranks that differ from this one only in their replica
         self.pp: Any = ranks.Sub([False, True, False])
         self.tp: Any = ranks.Sub([False, False, True])
-        self.replica: Any = ranks.Sub([False, True, True])
+        self.replica: Any = ranks.Sub([False, True, True])  # all tp x pp ranks of this rank's replica
 
         if device == "cuda":
             self.xp = take_a_gpu()
@@ -64,7 +63,7 @@ def together() -> Iterator[None]:
         yield
     except (Refusal, OSError) as error:
         message = str(error)
-    messages = [message for message in world.allgather(message) if message]
+    messages = [text for text in world.allgather(message) if text]
     if messages:
         if world.rank == 0:
             print(f"mpar: {messages[0]}", file=sys.stderr)
@@ -87,17 +86,18 @@ def take_a_gpu() -> Any:
         except (ImportError, RuntimeError) as error:
             raise Refusal(f"--device cuda needs CuPy, NCCL and a GPU: {error}") from None
 
-    # A GPU's index tells nothing, as each rank may have been shown other GPUs. Its UUID does. CuPy cuts that off at a
-    # zero byte, so the GPU's place is compared too: its bus, and its host as NCCL names it.
+    # CUDA_VISIBLE_DEVICES can renumber GPUs, so ranks compare UUIDs. CuPy reads those 16 bytes as a C string, which
+    # may come out too short, so they compare the PCI bus and the host too. NCCL_HOSTID is NCCL's name for the host.
     properties = cupy.cuda.runtime.getDeviceProperties(index)
     uuid = properties["uuid"][:16].hex()
     host = os.environ.get("NCCL_HOSTID", socket.gethostname())
-    gpu = (uuid, host, properties["pciDomainID"], properties["pciBusID"])
-    first_user = world.allgather(gpu).index(gpu)
+    gpu = (uuid, properties["pciDomainID"], properties["pciBusID"], host)
+    gpus = world.allgather(gpu)
+    first_rank_on_it = gpus.index(gpu)
     with together():
-        if first_user != world.rank:
+        if first_rank_on_it != world.rank:
             raise Refusal(
-                f"ranks {first_user} and {world.rank} have the same GPU (UUID {uuid}), which NCCL refuses. "
+                f"ranks {first_rank_on_it} and {world.rank} have the same GPU (UUID {uuid}), which NCCL refuses. "
                 "Start one rank for each GPU, with --tp and --pp to match, or use --device cpu"
             )
     return cupy
@@ -146,7 +146,7 @@ class NcclComm:
     def Bcast(self, buf: Array, root: int) -> None:
         self.comm.broadcast(pointer(buf), pointer(buf), buf.size, self.nccl.NCCL_FLOAT32, root, self.stream)
 
-    def Send(self, buf: Array, dest: int) -> None:
+    def Ssend(self, buf: Array, dest: int) -> None:
         self.comm.send(pointer(buf), buf.size, self.nccl.NCCL_FLOAT32, dest, self.stream)
 
     def Recv(self, buf: Array, source: int) -> None:
@@ -154,7 +154,7 @@ class NcclComm:
 
     def Sendrecv(self, sendbuf: Array, dest: int, *, recvbuf: Array, source: int) -> None:
         self.nccl.groupStart()  # the calls of a group run at the same time, so neither waits for the other
-        self.Send(sendbuf, dest)
+        self.Ssend(sendbuf, dest)
         self.Recv(recvbuf, source)
         self.nccl.groupEnd()
 

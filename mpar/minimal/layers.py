@@ -2,7 +2,7 @@
 
 Linear layers come in pairs, with no message between them:
 
-    x, whole  ->  column-parallel  ->  [.., n/tp]  ->  row-parallel  ->  all-reduce  ->  y, whole
+    x, whole  ->  column-parallel  ->  [tokens, n/tp]  ->  row-parallel  ->  all-reduce  ->  y, whole
 
 A weight is stored as [outputs, inputs], so y = x W^T, and "column" and "row" refer to W^T.
 
@@ -29,14 +29,14 @@ def share(length: int, rank: int, ranks: int) -> slice:
 
 
 class Parameter:
-    """This rank's part of a weight. The tp ranks cut it along the axis `split`, or else each has a copy of it all."""
+    """This rank's part of a weight. The tp ranks cut it along `split_axis`, or else each has a copy of it all."""
 
-    def __init__(self, grid: Grid, name: str, shape: tuple[int, ...], split: int | None = None) -> None:
+    def __init__(self, grid: Grid, name: str, shape: tuple[int, ...], split_axis: int | None = None) -> None:
         self.name = f"{name}.weight"
         self.whole_shape = shape
-        self.split = split
+        self.split_axis = split_axis
         self.box = self.box_of(grid.tp.rank, grid.tp.size)
-        self.is_extra_copy = split is None and grid.tp.rank > 0  # the norm and the checkpoint take only one copy
+        self.is_extra_copy = split_axis is None and grid.tp.rank > 0  # the gradient norm and a checkpoint skip it
 
         if len(shape) == 1:
             whole = np.ones(shape, np.float32)
@@ -50,20 +50,13 @@ class Parameter:
     def box_of(self, rank: int, ranks: int) -> tuple[slice, ...]:
         """Where a tp rank's part lies in the whole weight."""
         box = [slice(0, length) for length in self.whole_shape]
-        if self.split is not None:
-            box[self.split] = share(self.whole_shape[self.split], rank, ranks)
+        if self.split_axis is not None:
+            box[self.split_axis] = share(self.whole_shape[self.split_axis], rank, ranks)
         return tuple(box)
 
 
-def sum_of_outer_products(a: Array, b: Array) -> Array:
-    """[batch, seq, m] and [batch, seq, n] -> [m, n], summed over the tokens. This is any matrix's gradient."""
-    a = a.reshape(-1, a.shape[-1])
-    b = b.reshape(-1, b.shape[-1])
-    return a.T @ b
-
-
 class ColumnParallelLinear:
-    """Each rank computes some of the outputs. [batch, seq, inputs] -> [batch, seq, outputs/tp], for each name.
+    """Each rank computes some of the outputs. [tokens, inputs] -> [tokens, outputs/tp], for each name.
 
     Projections of one input, such as queries, keys and values, make one layer, so that they share its all-reduce.
     """
@@ -71,7 +64,7 @@ class ColumnParallelLinear:
     def __init__(self, grid: Grid, names: list[str], inputs: int, outputs: int) -> None:
         self.xp = grid.xp
         self.tp = grid.tp
-        self.parameters = [Parameter(grid, name, (outputs, inputs), split=0) for name in names]
+        self.parameters = [Parameter(grid, name, (outputs, inputs), split_axis=0) for name in names]
         self.saved: deque[Array] = deque()
 
     def forward(self, x: Array) -> list[Array]:
@@ -82,18 +75,18 @@ class ColumnParallelLinear:
         x = self.saved.popleft()
         dx = self.xp.zeros_like(x)
         for weight, dy in zip(self.parameters, dys, strict=True):
-            weight.grad += sum_of_outer_products(dy, x)
+            weight.grad += dy.T @ x
             dx += dy @ weight.data
         self.tp.Allreduce(MPI.IN_PLACE, dx)  # every rank used all of x, so each has a term of its gradient
         return dx
 
 
 class RowParallelLinear:
-    """Each rank has some of the inputs. [batch, seq, inputs/tp] -> [batch, seq, outputs]"""
+    """Each rank has some of the inputs. [tokens, inputs/tp] -> [tokens, outputs]"""
 
     def __init__(self, grid: Grid, name: str, inputs: int, outputs: int) -> None:
         self.tp = grid.tp
-        self.weight = Parameter(grid, name, (outputs, inputs), split=1)
+        self.weight = Parameter(grid, name, (outputs, inputs), split_axis=1)
         self.parameters = [self.weight]
         self.saved: deque[Array] = deque()
 
@@ -104,26 +97,26 @@ class RowParallelLinear:
         return y
 
     def backward(self, dy: Array) -> Array:
-        """Each term of a sum has the sum's gradient, so nothing is sent."""
+        """y is the sum of the ranks' results, so each result's gradient is dy. Nothing is sent."""
         x = self.saved.popleft()
-        self.weight.grad += sum_of_outer_products(dy, x)
+        self.weight.grad += dy.T @ x
         return dy @ self.weight.data
 
 
 def own_one_hot(grid: Grid, tokens: Array, vocab: int) -> Array:
-    """[batch, seq] -> [batch, seq, vocab/tp]. A token that is not in this rank's share of the vocabulary gets zeros."""
+    """[tokens] -> [tokens, vocab/tp]. A token that is not in this rank's share of the vocabulary gets zeros."""
     own = share(vocab, grid.tp.rank, grid.tp.size)
     own_tokens = grid.xp.arange(own.start, own.stop)
-    return (tokens[..., None] == own_tokens).astype(np.float32)
+    return (tokens[:, None] == own_tokens).astype(np.float32)
 
 
 class VocabParallelEmbedding:
-    """Each rank has the table's rows for some of the vocabulary. [batch, seq] -> [batch, seq, hidden]"""
+    """Each rank has the table's rows for some of the vocabulary. [tokens] -> [tokens, hidden]"""
 
     def __init__(self, grid: Grid, name: str, vocab: int, hidden: int) -> None:
         self.grid = grid
         self.vocab = vocab
-        self.table = Parameter(grid, name, (vocab, hidden), split=0)
+        self.table = Parameter(grid, name, (vocab, hidden), split_axis=0)
         self.parameters = [self.table]
         self.saved: deque[Array] = deque()
 
@@ -136,11 +129,11 @@ class VocabParallelEmbedding:
 
     def backward(self, dy: Array) -> None:
         one_hot = self.saved.popleft()
-        self.table.grad += sum_of_outer_products(one_hot, dy)
+        self.table.grad += one_hot.T @ dy
 
 
 class VocabParallelCrossEntropy:
-    """Logits [batch, seq, vocab/tp] -> a micro-batch's term of the loss.
+    """Logits [tokens, vocab/tp] -> a micro-batch's term of the loss.
 
     A token's loss is log(sum(exp(logits))) - its target's logit. The logits are never gathered: the ranks exchange
     three numbers for each token.
@@ -155,7 +148,7 @@ class VocabParallelCrossEntropy:
         """`target_count` is that of the whole batch, so micro-batches and replicas only ever need to be summed."""
         xp, tp = self.grid.xp, self.grid.tp
 
-        peak = logits.max(axis=-1, keepdims=True)  # [batch, seq, 1]
+        peak = logits.max(axis=-1, keepdims=True)  # [tokens, 1]
         tp.Allreduce(MPI.IN_PLACE, peak, op=MPI.MAX)
         logits = logits - peak  # which changes no probability, and keeps exp from overflowing
 
@@ -167,7 +160,7 @@ class VocabParallelCrossEntropy:
         target_logit = (logits * one_hot).sum(axis=-1, keepdims=True)
         tp.Allreduce(MPI.IN_PLACE, target_logit)  # one rank has it, and the others have zero
 
-        has_target = targets[..., None] != IGNORE
+        has_target = targets[:, None] != IGNORE
         token_weight = has_target.astype(np.float32) / target_count
         self.saved.append((exp / total, one_hot, token_weight))
         token_loss = xp.log(total) - target_logit

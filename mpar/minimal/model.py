@@ -39,13 +39,15 @@ CONFIG = {
 
 
 class MicroBatch(NamedTuple):
-    tokens: Array  # [batch, seq]
-    targets: Array  # [batch, seq]
+    """Some samples, laid end to end. Only attention needs to know where each begins."""
+
+    tokens: Array  # [tokens]
+    targets: Array  # [tokens]
     target_count: int  # of the whole batch
 
 
 class RMSNorm:
-    """[batch, seq, hidden] -> the same. Every tp rank does the same work, so all get the same gradient for the gain."""
+    """[tokens, hidden] -> the same. Every tp rank does the same work, so all get the same gradient for the gain."""
 
     def __init__(self, grid: Grid, name: str) -> None:
         self.xp = grid.xp
@@ -62,14 +64,14 @@ class RMSNorm:
 
     def backward(self, dy: Array) -> Array:
         unit, rms = self.saved.popleft()
-        self.gain.grad += (dy * unit).sum(axis=(0, 1))
+        self.gain.grad += (dy * unit).sum(axis=0)
         dunit = dy * self.gain.data
-        along_x = unit * (dunit * unit).mean(axis=-1, keepdims=True)  # scaling x changes nothing, so this part is lost
-        return (dunit - along_x) / rms
+        along_x = unit * (dunit * unit).mean(axis=-1, keepdims=True)
+        return (dunit - along_x) / rms  # scaling x does not change y, so dx has no component along x
 
 
 class Rotary:
-    """Turns pairs of a head's features by angles that grow with position. [batch, heads/tp, seq, head_dim]"""
+    """Turns pairs of a head's features by angles that grow with position. [samples, heads/tp, seq, head_dim]"""
 
     def __init__(self, grid: Grid) -> None:
         self.xp = grid.xp
@@ -90,17 +92,19 @@ class Rotary:
 
 
 def split_heads(x: Array) -> Array:
-    """[batch, seq, hidden/tp] -> [batch, heads/tp, seq, head_dim]"""
-    return x.reshape(len(x), SEQ, -1, HEAD_DIM).swapaxes(1, 2)
+    """[tokens, hidden/tp] -> [samples, heads/tp, seq, head_dim]"""
+    samples = len(x) // SEQ
+    return x.reshape(samples, SEQ, -1, HEAD_DIM).swapaxes(1, 2)
 
 
 def join_heads(x: Array) -> Array:
-    """[batch, heads/tp, seq, head_dim] -> [batch, seq, hidden/tp]"""
-    return x.swapaxes(1, 2).reshape(len(x), SEQ, -1)
+    """[samples, heads/tp, seq, head_dim] -> [tokens, hidden/tp]"""
+    samples = len(x)
+    return x.swapaxes(1, 2).reshape(samples * SEQ, -1)
 
 
 class Attention:
-    """[batch, seq, hidden] -> the same. Each tp rank has whole heads, so only the two linear layers send anything."""
+    """[tokens, hidden] -> the same. Each tp rank has whole heads, so only the two linear layers send anything."""
 
     def __init__(self, grid: Grid, name: str) -> None:
         self.xp = grid.xp
@@ -117,7 +121,7 @@ class Attention:
         q = self.rotary.forward(split_heads(q))
         k = self.rotary.forward(split_heads(k))
         v = split_heads(v)
-        scores = q @ k.mT / math.sqrt(HEAD_DIM) + self.mask  # [batch, heads/tp, seq, seq]; mT swaps the last two axes
+        scores = q @ k.mT / math.sqrt(HEAD_DIM) + self.mask  # [samples, heads/tp, seq, seq]; mT swaps the last two axes
         exp = self.xp.exp(scores - scores.max(axis=-1, keepdims=True))
         probs = exp / exp.sum(axis=-1, keepdims=True)
         self.saved.append((q, k, v, probs))
@@ -135,7 +139,7 @@ class Attention:
 
 
 class MLP:
-    """SwiGLU: down(silu(gate) * up). [batch, seq, hidden] -> the same. Each tp rank has some of the inner features."""
+    """SwiGLU: down(silu(gate) * up). [tokens, hidden] -> the same. Each tp rank has some of the inner features."""
 
     def __init__(self, grid: Grid, name: str) -> None:
         self.xp = grid.xp
@@ -145,7 +149,7 @@ class MLP:
         self.saved: deque[tuple[Array, Array, Array]] = deque()
 
     def forward(self, x: Array) -> Array:
-        gate, up = self.gate_and_up.forward(x)  # [batch, seq, ffn/tp]
+        gate, up = self.gate_and_up.forward(x)  # [tokens, ffn/tp]
         sigmoid = 1 / (1 + self.xp.exp(-gate))
         silu = gate * sigmoid
         self.saved.append((up, sigmoid, silu))
@@ -176,7 +180,7 @@ class Residual:
 
 
 class Head:
-    """[batch, seq, hidden] -> a micro-batch's term of the loss."""
+    """[tokens, hidden] -> a micro-batch's term of the loss."""
 
     def __init__(self, grid: Grid) -> None:
         self.norm = RMSNorm(grid, "model.norm")
@@ -185,7 +189,7 @@ class Head:
         self.parameters = self.norm.parameters + self.linear.parameters
 
     def forward(self, x: Array, batch: MicroBatch) -> float:
-        [logits] = self.linear.forward(self.norm.forward(x))  # [batch, seq, vocab/tp]
+        [logits] = self.linear.forward(self.norm.forward(x))  # [tokens, vocab/tp]
         return self.cross_entropy.forward(logits, batch.targets, batch.target_count)
 
     def backward(self) -> Array:

@@ -2,12 +2,13 @@
 
 The schedule is 1F1B. With two stages and four micro-batches, the forwards (F) and backwards (B) run in this order:
 
-    stage 0     F0 F1       B0 F2 B1 F3 B2    B3
+    stage 0     F0 F1    B0 F2 B1 F3 B2    B3
     stage 1        F0 B0 F1 B1 F2 B2 F3 B3
 
 NCCL has no tags, so two ranks must send and receive in the same order. It has no buffers either, so a send may wait
 for its receive. That matters where two messages cross: stage 0 has F1's result to send just when stage 1 has B0's.
 If both sent first, both would wait for ever. So each makes its send and its receive as one call, `Sendrecv`.
+A lone send is MPI's `Ssend`, which always waits, so that a schedule that would hang on GPUs hangs on a CPU too.
 """
 
 import numpy as np
@@ -37,7 +38,7 @@ class Link:
 
     def send_forward(self, y: Array) -> None:
         if self.has_next:
-            self.pp.Send(y, dest=self.next)
+            self.pp.Ssend(y, dest=self.next)
 
     def recv_backward(self) -> Array:
         if not self.has_next:
@@ -48,7 +49,7 @@ class Link:
 
     def send_backward(self, dx: Array) -> None:
         if self.has_previous:
-            self.pp.Send(dx, dest=self.previous)
+            self.pp.Ssend(dx, dest=self.previous)
 
     def send_forward_recv_backward(self, y: Array) -> Array:
         if not self.has_next:
@@ -68,7 +69,7 @@ class Link:
 
 def one_forward_one_backward(grid: Grid, stage: Stage, batches: list[MicroBatch]) -> float:
     """Adds to the stage's gradients. Returns this replica's term of the loss on the last stage, and 0 on the others."""
-    link = Link(grid, (*batches[0].tokens.shape, HIDDEN))
+    link = Link(grid, (len(batches[0].tokens), HIDDEN))
     later_stages = grid.pp.size - 1 - grid.pp.rank
     warm_up = min(later_stages, len(batches))
     loss = 0.0
@@ -81,7 +82,7 @@ def one_forward_one_backward(grid: Grid, stage: Stage, batches: list[MicroBatch]
 
     # Then a backward follows each forward, so the saved activations stop growing.
     for micro in range(warm_up, len(batches)):
-        if micro == warm_up:  # the later inputs arrive at the end of this loop
+        if micro == warm_up:  # later inputs come from send_backward_recv_forward, below
             x = link.recv_forward()
         y = stage.forward(x, batches[micro])
         if stage.is_last:

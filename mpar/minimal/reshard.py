@@ -13,7 +13,7 @@ import numpy as np
 
 from .checkpoint import Json, read_file, read_index
 from .comm import Array, Grid, together, world
-from .zero import ZeroAdamW
+from .zero import WEIGHTS, ZeroAdamW
 
 
 def load(grid: Grid, optimizer: ZeroAdamW, folder: Path) -> None:
@@ -37,24 +37,25 @@ def load(grid: Grid, optimizer: ZeroAdamW, folder: Path) -> None:
                 arrays |= read_file(folder / file, entries)
 
     # 2. All-gather each tensor. Every stage takes part, because any may have read a piece of it.
-    buffers = {}
-    wanted = {}
+    buffers = {}  # by prefix, each laid out as the optimizer's flat buffer is
+    wanted = {}  # by the tensor's name
     for prefix in optimizer.state():
         buffers[prefix] = grid.xp.zeros_like(optimizer.data)
-        for parameter, place in optimizer.places.items():
-            wanted[prefix + parameter.name] = (parameter.box, buffers[prefix][place])
+        for parameter in optimizer.places:
+            wanted[prefix + parameter.name] = (prefix, parameter)
     if is_first_replica:
         for name, tensor in tensors.items():
             whole = gather_whole(grid, tensor, reader_of, arrays)
             if name in wanted:
-                box, destination = wanted[name]
-                destination[:] = whole[box].ravel()
+                prefix, parameter = wanted[name]
+                place = optimizer.places[parameter]
+                buffers[prefix][place] = whole[parameter.box].ravel()
 
     # 3. Broadcast.
     for prefix, stretch in optimizer.state().items():
         grid.dp.Bcast(buffers[prefix], root=0)
         stretch[:] = buffers[prefix][optimizer.owned]
-    optimizer.data[:] = buffers[""]  # a replica needs all the weights, not only those that it owns
+    optimizer.data[:] = buffers[WEIGHTS]  # a replica needs all the weights, not only those that it owns
 
 
 def gather_whole(grid: Grid, tensor: Json, reader_of: dict[str, int], arrays: dict[str, Array]) -> Array:
@@ -66,23 +67,25 @@ def gather_whole(grid: Grid, tensor: Json, reader_of: dict[str, int], arrays: di
     xp, replica = grid.xp, grid.replica
 
     # From the index, every rank works out where every piece will be.
-    places = []  # (entry, its reader, its place in that reader's row)
+    pieces = []  # (entry, its reader, its span in that reader's row)
     lengths = [0] * replica.size
     for entry in tensor["blocks"]:
         reader = reader_of[entry["file"]]
         start = lengths[reader]
         lengths[reader] += math.prod(entry["shape"])
-        places.append((entry, reader, slice(start, lengths[reader])))
+        pieces.append((entry, reader, slice(start, lengths[reader])))
 
     own_row = np.zeros(max(lengths), np.float32)
-    for entry, reader, place in places:
+    for entry, reader, span in pieces:
         if reader == replica.rank:
-            own_row[place] = arrays[entry["key"]].ravel()
+            own_row[span] = arrays[entry["key"]].ravel()
     rows = xp.empty((replica.size, max(lengths)), np.float32)
     replica.Allgather(xp.asarray(own_row), rows)
 
     whole = xp.empty(tensor["shape"], np.float32)
-    for entry, reader, place in places:
-        box = tuple(slice(start, start + n) for start, n in zip(entry["offset"], entry["shape"], strict=True))
-        whole[box] = rows[reader, place].reshape(entry["shape"])
+    for entry, reader, span in pieces:
+        starts = entry["offset"]
+        stops = np.add(starts, entry["shape"])
+        box = tuple(slice(start, stop) for start, stop in zip(starts, stops, strict=True))
+        whole[box] = rows[reader, span].reshape(entry["shape"])
     return whole

@@ -1,7 +1,7 @@
 """Data parallelism with ZeRO-1. A rank's parameters lie end to end in one flat buffer, which is padded so that it
 splits evenly. Each replica owns one stretch of it, and keeps Adam's moments only for that.
 
-    data, grad      [ a a a a b | b b c c c | c c c . . ]     on every replica; the dots are padding
+    data, grad      [ a a a . b | b b c c c | c c c . . ]     on every replica; the dots are padding
     Adam's moments  [ replica 0 | replica 1 | replica 2 ]     on their owner alone
 
 A step reduce-scatters `grad`, updates the owned stretch, and all-gathers `data`. The padding stays zero throughout.
@@ -21,6 +21,7 @@ ADAM_EPSILON = 1e-8
 WEIGHT_DECAY = 0.1
 MAX_GRAD_NORM = 1.0
 CLIP_EPSILON = 1e-6
+WEIGHTS = ""  # in a checkpoint, a weight's name has no prefix
 
 
 class ZeroAdamW:
@@ -29,16 +30,16 @@ class ZeroAdamW:
         self.xp = xp
         self.dp = grid.dp
 
-        # Each parameter's place in the buffer. A short tp share is padded too, so that all tp ranks have the same
-        # places. Their copies of a gain are then summed in the same order, and stay equal to the bit.
+        # Each parameter gets room for the largest tp share, so that it has the same place on every tp rank.
+        # A reduce-scatter's rounding depends on the place, so a gain's copies would otherwise drift apart.
         self.places: dict[Parameter, slice] = {}
         size = 0
         for parameter in parameters:
             self.places[parameter] = slice(size, size + parameter.data.size)
             size += parameter.largest_size
-        stretch = math.ceil(size / grid.dp.size)
-        padded_size = stretch * grid.dp.size
-        self.owned = slice(grid.dp.rank * stretch, (grid.dp.rank + 1) * stretch)
+        stretch_size = math.ceil(size / grid.dp.size)
+        padded_size = stretch_size * grid.dp.size
+        self.owned = slice(grid.dp.rank * stretch_size, (grid.dp.rank + 1) * stretch_size)
 
         # The parameters and their gradients become views of the two buffers.
         self.data = xp.zeros(padded_size, np.float32)
@@ -58,9 +59,9 @@ class ZeroAdamW:
         self.counts_in_norm = xp.asarray(counts_in_norm[self.owned], np.float32)
 
         self.own_data = self.data[self.owned]  # a view
-        self.own_grad = xp.zeros(stretch, np.float32)
-        self.exp_avg = xp.zeros(stretch, np.float32)
-        self.exp_avg_sq = xp.zeros(stretch, np.float32)
+        self.own_grad = xp.zeros(stretch_size, np.float32)
+        self.exp_avg = xp.zeros(stretch_size, np.float32)
+        self.exp_avg_sq = xp.zeros(stretch_size, np.float32)
         self.updates = 0
 
     def reduce(self) -> None:
@@ -90,4 +91,4 @@ class ZeroAdamW:
 
     def state(self) -> dict[str, Array]:
         """The owned stretches that a checkpoint keeps, by the prefix that their tensors' names have there."""
-        return {"": self.own_data, "exp_avg/": self.exp_avg, "exp_avg_sq/": self.exp_avg_sq}
+        return {WEIGHTS: self.own_data, "exp_avg/": self.exp_avg, "exp_avg_sq/": self.exp_avg_sq}

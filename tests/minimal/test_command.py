@@ -7,8 +7,10 @@ import re
 import shutil
 import sys
 
+import numpy as np
 import pytest
 import torch
+from safetensors.numpy import save_file
 
 from mpar.checkpoint.offline import open_checkpoint
 from tests.support import launch, reference
@@ -128,6 +130,7 @@ DAMAGE = {
     "cut short": (FILE, lambda path: path.write_bytes(path.read_bytes()[:-4])),
     "a flipped bit": (FILE, lambda path: flip(path, -1)),
     "another type": (FILE, lambda path: replace(path, b'"F32"', b'"I32"')),
+    "converted to 16 bits": (FILE, lambda path: save_file({"x": np.ones(2, "bfloat16")}, path)),
     "another rank's": (FILE, lambda path: shutil.copy(path.with_name("tp00_pp00_dp01.safetensors"), path)),
     "no index": (INDEX, lambda path: path.unlink()),
     "half an index": (INDEX, lambda path: path.write_bytes(path.read_bytes()[:999])),
@@ -151,8 +154,8 @@ def test_the_engines_checkpoint_is_refused(fixtures):
 
 def test_nothing_is_overwritten(saved):
     before = contents(saved)
-    assert "is not empty" in refusal(2, **ALONE, resume=saved, save=saved)
-    assert "File exists" in refusal(2, **ALONE, save=saved / INDEX)
+    assert "already in use" in refusal(2, **ALONE, resume=saved, save=saved)
+    assert "already in use" in refusal(2, **ALONE, save=saved / INDEX)
     assert "at least 2, not 1" in refusal(2, **ALONE, resume=saved, steps=1)
     assert contents(saved) == before
 
