@@ -88,7 +88,7 @@ class Trainer:
         # Its stage's list of forwards, backwards and exchanges, and its replica's rows of each batch.
         link = Link(axes.pp, axes.tp, self.ops, job.features.link, job.schedule.placement)
         self.pipeline = Pipeline(chunks, len(job.chunks), link, self.optimizer.policy)
-        self.schedule = job.schedule.steps[axes.pp.rank]
+        self.schedule = job.schedule.actions[axes.pp.rank]
         replica = replica_index(job.mesh, world.rank)
         self.sampler = Sampler(
             job.seq_len,
@@ -128,7 +128,7 @@ class Trainer:
             optimizer.reduce()
         for observer in self.observers:
             observer.gradients_ready(self, batches)
-        total_loss = self._total(loss, "sum the loss")
+        total_loss = self._all_reduce_loss(loss, "sum the loss")
 
         # 4. Clip and update.
         rate = self._learning_rate()
@@ -162,7 +162,7 @@ class Trainer:
         """The mean loss over the targets of `data`, without dropout."""
         size = self.job.global_batch
         count = min(len(data), self.job.options.max_eval_samples or len(data))
-        schedule = self.job.schedule.evaluation_steps[self.axes.pp.rank]
+        schedule = self.job.schedule.evaluation_actions[self.axes.pp.rank]
         total, targets = 0.0, 0
         for first in range(0, count, size):
             samples = np.arange(first, first + size)
@@ -172,7 +172,7 @@ class Trainer:
             for batch in batches:
                 batch.training, batch.row_divisors = False, None
             self.pipeline.run(schedule, batches)
-            total += self._total(loss, "sum the evaluation loss") * batches[0].target_count
+            total += self._all_reduce_loss(loss, "sum the evaluation loss") * batches[0].target_count
             targets += batches[0].target_count
         return total / max(targets, 1)
 
@@ -232,7 +232,7 @@ class Trainer:
         message = f"step {step} has loss {loss} and gradient norm {norm}; --check finds where that began"
         raise MparError(message, everywhere=True)
 
-    def _total(self, loss: Array, why: str) -> float:
+    def _all_reduce_loss(self, loss: Array, why: str) -> float:
         """Only some ranks have a part of the loss. The others add zero, and so all learn it."""
         total = self.axes.world.all_reduce(loss, why=why)
         return float(self.axes.world.read(total)[0])

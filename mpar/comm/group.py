@@ -1,7 +1,7 @@
 """A group of ranks and its collectives. Every array that a step sends goes through here, with a reason.
 
-`Group._call` is a blocking collective from top to bottom: record it, check it, make it, wait. The `start_` forms leave
-the check and the wait to the caller, who can compute in between.
+`Group._call` is a blocking collective from top to bottom: record it, check it, make it, wait. The `start_` forms go
+through `_start`, which makes the call at once and leaves the check and the wait for later.
 
 Group owns the sharp edges, so that neither layers nor transports have to: strided arrays, uneven and empty shares,
 counts too large for one call, ranks that disagree, and groups of one.
@@ -57,6 +57,9 @@ class Group:
         self._transport = transport  # a group of one has none
         self.host = host or self  # the same ranks, for NumPy arrays
         self._is_on_gpu = host is not None
+
+    def __repr__(self) -> str:
+        return f"Group({self.name}, position {self.rank} of ranks {list(self.ranks)})"
 
     @property
     def transport(self) -> Transport:
@@ -235,8 +238,10 @@ class Group:
 
     def _post(self, asked: Collective, flat: Array) -> list[Request]:
         """Hand a collective to the transport. It is one call, unless x is empty or too long for one."""
-        transport, kind, op, root = self.transport, asked.kind, asked.op or "max", asked.root or 0
-        if kind in ("all_reduce", "barrier"):
+        transport, kind, op, root = self.transport, asked.kind, asked.op or "", asked.root or 0
+        if kind == "barrier":
+            return [transport.all_reduce(flat, "max")]
+        if kind == "all_reduce":
             return [transport.all_reduce(piece, op) for piece in self._pieces(flat)]
         if kind == "reduce":
             return [transport.reduce(piece, root, op) for piece in self._pieces(flat)]

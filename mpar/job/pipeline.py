@@ -9,7 +9,7 @@ from mpar.files.text import user_path
 from mpar.job.fit import chunks_of
 from mpar.job.options import Options
 from mpar.pipeline.check import ScheduleError, check_schedule
-from mpar.pipeline.exchanges import Step, with_exchanges
+from mpar.pipeline.exchanges import Action, with_exchanges
 from mpar.pipeline.schedule import SCHEDULES, forwards_only
 from mpar.pipeline.work import Order
 from mpar.sources.schedules import OwnSchedule, load_schedule
@@ -34,12 +34,12 @@ class JobSchedule:
         return orders
 
     @cached_property
-    def steps(self) -> list[list[Step]]:
+    def actions(self) -> list[list[Action]]:
         """The same with the exchanges."""
         return with_exchanges(self.orders, self.placement)
 
     @cached_property
-    def evaluation_steps(self) -> list[list[Step]]:
+    def evaluation_actions(self) -> list[list[Action]]:
         orders = [forwards_only(self.placement, stage, self.micros) for stage in self.stages]
         return with_exchanges(orders, self.placement)
 

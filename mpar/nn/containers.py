@@ -19,6 +19,9 @@ class Sequential(Layer):
     def __init__(self, *layers: Layer, name: str | None = None, columns: int | None = None) -> None:
         self.layers, self.name, self.columns = layers, name, columns
 
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.name or ', '.join(type(layer).__name__ for layer in self.layers)})"
+
     def forward(self, x: Array, batch: MicroBatch) -> tuple[Array, list[Any]]:
         saved = []
         for layer in self.layers:

@@ -25,4 +25,6 @@ class Dropout(Layer):
 
     def noise(self, batch: MicroBatch) -> Noise | None:
         """None while dropout is off."""
+        if not self.ctx.dropout:
+            return None
         return self.ctx.noise(self.name, batch, self.ctx.positions(batch))

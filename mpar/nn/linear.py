@@ -4,6 +4,10 @@
 
 Sequence parallelism cuts that all-reduce into its two halves, reduce-scatter here and all-gather at the
 next column-parallel layer. Between them, each rank holds only its share of the sequence.
+
+A product's `split` and `length` send nothing. They tell the ops that it is one rank's part of a longer sum, and
+`finish` rounds the total. In float32 none of the three does anything. Exact mode needs them to get the same bits on
+any tp, and the 16-bit types to round only once.
 """
 
 from collections.abc import Sequence
@@ -91,8 +95,6 @@ class ColumnParallelLinear(Linear):
     def backward(self, x: Array, dy: Array, batch: MicroBatch) -> Array:
         batch.defer(lambda: self._add_parameter_grads(x, dy, batch))  # at once, unless the schedule splits backward
         # Every rank's columns used all of x, so every rank has a part of x's gradient.
-        # `split` and `length` tell the ops that this is one rank's part of a longer sum, and `finish` rounds the
-        # total. Exact mode needs both to get the same bits on any tp; the 16-bit types, to round only once.
         partial = self.ops.matmul(dy, self.matrix.T, split=self.tp, length=self.out_features)
         if self.ctx.sequence_parallel:
             total = self.tp.reduce_scatter(partial, axis=SEQ, why="sum the input's gradient")

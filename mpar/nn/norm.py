@@ -15,7 +15,9 @@ from mpar.ops.attention import Heads
 from mpar.ops.residual import Term
 
 
-class RMSNorm(Layer):
+class Norm(Layer):
+    """RMSNorm, or LayerNorm if it has a bias."""
+
     def __init__(self, ctx: Context, name: str, hidden: int, eps: float = 1e-5) -> None:
         self.ops, self.eps = ctx.ops, eps
         self.gain = ctx.replicated(f"{name}.weight", (hidden,), mean=1.0)
@@ -23,7 +25,7 @@ class RMSNorm(Layer):
 
     def forward(self, x: Array, batch: MicroBatch) -> tuple[Array, Any]:
         bias = self.bias.data if self.bias else None
-        return self.ops.norm(x, self.gain.data, bias, self.eps)
+        return self.ops.norm(x, self.gain.data, bias, self.eps)  # with a bias, it takes out the mean too
 
     def backward(self, saved: Any, dy: Array, batch: MicroBatch) -> Array:
         dbias = self.bias.grad if self.bias else None
@@ -38,6 +40,10 @@ class RMSNorm(Layer):
     def backward_and_add(self, saved: Any, dy: Array, dstream: Array) -> Array:
         dbias = self.bias.grad if self.bias else None
         return self.ops.norm_backward_and_add(saved, dy, dstream, self.gain.data, self.gain.grad, dbias)
+
+
+class RMSNorm(Norm):
+    """x over its root mean square, times a gain."""
 
 
 class LayerNorm(RMSNorm):

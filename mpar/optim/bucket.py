@@ -4,7 +4,8 @@
     grad     [ a a a . | b b . . | c c c c ]     the whole gradients
     owned              [ b b . . ]               own_data and own_grad, which are views; Adam's moments
 
-A rank updates only the stretch that it owns. optim/zero2.py and optim/zero3.py keep less of the whole buffers.
+A rank updates only the stretch that it owns. That is an equal part of each bucket under V2, as drawn. Under V1, the
+default, it is all of some buckets and none of the others. optim/zero2.py and optim/zero3.py keep less of the buffers.
 """
 
 import math
@@ -14,7 +15,7 @@ import numpy as np
 
 from mpar.arrays import Array, DType, assign, to_host
 from mpar.comm.axes import Axes
-from mpar.comm.group import Pending
+from mpar.errors import some
 from mpar.layout.blocks import Shard
 from mpar.layout.buckets import BucketLayout
 from mpar.layout.copies import AFTER_SHARDING
@@ -58,6 +59,9 @@ class Bucket:
         self.has_master = ops.dtype != ops.wide_dtype or update_ops is not ops
         self.master = update_ops.xp.zeros(len(self.owned), ops.wide_dtype) if self.has_master else self.own_data
 
+    def __repr__(self) -> str:
+        return f"Bucket({some([spec.name for spec in self.layout.specs], 3)}; owns {self.owned})"
+
     def own(self, flat: Array) -> Array:
         return flat[self.owned.start : self.owned.stop]
 
@@ -74,11 +78,12 @@ class Bucket:
         for parameter, view in self._views(flat):
             parameter.data = view
 
-    def start_publishing(self) -> Pending:
+    def publish(self) -> None:
         """Send the owned weights to the other ranks that share the bucket out, and get theirs."""
         if self.layout.owner is None:  # V2: each rank has updated an equal stretch
-            return self.sharding.start_all_gather(self.data, why="share the updated weights")
-        return self.sharding.start_broadcast(self.data, self.layout.owner, why="share the updated weights")
+            self.sharding.start_all_gather(self.data, why="share the updated weights").wait()
+        else:  # V1: one rank has updated it all
+            self.sharding.broadcast(self.data, self.layout.owner, why="share the updated weights")
 
     # The gradients.
 
@@ -118,14 +123,14 @@ class Bucket:
 
     # The update.
 
-    def update(self, step: AdamStep) -> None:
+    def update(self, adam: AdamStep) -> None:
         """AdamW on the owned stretch."""
         grad = to_host(self.own_grad) if self.update_ops.xp is np else self.own_grad
         exp_avg, exp_avg_sq = self.state.values()
         if self.has_master:
-            self.update_ops.adamw_and_round(self.master, grad, exp_avg, exp_avg_sq, step, self.own_data)
+            self.update_ops.adamw_and_round(self.master, grad, exp_avg, exp_avg_sq, adam, self.own_data)
         else:
-            self.update_ops.adamw(self.own_data, grad, exp_avg, exp_avg_sq, step)
+            self.update_ops.adamw(self.own_data, grad, exp_avg, exp_avg_sq, adam)
 
     def round_master(self) -> None:
         """Make the owned weights the rounded master weights."""

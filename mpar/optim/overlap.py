@@ -6,7 +6,7 @@ from mpar.comm.axes import Axes
 from mpar.comm.group import Pending
 from mpar.nn import Layer
 from mpar.optim.bucket import Bucket
-from mpar.optim.reducer import Reducer
+from mpar.optim.reducer import REASONS, Reducer
 
 
 class OverlappingReducer(Reducer):
@@ -20,7 +20,7 @@ class OverlappingReducer(Reducer):
         self.axes_left: dict[Bucket, list[str]] = {}  # of each reduction that has begun
         self.in_flight: dict[Bucket, Pending] = {}
 
-    def finished(self, layer: Layer) -> None:
+    def mark_final(self, layer: Layer) -> None:
         self.final_layers.add(layer)
         ready = [bucket for bucket in self.buckets_of[layer] if self._may_start(bucket)]
         # All ranks must make their calls in one order, so earlier buckets move on at fixed points, not when
@@ -55,3 +55,12 @@ class OverlappingReducer(Reducer):
             self.in_flight.pop(bucket).wait()
         if self.axes_left[bucket]:
             self.in_flight[bucket] = self.start_sum(bucket, self.axes_left[bucket].pop(0))
+
+    def start_sum(self, bucket: Bucket, axis: str) -> Pending:
+        """`sum`, without the wait."""
+        group, why = self.holders(bucket, axis), REASONS[axis]
+        if axis != "sharding":
+            return group.start_all_reduce(bucket.grad_to_sum(axis), why=why)
+        if bucket.layout.owner is None:
+            return group.start_reduce_scatter(bucket.grad, why=why)
+        return group.start_reduce(bucket.grad, bucket.layout.owner, why=why)

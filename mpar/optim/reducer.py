@@ -6,7 +6,7 @@ Each bucket is summed along one axis after another. All are sums, since the loss
 from collections.abc import Sequence
 
 from mpar.comm.axes import Axes
-from mpar.comm.group import Group, Pending
+from mpar.comm.group import Group
 from mpar.layout.buckets import BucketLayout
 from mpar.layout.copies import REDUCTION_ORDER
 from mpar.nn import Layer
@@ -40,21 +40,22 @@ class Reducer:
         for bucket in self.buckets_of[layer]:
             bucket.allocate_grad()
 
-    def finished(self, layer: Layer) -> None:
-        """The layer's gradients are final for this step."""
+    def mark_final(self, layer: Layer) -> None:
+        """The layer's gradients are final for this step. Only optim/overlap.py acts on that."""
 
     def finish(self) -> None:
         for bucket in self.buckets:
             for axis in bucket.axes_to_sum():
-                self.start_sum(bucket, axis).wait()
+                self.sum(bucket, axis)
 
-    def start_sum(self, bucket: Bucket, axis: str) -> Pending:
+    def sum(self, bucket: Bucket, axis: str) -> None:
         group, why = self.holders(bucket, axis), REASONS[axis]
         if axis != "sharding":
-            return group.start_all_reduce(bucket.grad_to_sum(axis), why=why)
-        if bucket.layout.owner is None:  # V2: each rank owns an equal stretch
-            return group.start_reduce_scatter(bucket.grad, why=why)
-        return group.start_reduce(bucket.grad, bucket.layout.owner, why=why)  # V1: one rank owns the whole bucket
+            group.all_reduce(bucket.grad_to_sum(axis), why=why)
+        elif bucket.layout.owner is None:  # V2: each rank owns an equal stretch
+            group.start_reduce_scatter(bucket.grad, why=why).wait()
+        else:  # V1: one rank owns the whole bucket
+            group.reduce(bucket.grad, bucket.layout.owner, why=why)
 
     def holders(self, bucket: Bucket, axis: str) -> Group:
         """The ranks along an axis that have copies of the bucket."""

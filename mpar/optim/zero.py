@@ -109,7 +109,7 @@ class ZeroAdamW:
         options, span = self.options, self.axes.world.monitor.span
         self.updates += 1
         clip = clip_factor(norm, options.max_grad_norm, options.clip_epsilon)
-        step = AdamStep(
+        adam = AdamStep(
             grad_factor=clip / grad_scale,
             keep=1.0,
             beta1=options.beta1,
@@ -118,11 +118,11 @@ class ZeroAdamW:
             root_correction=math.sqrt(1 - power(options.beta2, self.updates)),
             eps=options.eps,
         )
-        with_decay = step._replace(keep=1 - learning_rate * options.weight_decay)
+        with_decay = adam._replace(keep=1 - learning_rate * options.weight_decay)
         with span("optimizer/adamw"):
             for bucket in self.buckets:
                 if bucket.owned:
-                    bucket.update(with_decay if bucket.layout.decays else step)
+                    bucket.update(with_decay if bucket.layout.decays else adam)
         with span("optimizer/publish"):
             self._publish_weights()
         if options.sync:
@@ -136,7 +136,7 @@ class ZeroAdamW:
 
     def _publish_weights(self) -> None:
         for bucket in self.buckets:
-            bucket.start_publishing().wait()
+            bucket.publish()
 
     def clear_grads(self) -> None:
         for bucket in self.buckets:

@@ -30,4 +30,4 @@ class Zero1:
     def after_unit(self, kind: str, unit: Layer, later: Sequence[Layer], is_final: bool = False) -> None:
         """`is_final`: no later pass of this step adds to the unit's gradients."""
         if is_final:
-            self.reducer.finished(unit)
+            self.reducer.mark_final(unit)

@@ -72,7 +72,7 @@ class Zero2(Zero1):
             pending.wait()
             bucket.keep_own_sum()
         if is_final:
-            self.reducer.finished(scatters.unit)
+            self.reducer.mark_final(scatters.unit)
 
     def sharded(self, unit: Layer) -> list[Zero2Bucket]:
         """An expert that has no other holder to share with keeps a plain bucket."""

@@ -25,9 +25,8 @@ class Zero3Bucket(Zero2Bucket):
         self.own(self.data)[...] = self.own_data
         return self.sharding.start_all_gather(self.data, why="gather a unit's weights")
 
-    def start_publishing(self) -> Pending:
+    def publish(self) -> None:
         """No other rank has a copy to bring up to date."""
-        return Pending(self.sharding.monitor)
 
 
 class Zero3(Zero2):

@@ -22,14 +22,14 @@ class Exchange(NamedTuple):
     recvs: tuple[Message, ...]
 
 
-Step: TypeAlias = Compute | Exchange
+Action: TypeAlias = Compute | Exchange
 
 
-def with_exchanges(orders: Sequence[Order], placement: Sequence[int]) -> list[list[Step]]:
-    """Each stage's steps, for orders that the checker has accepted."""
+def with_exchanges(orders: Sequence[Order], placement: Sequence[int]) -> list[list[Action]]:
+    """Each stage's actions, for orders that the checker has accepted."""
     stages, chunks = range(len(orders)), len(placement)
     queues = [deque(order) for order in orders]
-    steps: list[list[Step]] = [[] for _ in stages]
+    actions: list[list[Action]] = [[] for _ in stages]
     busy_until, now = [0] * len(orders), 0
     unsent: list[Message] = []
     arrived: set[Message] = set()
@@ -50,17 +50,17 @@ def with_exchanges(orders: Sequence[Order], placement: Sequence[int]) -> list[li
         # Then each free stage starts its next work, if it has that work's input or needs none.
         for stage in sorted(free):
             if sends[stage] or recvs[stage]:
-                steps[stage].append(Exchange(tuple(sends[stage]), tuple(recvs[stage])))
+                actions[stage].append(Exchange(tuple(sends[stage]), tuple(recvs[stage])))
             if not queues[stage]:
                 continue
             needed = queues[stage][0].takes(chunks)
             if needed is None or needed in arrived:
                 work = queues[stage].popleft()
-                steps[stage].append(work)
+                actions[stage].append(work)
                 busy_until[stage] = now + ticks(work)
                 if result := work.gives(chunks):
                     unsent.append(result)
 
         assert max(busy_until) > now, "a schedule that deadlocks was not checked"
         now += 1
-    return steps
+    return actions

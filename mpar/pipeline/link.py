@@ -1,6 +1,7 @@
 """A stage's messages to and from its neighbours: activations forward, their gradients back.
 
 The runner `put`s a result in the outbox, an exchange moves it to the other stage's inbox, and that runner `take`s it.
+A stage's tp ranks all hold the same array, so each sends only its share. `take` all-gathers those shares over tp.
 """
 
 from collections.abc import Sequence
@@ -59,12 +60,12 @@ class Link:
             self.tp.start_all_gather(x, why="join the shares from the other stage").wait()
         return x
 
-    def exchange(self, step: Exchange) -> None:
-        shapes = self._handshake(step)
-        sends = [(self._own_share(self._outbox.pop(message)), self._receiver(message)) for message in step.sends]
-        landing = {message: self.ops.xp.empty(shapes[message], self.ops.dtype) for message in step.recvs}
+    def exchange(self, exchange: Exchange) -> None:
+        shapes = self._handshake(exchange)
+        sends = [(self._own_share(self._outbox.pop(message)), self._receiver(message)) for message in exchange.sends]
+        landing = {message: self.ops.xp.empty(shapes[message], self.ops.dtype) for message in exchange.recvs}
         recvs = [(self._own_share(x), self._sender(message)) for message, x in landing.items()]
-        pending = self.pp.start_exchange(sends, recvs, why=_reason(step))
+        pending = self.pp.start_exchange(sends, recvs, why=_reason(exchange))
         for message, x in landing.items():
             self._inbox[message] = (x, pending)
         if self.options.overlap:
@@ -94,16 +95,16 @@ class Link:
 
     # The handshake. Both ends of a link know alike when a shape is due, so no message says whether one is coming.
 
-    def _handshake(self, step: Exchange) -> dict[Message, Shape]:
-        """The shapes of what `step` receives."""
+    def _handshake(self, exchange: Exchange) -> dict[Message, Shape]:
+        """The shapes of what `exchange` receives."""
         announcements = []
-        for message in step.sends:
+        for message in exchange.sends:
             shape, receiver = tuple(self._outbox[message].shape), self._receiver(message)
             if not message.is_gradient and self._must_announce(shape, receiver):
                 announcements.append((_header(shape), receiver))
 
         headers, known = {}, set(self._shape_in)
-        for message in step.recvs:
+        for message in exchange.recvs:
             is_due = self.options.handshake == "message" or self._sender(message) not in known
             if not message.is_gradient and is_due:
                 headers[message] = _header(())
@@ -113,7 +114,7 @@ class Link:
             self.pp.host.exchange(announcements, expected, why="announce the activation's shape")
 
         shapes = {}
-        for message in step.recvs:
+        for message in exchange.recvs:
             sender = self._sender(message)
             if message in headers:
                 axes, *sizes = headers[message].tolist()
@@ -139,9 +140,9 @@ def _header(shape: Shape) -> Array:
     return header
 
 
-def _reason(step: Exchange) -> str:
+def _reason(exchange: Exchange) -> str:
     """Such as "send activation, receive gradient"."""
     words = []
-    for verb, messages in (("send", step.sends), ("receive", step.recvs)):
+    for verb, messages in (("send", exchange.sends), ("receive", exchange.recvs)):
         words += [f"{verb} {'gradient' if message.is_gradient else 'activation'}" for message in messages]
     return ", ".join(dict.fromkeys(words))

@@ -1,11 +1,11 @@
-"""Executes one stage's list of steps, whatever the schedule. A step of work is one pass over a chunk's units."""
+"""Runs one stage's actions, whatever the schedule. Each is an exchange of messages, or a pass over a chunk's units."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 from mpar.arrays import Array
 from mpar.nn import Layer, MicroBatch
-from mpar.pipeline.exchanges import Exchange, Step
+from mpar.pipeline.exchanges import Action, Exchange
 from mpar.pipeline.link import Link
 from mpar.pipeline.work import Compute
 
@@ -14,7 +14,7 @@ Deferred = list[Callable[[], None]]  # what a unit's I has left for its W
 
 
 class ZeroPolicy(Protocol):
-    """It has a unit's weights and gradients in place while the unit runs. See optim/zero1.py."""
+    """It has a unit's weights and gradients in place while the unit runs. Under ZeRO-1 they always are."""
 
     def before_unit(self, kind: str, unit: Layer, later: Sequence[Layer]) -> None: ...
 
@@ -29,7 +29,7 @@ class Pipeline:
         self.span = link.pp.monitor.span
         self.forward_flops = 0  # of this rank's training so far
 
-    def run(self, schedule: Sequence[Step], batches: Sequence[MicroBatch]) -> None:
+    def run(self, schedule: Sequence[Action], batches: Sequence[MicroBatch]) -> None:
         """In evaluation the schedule is all forwards, and nothing is saved."""
         # By chunk and micro-batch: what each unit's backward needs; then, between I and W, what it has deferred.
         kept: dict[tuple[int, int], list[Any]] = {}
@@ -39,8 +39,8 @@ class Pipeline:
             if isinstance(work, Exchange):
                 self.link.exchange(work)
                 continue
-            needed, result = work.takes(self.total), work.gives(self.total)
-            x = self.link.take(needed) if needed else None
+            incoming, outgoing = work.takes(self.total), work.gives(self.total)
+            x = self.link.take(incoming) if incoming else None  # an activation for F, and a gradient for B or I
             batch, units, key = batches[work.micro], self.chunks[work.chunk], (work.chunk, work.micro)
             flops_before = self.link.ops.flops
             with self.span(SPANS[work.kind], micro=work.micro, chunk=work.chunk):
@@ -54,8 +54,8 @@ class Pipeline:
                     weight_gradients(self.zero, units, kept.pop(key), is_final=work == final[work.chunk])
             if work.kind == "F" and batch.training:
                 self.forward_flops += self.link.ops.flops - flops_before
-            if result:
-                self.link.put(result, x)
+            if outgoing:
+                self.link.put(outgoing, x)
         self.link.end_step()
 
 
@@ -63,11 +63,11 @@ def forward(zero: ZeroPolicy, units: Sequence[Layer], x: Array, batch: MicroBatc
     saved = []
     for unit, later in _in_turn(units):
         zero.before_unit("F", unit, later)
-        x, needed = unit.forward(x, batch)
+        x, for_backward = unit.forward(x, batch)
         zero.after_unit("F", unit, later)
         if batch.training:
-            saved.append(needed)
-        del needed
+            saved.append(for_backward)
+        del for_backward
     return x, saved
 
 

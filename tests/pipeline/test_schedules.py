@@ -25,13 +25,13 @@ CASES = [
 def test_every_schedule_ends_under_nccls_rules_or_is_refused(name, chunks, stages):
     for micros in range(1, 17):
         schedule = built_in(name, stages, micros, chunks)
-        simulate(schedule.evaluation_steps, schedule.placement)
+        simulate(schedule.evaluation_actions, schedule.placement)
         if name == "dualpipe-v" and micros < 2 * stages:
             with pytest.raises(UsageError, match=f"at least {2 * stages} micro-batches"):
-                _ = schedule.steps
+                _ = schedule.actions
             continue
         try:
-            length = simulate(schedule.steps, schedule.placement)
+            length = simulate(schedule.actions, schedule.placement)
         except UsageError as refusal:
             assert name == "interleaved" and micros % stages
             assert "deadlock" in str(refusal) and f"multiple of {stages}" in str(refusal)
@@ -72,7 +72,7 @@ def test_the_simulator_finds_the_deadlock_of_ungrouped_messages():
             return [step]
         return [Exchange((sent,), ()) for sent in step.sends] + [Exchange((), (due,)) for due in step.recvs]
 
-    schedule = [[piece for step in steps for piece in ungrouped(step)] for steps in built_in("1f1b", 2, 4).steps]
+    schedule = [[piece for step in steps for piece in ungrouped(step)] for steps in built_in("1f1b", 2, 4).actions]
     with pytest.raises(Deadlock, match="stage 0 waits for stage 1; stage 1 waits for stage 0"):
         simulate(schedule, (0, 1))
 

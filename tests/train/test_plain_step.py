@@ -1,6 +1,10 @@
 """What a student meets who puts a print or a breakpoint into the default step."""
 
 import json
+import os
+import pty
+import re
+import textwrap
 from dataclasses import replace
 
 import numpy as np
@@ -121,3 +125,16 @@ def test_the_default_step_crosses_few_files_and_no_variant(lines_run):
 def test_a_row_parallel_layer_adds_its_own_bias(lines_run):
     source = (launch.ROOT / "mpar/nn/linear.py").read_text().splitlines()
     assert any("after the sum" in source[line - 1] for line in lines_run["nn/linear.py"])
+
+
+def test_the_manuals_lines_stop_a_rank_in_a_layer(tmp_path):
+    page = (launch.ROOT / "docs/own-communication.md").read_text(encoding="utf-8")
+    lines = re.search(r"^import os, pdb$.*?(?=^```)", page, re.S | re.M)[0]
+    source = "import sys\nfrom mpar import nn, train\nforward = nn.VocabParallelCrossEntropy.forward\n"
+    source += f"def stopping(self, x, batch):\n{textwrap.indent(lines, '    ')}    return forward(self, x, batch)\n"
+    source += "nn.VocabParallelCrossEntropy.forward = stopping\nsys.exit(train.main())"
+    terminal, its_side = pty.openpty()
+    os.write(terminal, b"p type(x), x.shape, self.tp\nc\n")
+    flags = launch.flags(**QUICK | {"max_steps": 1}, tp=4, micro_batch_size=4, fused_kernels=False, hang_timeout=0)
+    launch.script(4, tmp_path, source, *flags, env={"TTY": os.ttyname(its_side)}, timeout=60)
+    assert "ndarray'>, (4, 8, 64), Group(tp, position 3 of ranks [0, 1, 2, 3]))" in os.read(terminal, 4096).decode()

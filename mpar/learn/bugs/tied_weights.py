@@ -8,18 +8,17 @@ from unittest.mock import patch
 
 import numpy as np
 
-from mpar.comm.group import Pending
 from mpar.learn.hunt import hunt
 from mpar.optim.bucket import Bucket
 from mpar.optim.reducer import Reducer
 
 RANKS = 4
-correct = Reducer.start_sum
+correct = Reducer.sum
 
 
-def start_sum(self: Reducer, bucket: Bucket, axis: str) -> Pending:
+def sum_along(self: Reducer, bucket: Bucket, axis: str) -> None:
     if axis == "pp":  # the bug: the stages should sum here, first
-        return Pending(self.axes.pp.monitor)
+        return None
     if axis != "sharding" or "pp" not in bucket.copies.summed:
         return correct(self, bucket, axis)
     shift = bucket.grad.size // 4 * self.axes.pp.rank  # where the last stage's buffer would have it
@@ -31,4 +30,4 @@ def start_sum(self: Reducer, bucket: Bucket, axis: str) -> Pending:
 
 
 if __name__ == "__main__":
-    hunt(patch.object(Reducer, "start_sum", start_sum), pp=2, shard=2, sharding_parallel_config="split_param")
+    hunt(patch.object(Reducer, "sum", sum_along), pp=2, shard=2, sharding_parallel_config="split_param")
