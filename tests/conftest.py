@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import json
 import os
@@ -23,6 +24,12 @@ def pytest_ignore_collect(collection_path, config):
 
 def pytest_collection_finish():
     gc.freeze()  # or each full collection would walk through all of PyTorch and transformers
+
+
+def pytest_configure():
+    """Ranks far outnumber cores here. Where Linux allows it, those that wait wake less often, which saves a sixth."""
+    with contextlib.suppress(OSError):
+        Path("/proc/self/timerslack_ns").write_text("500000")  # every process that the tests start inherits it
 
 
 @pytest.fixture(scope="session", autouse=True)

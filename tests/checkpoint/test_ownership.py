@@ -37,6 +37,7 @@ def on_hosts(folder, hosts, *words):
 
 
 @pytest.mark.parametrize("hosts", ["aa", "ab"], ids=["shared", "a folder on each host"])
+@pytest.mark.long
 def test_a_second_job_is_refused_until_the_first_is_dead(tmp_path, hosts):
     for host in "abc":
         (tmp_path / host).mkdir()

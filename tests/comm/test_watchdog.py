@@ -30,6 +30,7 @@ sys.exit(train.main())
 """
 
 
+@pytest.mark.long
 def test_starting_mpi(tmp_path):
     done = launch.script(3, tmp_path, NEVER_STARTS, "--hang_timeout", 1, status=None, timeout=40)
     assert done.returncode and "rank 0 is starting MPI" in report(done)
@@ -125,6 +126,7 @@ def test_a_device_error_is_reported_at_once_by_its_rank(tmp_path, ranks, then):
 
 
 @pytest.mark.parametrize("ranks", [None, 2])
+@pytest.mark.long
 def test_a_gpu_that_never_finishes(tmp_path, ranks):
     done = interfere(tmp_path, ranks, "sys.modules['cupy']._state.status = 600", tp=ranks or 1, hang_timeout=2)
     assert f"the GPU has unfinished work on rank {1 if ranks else 0}" in report(done)
@@ -138,6 +140,7 @@ def test_a_gpu_that_never_finishes(tmp_path, ranks):
         ("destroy hangs", "destroy the communicators"),
     ],
 )
+@pytest.mark.long
 def test_nccl_that_blocks_the_host(tmp_path, fault, words):
     assert words in report(interfere(tmp_path, 2, "pass", env={"DOUBLE_NCCL": fault}, tp=2, hang_timeout=2))
 
@@ -241,6 +244,7 @@ sys.exit(train.main(sys.argv[2:]))
 """
 
 
+@pytest.mark.long
 def test_sigterm_waits_for_a_slow_save_but_not_for_a_stuck_one(tmp_path):
     words = launch.flags(**QUICK | {"save_steps": 1})
     launch.script(2, tmp_path, SIGNAL_WHILE_SAVING, 4, *words, "--output_dir", "slow")

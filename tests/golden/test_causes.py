@@ -99,6 +99,7 @@ def test_a_fault_that_no_hypothesis_replays_gets_no_cause(pack, tmp_path, fault)
     assert not verdict.ok and verdict.cause is None and "looks like" in verdict.text(), verdict.text()
 
 
+@pytest.mark.long
 def test_the_first_step_that_fails_is_blamed_and_a_late_step_alone_is_enough(pack, tmp_path):
     verdict = compare(pack, faulty_torch.run(pack, tmp_path / "a", rate=lambda step: 0.003))
     assert (verdict.step, verdict.steps) == (2, [1, 2])
@@ -107,6 +108,7 @@ def test_the_first_step_that_fails_is_blamed_and_a_late_step_alone_is_enough(pac
     assert compare(pack, file).cause == "wrong_step" and compare(pack, file, step=2).ok
 
 
+@pytest.mark.long
 def test_a_step_picked_from_a_folder_is_taken_from_the_candidates_own_weights(pack, tmp_path):
     golden = Pack(pack)
     figures = golden.manifest["tolerances"]["float32"]["steps"]["1"]

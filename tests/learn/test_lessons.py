@@ -61,9 +61,7 @@ def test_a_collective_equals_the_librarys(name, ranks):
     assert "equals the library's" in text and text.count(" bus ") == 3 and str(lessons()[name].path) in text
 
 
-@pytest.mark.parametrize(
-    "name", tiers.cases(BUGS, BUGS.keys() - {"bias-before-sum", "stale-padding", "zero2-overwrite"})
-)
+@pytest.mark.parametrize("name", tiers.cases(BUGS, BUGS.keys() - {"bias-before-sum", "stale-padding"}))
 def test_a_silent_error_is_caught_at_the_expected_tensor(name):
     text, (key, words) = learn(name), BUGS[name]
     assert f"FAIL: {key} is the first difference" in text and words in text and "Would the loss have told?" in text

@@ -65,7 +65,9 @@ def test_a_layout_passes_under_nccls_rules(pack, tmp_path, monkeypatch, name):
     assert_passes(pack, tmp_path)
 
 
-@pytest.mark.parametrize(("name", "device"), [("shrinking", "cpu"), ("growing", "cuda")])
+@pytest.mark.parametrize(
+    ("name", "device"), [("shrinking", "cpu"), pytest.param("growing", "cuda", marks=pytest.mark.long)]
+)
 def test_it_passes_through_two_reshards(pack, tmp_path, name, device):
     for step, layout in enumerate(JOURNEYS[name], start=1):
         resume = {"resume": tmp_path / f"after-{step - 1}"} if step > 1 else {}

@@ -67,7 +67,7 @@ LAYOUTS = [
     ("mixtral", {"ranks": 8, "cp": 2, "ep": 2, "zero": 3, "router_aux_loss_coef": 0.01, "global_batch_size": 16}),
     ("gpt2", {"ranks": 8, "pp": 2, "tp": 2, "zero": 3, "schedule": "dualpipe-v", "sequence_parallel": True}),
 ]
-LONG = set(range(len(LAYOUTS))) - {0, 1, 3, 10, 16}
+LONG = set(range(len(LAYOUTS))) - {0, 1, 3, 20}
 
 
 @pytest.fixture(scope="module")

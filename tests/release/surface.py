@@ -73,6 +73,8 @@ def flags():
 
     found = {}
     for name, (module, _) in COMMANDS.items():
+        if name == "minimal":  # importing it would start MPI here; tests/minimal gives it each of its flags
+            continue
         try:
             with patch.object(Parser, "parse", stop):
                 importlib.import_module(module).main(["--help"])

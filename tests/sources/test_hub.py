@@ -72,6 +72,7 @@ def test_a_refusal_says_what_to_do(hub, tmp_path, name, words):
     assert words in done.stderr and "Traceback" not in done.stderr
 
 
+@pytest.mark.long
 def test_a_slow_download_on_one_rank_is_no_hang(hub, tmp_path):
     launch.train(2, tmp_path / "out", env=hub, model="org/slow", hang_timeout=2, **QUICK)
     assert launch.summary(tmp_path / "out")["finished"]

@@ -31,6 +31,7 @@ def test_every_row_passes():
     assert results.count("ok") == len(results) - 1 == 37
 
 
+@pytest.mark.long
 def test_make_runs_it_with_no_venv_and_no_mpirun(tmp_path):
     (tmp_path / "bin").mkdir()
     for name in ("make", "sed", "head", "grep", "g++", "as", "ld"):
