@@ -10,6 +10,7 @@ from tests.support import launch
 from tools.stacks.referee import Trial, referee
 from tools.stacks.stack import HERE, Stack, all_names
 
+PAGE = launch.ROOT / "docs/other-stacks.md"
 LAYOUTS = [
     ("pytorch", "FSDP2"),
     ("trainer", "Mixtral's balance loss, DDP, accumulation 4"),
@@ -33,14 +34,45 @@ def test_a_layout_gets_the_verdict_that_its_stack_lists(tmp_path, stack, name):
     assert "unexpected" in Trial(stack, opposite, trial.verdict).row()
 
 
-def test_the_docs_have_a_row_for_each_layout_and_a_link_to_each_faults_script():
-    page = (launch.ROOT / "docs/other-stacks.md").read_text(encoding="utf-8")
-    stacks = [Stack.read(name) for name in all_names()]
-    rows = re.findall(r"^\| (.*?) \| (.*?) \| \d \| \d+ \|", page, re.M)
-    assert rows == [(stack.name, layout.name) for stack in stacks for layout in stack.layouts]
-    assert "unexpected" not in page
-    for script in HERE.glob("*/fault_*.py"):
-        assert f"](../{script.relative_to(launch.ROOT)})" in page
+def table_rows(heading: str) -> list[dict[str, str]]:
+    """The rows of every table in a section of the page, each by its columns' names."""
+    section = PAGE.read_text(encoding="utf-8").split(f"\n## {heading}\n")[1].split("\n## ")[0]
+    rows = []
+    for table in re.findall(r"(?:^\|.*\n)+", section, re.M):
+        names, _, *body = ([cell.strip() for cell in line.split("|")[1:-1]] for line in table.splitlines())
+        rows += [dict(zip(names, cells, strict=True)) for cells in body]
+    return rows
+
+
+def test_the_docs_count_each_stacks_verdicts_as_its_layouts_list_them() -> None:
+    expected = []
+    for stack in map(Stack.read, all_names()):
+        faults = sum(bool(layout.fault) for layout in stack.layouts)
+        conventions = sum(bool(layout.convention) for layout in stack.layouts)
+        passes = sum(not (layout.fault or layout.convention) for layout in stack.layouts)
+        assert passes + conventions + faults == len(stack.layouts)
+        counts = {"Layouts": len(stack.layouts), "Pass": passes, "Differ by convention": conventions}
+        counts["Show a fault"] = faults
+        expected.append({"Stack": stack.name} | {column: str(count) for column, count in counts.items()})
+    assert [row for row in table_rows("Verdicts") if "Layouts" in row] == expected
+
+
+def test_every_fault_has_an_upstream_link_or_says_that_no_report_was_found() -> None:
+    addresses = dict(re.findall(r"^\[(.+)\]: (\S+)$", PAGE.read_text(encoding="utf-8"), re.M))
+    rows = table_rows("Faults")
+    assert rows
+    for row in rows:
+        threads = re.findall(r"\[#(\d+)\]", row["Upstream"])
+        assert threads or "no report found" in row["Upstream"].lower(), row
+        for number in threads:
+            assert re.fullmatch(rf"https://github\.com/[\w-]+/[\w-]+/(issues|pull)/{number}", addresses[f"#{number}"])
+
+
+def test_every_fault_has_a_script_without_mpar_and_every_script_has_a_row() -> None:
+    scripts = set(HERE.resolve().glob("*/fault_*.py"))
+    links = [re.fullmatch(r"\[\w+\]\((.+)\)", row["Script"])[1] for row in table_rows("Faults")]
+    assert {(PAGE.parent / link).resolve() for link in links} == scripts
+    for script in scripts:
         assert not re.search(r"^\s*(from|import) mpar", script.read_text(), re.M)
 
 

@@ -1,7 +1,8 @@
-"""AutoTP in bfloat16 without ZeRO, under a torch optimizer, clips by the norm of tp rank 0's shards alone.
+"""In DeepSpeed 0.20.3, AutoTP in bfloat16 without ZeRO, under a torch optimizer, clips by tp rank 0's norm alone.
 
 FP16_UnfusedOptimizer.step in runtime/fp16/unfused_optimizer.py gives get_weight_norm the gradients, but the marks that
 say which tensors are split are on the weights. So every other tp rank takes its shards for copies and leaves them out.
+DeepSpeed 0.20.4 has fixed this, and clips by 4.069 in both cases.
 
 With DeepSpeed 0.20.3 and transformers 5.27.1, leaving out the log:
 

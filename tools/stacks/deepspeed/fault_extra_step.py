@@ -1,10 +1,10 @@
-"""In 16 bits without ZeRO, a torch optimizer takes one step on zero gradients before training begins.
+"""In bfloat16 without ZeRO or a pipeline, a torch optimizer takes one step on zero gradients before training begins.
 
 FP16_UnfusedOptimizer.initialize_optimizer_states in runtime/fp16/unfused_optimizer.py does that to allocate the
 moments, and does not undo it. The master weights decay once, and Adam's bias correction stays one step ahead. Adam's
 first update should move each weight by the rate.
 
-With DeepSpeed 0.20.3, leaving out the log:
+With DeepSpeed 0.20.3 or 0.20.4, leaving out the log:
 
     $ DS_ACCELERATOR=cpu torchrun --standalone --nproc-per-node 1 fault_extra_step.py
     ZeRO-1: after one step at a rate of 1, Adam counts 1 and a weight moved 1.000

@@ -4,7 +4,7 @@ clip_grad_norm_ in runtime/utils.py counts a weight only on model-parallel rank 
 is meant for tensor parallelism, but a pipeline's model-parallel rank counts its stages too. SGD at a rate of 1 should
 move the weights by exactly the limit.
 
-With DeepSpeed 0.20.3, leaving out the log:
+With DeepSpeed 0.20.3 or 0.20.4, leaving out the log:
 
     $ DS_ACCELERATOR=cpu torchrun --standalone --nproc-per-node 2 fault_pipeline_clip.py
     ZeRO-1: the limit is 0.1, and the update's norm is 0.1000

@@ -1,10 +1,10 @@
-"""A ZeRO-1 pipeline that accumulates gradients in a wider type never sums a tied weight's gradient over its stages.
+"""A bfloat16 ZeRO-1 pipeline with float32 gradients and an offloaded optimizer never sums a tied weight's gradient.
 
 ZeRO-1 then moves each gradient to `grad_accum` and sets `grad` to None (_fill_param_grad_accum_attribute in
 runtime/zero/stage_1_and_2.py), and _exec_reduce_tied_grads in runtime/pipe/engine.py passes over a `grad` of None.
-So the two copies drift apart. bfloat16 takes this path when the optimizer is offloaded.
+So the two copies drift apart. Without the offload, bfloat16 takes another path, which sums them.
 
-With DeepSpeed 0.20.3, leaving out the log:
+With DeepSpeed 0.20.3 or 0.20.4, leaving out the log:
 
     $ DS_ACCELERATOR=cpu torchrun --standalone --nproc-per-node 2 fault_tied_gradient.py
     bf16 gradients: after 10 steps the tied copies differ by 0.0000

@@ -4,7 +4,7 @@ It runs the head's backward inside its own forward, as if the loss had a gradien
 runtime/sequence_parallel/ulysses_sp.py, then scales only the input's gradient. Its docstring advises taking the sum and
 dividing afterwards, and the engine itself divides by the accumulation steps.
 
-With DeepSpeed 0.20.3, leaving out the log:
+With DeepSpeed 0.20.3 or 0.20.4, leaving out the log:
 
     $ DS_ACCELERATOR=cpu python fault_tiled_loss.py
     tiled=False: loss 3.6924, input's gradient 0.1491, head's 0.7032

@@ -1,10 +1,13 @@
-"""Ulysses with sdpa attention silently ignores a sliding window and the borders of packed documents.
+"""Ulysses with sdpa attention silently ignores a sliding window.
 
 uattn_wrapper in runtime/sequence_parallel/ulysses_sp.py discards the mask and relies on position_ids. sdpa reads
 neither those nor the window, so it attends to every earlier token. Here the last token cannot see the first, so a
 change to the first should not move the last one's logits.
 
-With DeepSpeed 0.20.3 and transformers 5.27.1, leaving out the log:
+Packed documents see each other for the same reason. That is a known limit, and not a fault: accelerate's guide to
+sequence parallelism describes it, and advises Flash Attention.
+
+With DeepSpeed 0.20.3 or 0.20.4, and transformers 5.27.1, leaving out the log:
 
     $ DS_ACCELERATOR=cpu torchrun --standalone --nproc-per-node 2 fault_ulysses_mask.py
     alone: 0.0000 leaks past the window, and 0.0000 between documents

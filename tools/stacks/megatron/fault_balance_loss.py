@@ -2,7 +2,10 @@
 
 It divides that of `seq_aux_loss` by the micro-batch size as well. transformer/moe/router.py multiplies the loss by
 `local_num_tokens`, and finalize_model_grads divides by all the tokens. But the first count is of one tp rank's tokens,
-and for `seq_aux_loss` of one sequence's. The logged loss is right. Every ratio below should be 1.
+and for `seq_aux_loss` of one sequence's. The logged loss is right.
+
+Upstream has fixed both, in https://github.com/NVIDIA/Megatron-LM/pull/5047 and
+https://github.com/NVIDIA/Megatron-LM/pull/5798. With 0.21.0 every ratio is 1, as it should be. With 0.16.1:
 
     torchrun --standalone --nproc-per-node 2 fault_balance_loss.py
 

@@ -3,6 +3,8 @@
 tensor_parallel/layers.py marks a weight as `tensor_model_parallel` only while it initializes it. The optimizer takes
 an unmarked weight for a copy, which it counts on tp rank 0 only. Here the gradient is 16 ones, so its norm is 4.
 
+Upstream has fixed this, in https://github.com/NVIDIA/Megatron-LM/pull/4084. With 0.21.0 both norms are 4. With 0.16.1:
+
     torchrun --standalone --nproc-per-node 2 fault_clip_norm.py
 
     perform_initialization=True: norm 4.000

@@ -4,6 +4,8 @@ tensor_parallel/layers.py sets `allreduce = not (is_expert and ep > 1)`, so with
 the dense layers' replicas, not over the expert's own. The three layouts below have the same weights and tokens.
 In the second, the two copies of an expert are never summed. In the third, its two halves are added to each other.
 
+Upstream has fixed this, in https://github.com/NVIDIA/Megatron-LM/pull/5916. With 0.21.0 the layouts agree. With 0.16.1:
+
     torchrun --standalone --nproc-per-node 2 fault_expert_gradients.py
 
     tp 1, expert tp 1: rank 0 has [2.915 3.595], rank 1 has [2.915 3.595]
@@ -19,7 +21,6 @@ from megatron.core import parallel_state
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
 from megatron.core.models.gpt.moe_module_specs import get_moe_module_spec
 from megatron.core.transformer import TransformerConfig
-from megatron.core.transformer.spec_utils import build_module
 
 torch.distributed.init_process_group("gloo")
 rank = torch.distributed.get_rank()
@@ -42,7 +43,7 @@ for tp, expert_tp in ((1, 1), (2, 1), (1, 2)):
     )
     torch.manual_seed(0)
     tokens = torch.randn(8, 1, 4).chunk(2)[rank]  # [seq/2, batch, hidden]
-    layer = build_module(get_moe_module_spec(use_te=False, num_experts=2), config=config, layer_number=1)
+    layer = get_moe_module_spec(use_te=False, num_experts=2)(config=config, layer_number=1)
     model = DistributedDataParallel(config, DistributedDataParallelConfig(), layer)
     output, _ = model(tokens)
     output.sum().backward()

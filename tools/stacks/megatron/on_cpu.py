@@ -51,6 +51,7 @@ torch.cuda.synchronize = lambda: None
 # Megatron compiles its small functions, which would take a C++ compiler and minutes.
 torch.compile = lambda function=None, **_: function or torch.compile
 
+from megatron.core.models.common.embeddings import RotaryEmbedding  # noqa: E402
 from megatron.core.tensor_parallel import random  # noqa: E402
 from megatron.core.transformer.moe import moe_utils, token_dispatcher  # noqa: E402
 
@@ -64,6 +65,9 @@ token_dispatcher.maybe_move_tensor_to_cpu = _to_host
 random.CudaRNGStatesTracker.fork = lambda *_: contextlib.nullcontext()
 random._get_cuda_rng_state = lambda *_, **__: None
 random._set_cuda_rng_state = lambda *_, **__: None
+
+# 0.21.0 caches the rotary table by GPU, so here it is computed each time. 0.16.1 never calls this.
+RotaryEmbedding._get_cached_emb = lambda rotary, length, offset, *_: rotary._get_emb_and_scale(length, offset)
 
 # Without Transformer Engine this name is never defined, and the router tests it against None.
 moe_utils.te_general_gemm = None

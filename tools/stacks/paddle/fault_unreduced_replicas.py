@@ -1,8 +1,9 @@
-"""Paddle 3.3.1 never reduces the gradients of a PipelineLayer that runs with data parallelism alone.
+"""Paddle 3.3.1's train_batch never reduces the gradients of a one-stage PipelineLayer under data parallelism alone.
 
 `fleet.distributed_model` (fleet/model.py, line 171) wraps it in NoPipelineParallel, which broadcasts the weights
 over dp and reduces nothing. The optimizer (hybrid_parallel_optimizer.py, line 315) leaves that to a DataParallel
-wrapper, which is not there. So each replica trains by itself.
+wrapper, which is not there. So each replica trains by itself, unless the caller reduces the gradients.
+Paddle accepts this layout without an error, but may not mean to support it.
 
 The replicas' gradients here are 1 and 2, so both weights must go from 0 to -1.5.
 

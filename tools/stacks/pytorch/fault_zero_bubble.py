@@ -1,4 +1,7 @@
-"""PyTorch 2.13.0: schedules that split backward give wrong gradients under DDP, and under FSDP2's defaults.
+"""PyTorch 2.13.0 and 2.16.0: schedules that split backward give wrong gradients under DDP, and in nested FSDP2 units.
+
+The first is the maintainers' own issue, https://github.com/pytorch/pytorch/issues/144530. The second needs a unit
+inside the stage's root unit that reshards after forward, as such a unit does by default.
 
     torchrun --standalone --nproc-per-node 4 fault_zero_bubble.py
 

@@ -2,7 +2,12 @@
 
 The model divides its cross-entropy by the targets of the whole step, so `Trainer.training_step` does not divide the
 loss by the accumulation steps, and `Trainer.compute_loss` multiplies it by the processes. But the model has added a
-balance loss that is a mean over one micro-batch. Here all samples are the same, so the three losses should be equal.
+balance loss that is a mean over one micro-batch.
+
+The model adds that loss only with `output_router_logits=True`, which is not its default. The factor of the processes
+needs `average_tokens_across_devices`, which is on by default, and is reported for Qwen3-MoE in
+https://github.com/huggingface/transformers/issues/48690. This script shows the factor of the accumulation steps.
+All its samples are the same, so the three losses should be equal.
 
 $ python fault_balance_loss.py
 accumulation 1: loss 3.6935

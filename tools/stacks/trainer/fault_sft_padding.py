@@ -3,6 +3,7 @@
 Its collator gives packed rows no attention mask, and `add_fused_lm_head` has nothing else to tell padding by.
 Rows are padded to the longest in their micro-batch. With SDPA on an H100 or a B200, they are also padded to a
 multiple of 128 by default. Here the one sample is always the same, so the four losses should be equal.
+The effect is small: 112 tokens of padding in 128 move the balance loss by 0.8%.
 
 $ python fault_sft_padding.py
 packing False, padded to None: balance loss 2.0133
