@@ -12,7 +12,19 @@ from mpar.arrays import Array
 from mpar.data.datasets import Dataset, Samples, Synthetic, Windows
 from mpar.errors import UsageError, some
 from mpar.files.text import COMPRESSED, open_text, unpacked_suffix, user_path
-from mpar.sources.documents import EMPTY, HOW, IGNORED, USED, Document, RowReader, check_ids, special_tokens
+from mpar.sources.documents import (
+    EMPTY,
+    HOW,
+    IGNORED,
+    LEFT_OUT,
+    USED,
+    WARNING,
+    Document,
+    RowReader,
+    check_ids,
+    closing,
+    special_tokens,
+)
 from mpar.sources.folders import data_files
 from mpar.sources.prepared import Prepared, Report, prepare
 from mpar.sources.rows import READERS, read_rows
@@ -57,7 +69,7 @@ def open_source(name: str, how: Reading, *, for_eval: bool = False, held_out: Co
 
         texts = [topics[key] for key in sorted(topics)]
         return _from_text(name, [], lambda _: ([text] for text in texts), how, hash_of=texts)
-    paths, notices = data_files(user_path(name), held_out)
+    paths, notices = data_files(user_path(name), held_out, for_eval)
     kinds = {KINDS.get(unpacked_suffix(path), "text"): path for path in paths}
     if len(kinds) > 1:
         mix = " and ".join(f"{kind} ({path.name})" for kind, path in kinds.items())
@@ -115,11 +127,11 @@ def _from_text(
         before, after, words = special_tokens(tokenizer, is_packing=True)
         report.facts[HOW + words] += 1
         for blocks in texts(report):
-            has_begun = False
-            for piece in chain([before], tokenizer.encode_stream(blocks), [after]):
-                ids = np.array(piece, np.int64)
-                yield Document(ids, ids, where, continues=has_begun)
-                has_begun |= len(ids) > 0
+            last = np.zeros(0, np.int64)  # of the pieces that have any ids
+            for piece in chain([before], tokenizer.encode_stream(blocks), [None]):
+                ids = np.array(closing(last, after) if piece is None else piece, np.int64)
+                yield Document(ids, ids, where, continues=len(last) > 0)
+                last = ids if len(ids) else last
 
     def stream(report: Report) -> Iterator[tuple[str, Array]]:
         count = 0
@@ -179,6 +191,9 @@ def _from_documents(
         source.details.append("packed documents")
     if ignored := details(IGNORED):
         source.notices.append(f"{name}: these fields are ignored: {some(ignored, 20)}")
+    if left_out := [f"{key} in {facts[LEFT_OUT + key]:,} row(s)" for key in details(LEFT_OUT)]:
+        source.notices.append(f"{name}: the chat template leaves out some or all of {some(left_out, 20)}")
+    source.notices += [f"{name}: {facts[WARNING + words]:,} row(s) {words}" for words in details(WARNING)]
     if facts.get(EMPTY):
         source.notices.append(f"{name}: {facts[EMPTY]:,} row(s) have no target, and teach nothing")
     return source

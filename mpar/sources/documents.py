@@ -8,15 +8,23 @@ import numpy as np
 from mpar.arrays import Array
 from mpar.errors import UsageError, some
 from mpar.nn import IGNORE
-from mpar.sources.chat import Messages, checked_messages, encode_chat, has_template
+from mpar.sources.chat import encode_chat, has_template
+from mpar.sources.conversations import chat_in, form_of, has_null_argument, plain_pair
 from mpar.sources.prepared import Report
-from mpar.sources.rows import Row
+from mpar.sources.rows import Row, text_in
 from mpar.sources.tokenizer import BATCH_CHARACTERS, Tokenizer
 
 LOSS_MASKS = ("assistant_masks", "completion_mask", "loss_mask")
 WITH_IDS = ("input_ids", "labels", "attention_mask", "position_ids", "seq_lengths", *LOSS_MASKS)
+# Other trainers take these to say what is predicted, how much it weighs or what it sees. So none may be passed over.
+CHANGING_TARGETS = (
+    *WITH_IDS[1:],
+    *("shift_labels", "label_ids", "target_ids", "labels_mask", "label_mask", "target_mask", "loss_masks"),
+    *("loss_weight", "loss_weights", "loss_scale", "sample_weight", "token_weights"),
+    *("cu_seqlens", "cu_seq_lens_q", "doc_lens", "document_ids", "seq_lens"),
+)
 # The kinds of fact that a `Report` counts. Each is followed by its detail.
-USED, IGNORED, HOW, EMPTY = "used ", "ignored ", "how ", "empty "
+USED, IGNORED, HOW, EMPTY, LEFT_OUT, WARNING = "used ", "ignored ", "how ", "empty ", "left out ", "warning "
 MOST_FACTS = 100
 
 
@@ -35,6 +43,11 @@ def check_ids(ids: Array, vocab: int, where: str, first: int = 0) -> None:
     if ids.size and not 0 <= ids.min() <= ids.max() < vocab:
         at = int(np.flatnonzero((ids < 0) | (ids >= vocab))[0])
         raise UsageError(f"{where}: token {first + at + 1} has id {ids[at]}, outside the model's vocabulary of {vocab}")
+
+
+def closing(ids: Array, after: list[int]) -> list[int]:
+    """What is still to come after a text, which may end with its EOS already."""
+    return [] if after and ids[-len(after) :].tolist() == after else after
 
 
 def special_tokens(tokenizer: Tokenizer, is_packing: bool) -> tuple[list[int], list[int], str]:
@@ -66,16 +79,21 @@ class RowReader:
     def _documents(self, rows: list[Row]) -> Iterator[Document]:
         used = [self._fields_to_use(row) for row in rows]
         is_text = [keys[0] == self._text_key(row) for row, keys in zip(rows, used, strict=True)]
-        texts = [_text(row, keys[0]) for row, keys, yes in zip(rows, used, is_text, strict=True) if yes]
+        texts = [text_in(row, keys[0]) for row, keys, yes in zip(rows, used, is_text, strict=True) if yes]
         encoded = iter(self.tokenizer.encode(texts))
         if texts:
             before, after, words = special_tokens(self.tokenizer, self.is_packing)
             self._note(HOW, words)
         for row, keys, yes in zip(rows, used, is_text, strict=True):
             for key in row.fields:
+                if key not in keys:
+                    _refuse_to_ignore(row, key, keys)
                 self._note(USED if key in keys else IGNORED, key)
             if yes:
-                ids = np.concatenate([before, next(encoded), after]).astype(np.int64)
+                ids = next(encoded)
+                if before and ids[: len(before)].tolist() == before:
+                    self._note(WARNING, f"start with {self.tokenizer.spelled(before)}, and the tokenizer adds another")
+                ids = np.concatenate([before, ids, closing(ids, after)]).astype(np.int64)
                 document = Document(ids, ids, row.where)
             else:
                 document = _from_ids(row) if keys[0] == "input_ids" else self._from_chat(row, keys)
@@ -85,7 +103,9 @@ class RowReader:
 
     def _note(self, kind: str, detail: str) -> None:
         fact, facts = kind + detail, self.report.facts
-        facts[fact if fact in facts or len(facts) < MOST_FACTS or kind != IGNORED else f"{kind}others"] += 1
+        if kind in (IGNORED, LEFT_OUT) and fact not in facts and len(facts) >= MOST_FACTS:
+            fact = f"{kind}others"
+        facts[fact] += 1
 
     def _text_key(self, row: Row) -> str | None:
         """A spreadsheet's header may have a capital."""
@@ -99,49 +119,46 @@ class RowReader:
             return WITH_IDS
         if text in fields:
             return (text,)
-        if "messages" in fields and not text:
-            return ("messages", "tools")
-        if {"prompt", "completion"} <= fields.keys() and not text:
-            return ("prompt", "completion", "tools")
-        wanted = f'"{text}"' if text else '"text", a list "input_ids" or "messages", or "prompt" with "completion"'
+        if not text and (form := form_of(row)):
+            return form
+        wanted = f'"{text}"' if text else '"text", a list "input_ids", "messages" or "conversations", '
+        if not text:
+            wanted += '"prompt" with "completion", or "instruction" with "output"'
         found = f"its keys are {some(fields, 12)}; --text_column names another" if fields else "it has no values"
         raise UsageError(f"{row.where}: expected a string {wanted}; {found}")
 
-    def _from_chat(self, row: Row, keys: tuple[str, ...]) -> Document:
-        fields, tokenizer = row.fields, self.tokenizer
-        prompt: Messages
-        if keys[0] == "messages":
-            prompt, completion = [], checked_messages(fields["messages"], f"{row.where}: messages")
-        elif not isinstance(fields["prompt"], str):
-            prompt, completion = (checked_messages(fields[key], f"{row.where}: {key}") for key in keys[:2])
-        elif has_template(tokenizer):
-            prompt = [{"role": "user", "content": _text(row, "prompt")}]
-            completion = [{"role": "assistant", "content": _text(row, "completion")}]
-        else:
-            return self._without_a_template(row)
+    def _from_chat(self, row: Row, form: tuple[str, ...]) -> Document:
+        chat, pair = chat_in(row, form), plain_pair(row, form)
+        if pair and len(chat.messages) == 2 and not chat.settings and not has_template(self.tokenizer):
+            return self._without_a_template(*pair, row.where)
+        ids, is_answer, left_out = encode_chat(self.tokenizer, chat, row.where)
         self._note(HOW, "through the chat template, trained on the answers")
-        ids, is_answer = encode_chat(tokenizer, [*prompt, *completion], len(prompt), fields.get("tools"), row.where)
+        for key in sorted(left_out):
+            self._note(LEFT_OUT, key)
+        if has_null_argument(chat):
+            self._note(WARNING, "have a null among a tool call's arguments, which is trained on as it stands")
         return Document(ids.astype(np.int64), np.where(is_answer, ids, IGNORE), row.where, is_text=False)
 
-    def _without_a_template(self, row: Row) -> Document:
-        prompt = _text(row, "prompt")
+    def _without_a_template(self, prompt: str, completion: str, where: str) -> Document:
         before, after, words = special_tokens(self.tokenizer, is_packing=True)
         self._note(HOW, f"joined, as there is no chat template, and trained on the completions; {words}")
-        ids, ends = self.tokenizer.encode_with_ends(prompt + _text(row, "completion"))
-        ids = ids.astype(np.int64)
+        ids, ends = self.tokenizer.encode_with_ends(prompt + completion)
+        ids, after = ids.astype(np.int64), closing(ids, after)
         labels = np.concatenate([[IGNORE] * len(before), np.where(ends > len(prompt), ids, IGNORE), after])
-        return Document(np.concatenate([before, ids, after]).astype(int), labels.astype(int), row.where, is_text=False)
+        return Document(np.concatenate([before, ids, after]).astype(int), labels.astype(int), where, is_text=False)
 
 
-def _text(row: Row, key: str) -> str:
-    text = row.fields[key]
-    if not isinstance(text, str):
-        raise UsageError(f"{row.where}: {key} must be a string, not {repr(text)[:60]}")
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise UsageError(f"{row.where}: {key} has half of a surrogate pair at character {error.start + 1}") from None
-    return text
+def _refuse_to_ignore(row: Row, key: str, used: tuple[str, ...]) -> None:
+    """A classifier's `labels` is no concern, and nor are the masks of token ids that --text_column has passed over."""
+    value = row.fields[key]
+    if key == "label" and value is False and "completion" in used:
+        raise UsageError(f"{row.where}: label = false marks a completion to avoid, and mpar would train on it")
+    belongs_to_ids = key in WITH_IDS and ("input_ids" in row.fields or key in ("labels", "attention_mask"))
+    if key in CHANGING_TARGETS and not belongs_to_ids:
+        raise UsageError(
+            f"{row.where}: {key} changes what is trained on, and mpar cannot apply it to {used[0]}. "
+            f"Give input_ids with unshifted labels, which are {IGNORE} where there is no target, or remove the field"
+        )
 
 
 def _integers(row: Row, key: str, default: Array = None) -> Array:

@@ -42,9 +42,9 @@ def find_model(name: str, weights: bool = True) -> ModelSource:
         if hint or not hub.looks_like_hub_id(name):
             raise UsageError(f"--model {name} is not a file, a folder or a preset ({', '.join(PRESETS)}){hint}")
         if weights:
-            path = hub.hub_folder(name, hub.MODEL_FILES + hub.TOKENIZER_FILES, _has_all_weights)
+            path = hub.hub_folder(name, hub.MODEL_FILES + hub.TOKENIZER_FILES)
         else:
-            path = hub.hub_folder(name, ("config.json",), lambda folder: (folder / "config.json").exists())
+            path = hub.hub_folder(name, ("config.json",))
     config = path / "config.json"
     if (path / "metadata.json").exists() and not config.exists():
         raise UsageError(

@@ -6,6 +6,7 @@ import json
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from functools import cache
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, TypeAlias
 
@@ -13,12 +14,12 @@ import numpy as np
 
 from mpar.activity import file_work
 from mpar.arrays import Array, raw_bytes
-from mpar.files.cache import cache_folder
+from mpar.files.cache import cache_folder, locked_if_possible
 from mpar.files.durable import replacing, write_text
 from mpar.terminal.progress import progress
 
 CACHE_FROM_BYTES = 4 * 2**20  # smaller inputs are prepared in memory, by each rank
-VERSION = 3  # of what builders write, and of the record
+VERSION = 4  # of what builders write, and of the record
 
 
 class Report:
@@ -54,20 +55,19 @@ def prepare(
 
     name = paths[0].name if paths else "the data"
     inputs = [(str(path.resolve()), *_stamp(path)) for path in paths]
-    stem = cache_folder() / hashlib.sha256(json.dumps([VERSION, inputs, settings]).encode()).hexdigest()[:32]
+    stem = (
+        cache_folder() / hashlib.sha256(json.dumps([VERSION, _libraries(), inputs, settings]).encode()).hexdigest()[:32]
+    )
     record, files = stem.with_suffix(".json"), {column: stem.with_suffix(f".{column}") for column in dtypes}
     drafts = f".{stem.name}.*.partial"
 
-    from filelock import FileLock
-
-    lock = FileLock(stem.with_suffix(".lock"))  # the first to get here builds, and the others find it done
-    with file_work.awaiting(f"another process to prepare {name}", stem.parent, drafts):
-        lock.acquire()
     with ExitStack() as held:
-        held.callback(lock.release)
+        # The first to get here builds, and the others find it done. Without locks, each builds the same files.
+        with file_work.awaiting(f"another process to prepare {name}", stem.parent, drafts):
+            is_alone = held.enter_context(locked_if_possible(stem.with_suffix(".lock")))
         found = _recorded(record, files)
         if not found:
-            for leftover in stem.parent.glob(drafts):
+            for leftover in stem.parent.glob(drafts) if is_alone else ():
                 leftover.unlink()
             with ExitStack() as stack:
                 outputs = {column: stack.enter_context(replacing(path)) for column, path in files.items()}
@@ -78,6 +78,15 @@ def prepare(
         c: np.memmap(p, dtypes[c], "r") if p.stat().st_size else np.empty(0, dtypes[c]) for c, p in files.items()
     }
     return Prepared(columns, *found)
+
+
+@cache
+def _libraries() -> list[str]:
+    """The versions of those that have a part in the result."""
+    from importlib import metadata
+
+    names = ("transformers", "tokenizers", "jinja2", "pyarrow")
+    return [f"{name} {found.version}" for name in names for found in metadata.distributions(name=name)]
 
 
 def _stamp(path: Path) -> tuple[int, int, int]:

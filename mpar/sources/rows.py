@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -11,6 +12,7 @@ from mpar.errors import UsageError, need
 from mpar.files.text import open_text, parse_json, unpacked_suffix
 
 MAX_ROW_CHARACTERS = 2**24
+KNOWN_COLUMNS = {"text", "input_ids", "messages", "prompt", "completion", "conversations", "instruction"}
 TABLE_ROWS = 256  # taken from Parquet or Arrow at a time
 
 
@@ -18,6 +20,17 @@ class Row(NamedTuple):
     where: str
     fields: dict[str, Any]
     size: int  # about how many bytes it took
+
+
+def text_in(row: Row, key: str) -> str:
+    text = row.fields[key]
+    if not isinstance(text, str):
+        raise UsageError(f"{row.where}: {key} must be a string, not {repr(text)[:60]}")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise UsageError(f"{row.where}: {key} has half of a surrogate pair at character {error.start + 1}") from None
+    return text
 
 
 def read_rows(path: Path) -> Iterator[Row]:
@@ -99,16 +112,20 @@ def _csv(path: Path) -> Iterator[Row]:
         names = [name.strip() for name in next(read([header]))]
         if repeated := [name for name in names if name and names.count(name) > 1]:
             raise UsageError(f"{path}: its header has the column {repeated[0]} twice")
-        reader = read(lines, strict=True)
+        reader, is_first_row = read(lines, strict=True), True
         try:
             for cells in reader:
                 where = f"{path}, line {skipped + 1 + reader.line_num}"
                 if not any(cell.strip() for cell in cells):
                     continue
+                if is_first_row:
+                    _refuse_a_title(names, cells, f"{path}, line {skipped + 1}")
+                is_first_row = False
                 if len(cells) < len([name for name in names if name]) or any(cells[len(names) :]):
                     raise UsageError(
                         f"{where} has {len(cells)} cells, and the header has {len(names)}; "
-                        f"text with {delimiter!r} or a line break in it must be in quotes"
+                        f"text with {delimiter!r} or a line break must be in quotes, "
+                        "and no title may be above the header"
                     )
                 pairs = enumerate(zip(names, cells, strict=False), start=1)
                 fields = {name or f"column {column}": cell for column, (name, cell) in pairs if name or cell}
@@ -117,18 +134,42 @@ def _csv(path: Path) -> Iterator[Row]:
             raise UsageError(f"{path}, line {skipped + 1 + reader.line_num}: not CSV: {error}") from None
 
 
+def _refuse_a_title(names: list[str], cells: list[str], where: str) -> None:
+    """A title is a line that names no column of mpar's, above one that does."""
+    below = {word.strip().lower() for cell in cells for word in re.split("[,;\t]", cell)}
+    if not {name.lower() for name in names} & KNOWN_COLUMNS and below & KNOWN_COLUMNS and sum(map(bool, names)) == 1:
+        raise UsageError(f"{where} is a title, {max(names)[:40]!r}, and the header must be the first line; remove it")
+
+
 def _table(path: Path) -> Iterator[Row]:
     arrow, number = need("pyarrow", "tables", path), 0
     try:
         for batch in _batches(path, arrow):
             for start in range(0, len(batch), TABLE_ROWS):
                 part = batch.slice(start, TABLE_ROWS)
-                size = part.nbytes // len(part)
+                size, types = part.nbytes // len(part), {field.name: field.type for field in part.schema}
                 for fields in part.to_pylist():
                     number += 1
-                    yield Row(f"{path}, row {number}", fields, size)
-    except (arrow.ArrowException, OSError) as error:
+                    where = f"{path}, row {number}"
+                    yield Row(where, {key: _as_json(fields[key], kind, arrow) for key, kind in types.items()}, size)
+    except (arrow.ArrowException, OSError, json.JSONDecodeError) as error:
         raise UsageError(f"{path} is truncated, damaged, or not what its name says ({error})") from None
+
+
+def _as_json(value: Any, kind: Any, arrow: Any) -> Any:
+    """A value as it was before it went into a table, which gives each object the keys of all the others, as nulls."""
+    if value is None:
+        return None
+    if getattr(kind, "extension_name", None) == "arrow.json":
+        return json.loads(value)
+    if arrow.types.is_struct(kind):
+        present = [field for field in kind if value[field.name] is not None]
+        return {field.name: _as_json(value[field.name], field.type, arrow) for field in present}
+    if arrow.types.is_map(kind):
+        return {key: _as_json(item, kind.item_type, arrow) for key, item in value}
+    if isinstance(value, list) and not arrow.types.is_primitive(kind.value_type):
+        return [_as_json(item, kind.value_type, arrow) for item in value]
+    return value
 
 
 def _batches(path: Path, arrow: Any) -> Iterator[Any]:

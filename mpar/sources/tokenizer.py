@@ -14,23 +14,27 @@ import numpy as np
 
 from mpar.arrays import Array
 from mpar.errors import UsageError, need
-from mpar.files.text import read_json, user_path
+from mpar.files.text import read_json, refuse_lfs_pointer, user_path
 from mpar.sources import hub
 
 BYTES = "bytes"
+ABOUT_A_TOKENIZER = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", hub.OWNER_FILE)
 BATCH_CHARACTERS = 2**20  # handed to the tokenizer at once; it needs about 100 times that in memory
 PIECE_CHARACTERS = 2**17
 _LAST_WORD_END = re.compile(r".*\w(?= )", re.DOTALL)
 
 
 class Tokenizer:
-    def __init__(self, path: Path | None = None) -> None:
+    def __init__(self, path: Path | None = None, unaccounted_for: Sequence[str] = ()) -> None:
         self.path = path  # None: bytes as tokens
+        self.unaccounted_for = unaccounted_for  # files that a hub's cache lacks, and the model may have
         # What checkpoints and exports carry. It is read now, as it may lie in a checkpoint that gets removed.
         self.files: dict[str, bytes] = {}
         if path:
-            beside = (path.with_name(name) for name in (*hub.TOKENIZER_FILES[1:], hub.OWNER_FILE))
-            self.files = {"tokenizer.json": path.read_bytes(), **{p.name: p.read_bytes() for p in beside if p.exists()}}
+            refuse_lfs_pointer(path)
+            self.files = hub.read_files(path.parent, *hub.TOKENIZER_FILES)
+            self.files.pop(path.name, None)
+            self.files["tokenizer.json"] = path.read_bytes()
             if path.with_name("tokenizer_config.json").exists():
                 read_json(path.with_name("tokenizer_config.json"))  # an export rewrites it, so it must be sound
             if path.name == "tokenizer.json" and path.with_name("config.json").exists():
@@ -53,7 +57,9 @@ class Tokenizer:
             for name, content in self.files.items():
                 is_json = name.endswith(".json")
                 content = content.decode(json.detect_encoding(content), "replace").encode() if is_json else content
-                Path(folder, "config.json" if name == hub.OWNER_FILE else name).write_bytes(content)
+                path = Path(folder, "config.json" if name == hub.OWNER_FILE else name)
+                path.parent.mkdir(exist_ok=True)
+                path.write_bytes(content)
             owner = json.loads(self.files.get(hub.OWNER_FILE, b"{}")).get("model_type")
             is_named = b'"tokenizer_class"' in self.files.get("tokenizer_config.json", b"")
             is_known = is_named or owner in transformers.CONFIG_MAPPING
@@ -66,6 +72,8 @@ class Tokenizer:
                 auto.backend_tokenizer.no_padding()
             except Exception as error:  # the libraries raise nothing more specific
                 raise UsageError(f"{self.path} is not a tokenizer that transformers can load ({error})") from None
+        if self.files.get("chat_template.jinja") and not auto.chat_template:
+            raise UsageError(f"transformers {transformers.__version__} does not read chat_template.jinja; upgrade it")
         return auto
 
     def encode(self, texts: Sequence[str]) -> list[Array]:
@@ -127,18 +135,18 @@ class Tokenizer:
 def find_tokenizer(name: str | None, model_folder: Path | None) -> Tokenizer:
     """`name` is "bytes", a tokenizer.json, a folder with one, or a hub id. None takes the model's, if it has one."""
     if name is None and model_folder:
+        unaccounted_for = hub.unaccounted_for(model_folder)
         if (model_folder / "tokenizer.json").exists():
-            return Tokenizer(model_folder / "tokenizer.json")
-        if any((model_folder / old).exists() for old in ("vocab.json", "tokenizer.model")):
+            return Tokenizer(model_folder / "tokenizer.json", unaccounted_for)
+        if hub.read_files(model_folder, *hub.TOKENIZER_FILES).keys() - set(ABOUT_A_TOKENIZER):
             raise UsageError(f"{model_folder} has a tokenizer, but no tokenizer.json; name one with --tokenizer")
+        return Tokenizer(None, unaccounted_for)
     if name is None or name == BYTES:
         return Tokenizer()
     path = user_path(name)
     if not path.exists() and hub.looks_like_hub_id(name):
-        path = hub.hub_folder(
-            name, (*hub.TOKENIZER_FILES, "config.json"), lambda folder: (folder / "tokenizer.json").exists()
-        )
-    path = path / "tokenizer.json" if path.is_dir() else path
-    if not path.is_file():
-        raise UsageError(f"--tokenizer: there is no {path}")
-    return Tokenizer(path)
+        path = hub.hub_folder(name, (*hub.TOKENIZER_FILES, "config.json"))
+    file = path / "tokenizer.json" if path.is_dir() else path
+    if not file.is_file():
+        raise UsageError(f"--tokenizer: there is no {file}")
+    return Tokenizer(file, hub.unaccounted_for(path))

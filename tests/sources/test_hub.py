@@ -9,20 +9,25 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from tests.support import launch
+from tests.support.models import CONFIGS, write_model, write_samples
+from tests.support.tokenizer import write_tokenizer
 
 COMMIT = "c" * 40
 QUICK = {"data": "synthetic", "seq_len": 4, "global_batch_size": 2, "max_steps": 1, "save_steps": 0, "dtype": "float64"}
 
 
 @pytest.fixture
-def hub(models, tmp_path):
+def hub(tmp_path):
     """The environment that points at it. org/slow takes 5 s over the weights, org/gated and org/absent give none."""
-    files = {path.name: path.read_bytes() for path in models["gpt2"].iterdir()}
+    write_tokenizer(folder := write_model(tmp_path / "served", CONFIGS["gpt2"] | {"vocab_size": 320}))
+    files = {path.name: path.read_bytes() for path in folder.iterdir()}
 
     class Handler(BaseHTTPRequestHandler):
         def answer(self):
             if "org/absent" in self.path or ("org/gated" in self.path and "/resolve/" in self.path):
                 return 401, {"X-Error-Code": "GatedRepo" if "gated" in self.path else "RepoNotFound"}, b""
+            if "/resolve/" in self.path and self.path.rpartition("/")[2] not in files:
+                return 404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT}, b""
             if "/resolve/" in self.path:
                 body = files[self.path.rpartition("/")[2]]
                 return 200, {"ETag": hashlib.sha256(body).hexdigest(), "X-Repo-Commit": COMMIT}, body
@@ -84,3 +89,19 @@ def test_damaged_files_in_the_hubs_cache_are_fetched_again(hub, tmp_path):
         blob.write_bytes(blob.read_bytes()[:50])
     launch.train(None, tmp_path / "second", env=hub, model="org/model", **QUICK)
     assert launch.summary(tmp_path / "second")["loss"] == launch.summary(tmp_path / "first")["loss"]
+
+
+def cache_only(hub, *names):
+    code = "import sys, huggingface_hub as h\nfor name in sys.argv[1:]: h.hf_hub_download('org/model', name)"
+    launch.python(None, "-c", code, *names, env=hub)
+
+
+def test_a_half_filled_cache_is_completed_or_refused(hub, tmp_path):
+    cache_only(hub, "config.json", "model.safetensors")
+    chat = write_samples(tmp_path / "a.jsonl", [{"prompt": "Tide?", "completion": "Noon."}])
+    options, offline = QUICK | {"model": "org/model", "data": chat, "seq_len": 40}, hub | {"HF_HUB_OFFLINE": "1"}
+    launch.train(None, tmp_path / "ids", env=offline, model="org/model", **QUICK)  # which needs no tokenizer
+    assert "cache has no tokenizer.json" in launch.train(None, tmp_path / "no", env=offline, status=2, **options).stderr
+    for name, env in (("online", hub), ("offline", offline)):
+        done = launch.train(None, tmp_path / name, env=env, **options)
+        assert "through the chat template" in done.stdout and "could not be asked" not in done.stdout

@@ -27,7 +27,7 @@ from tests.support.models import CONFIGS, random_weights, write_model
         ("llama", "quantization_config", {"bits": 4}),
         ("llama", "partial_rotary_factor", 0.5),
         ("llama", "rope_scaling", {"rope_type": "longrope", "factor": 2}),
-        ("llama", "rope_parameters", {"rope_type": "linear", "factor": 2, "mscale": 3}),
+        ("llama", "rope_parameters", {"full_attention": {"rope_type": "linear", "factor": 2}}),
         ("llama", "sliding_window", 16),
         ("qwen3", "layer_types", ["linear_attention"] * 4),
         ("neox", "rotary_pct", 0.5),

@@ -15,6 +15,7 @@ import transformers
 
 from mpar.errors import UsageError
 from mpar.sources import data as data_module
+from mpar.sources import prepared
 from mpar.sources import tokenizer as tokenizer_module
 from mpar.sources.data import Reading, open_source
 from mpar.sources.rows import read_rows
@@ -264,3 +265,61 @@ def test_packing_never_joins_two_documents_of_a_row(tmp_path):
     path = write_samples(tmp_path / "a.jsonl", [{"input_ids": [5, 6, 7, 8, 9], "position_ids": [5, 6, 7, 3, 4]}])
     with pytest.raises(UsageError, match="cannot keep those two documents apart"):
         read(path, is_packing=True)
+
+
+def texts_in(source):
+    return [bytes(inputs).decode() for inputs, _, _ in rows(source)]
+
+
+def test_a_folder_of_the_library_datasets_is_what_it_lists(tmp_path):
+    import datasets
+
+    splits = {name: datasets.Dataset.from_dict({"text": [f"{name} 1", f"{name} 2"]}) for name in ("train", "test")}
+    datasets.DatasetDict(splits).save_to_disk(tmp_path)
+    datasets.load_from_disk(tmp_path / "train").map(lambda row: {"text": row["text"].upper()})
+    assert list(tmp_path.glob("train/cache-*.arrow"))
+    for folder in (tmp_path, tmp_path / "train"):
+        assert texts_in(source := read(folder)) == ["train 1", "train 2"]
+        assert "not listed in state.json" in "\n".join(source.notices)
+    assert "another split: test" in "\n".join(read(tmp_path).notices)
+    how = Reading(Tokenizer(), Limits(320, 64, 100))
+    assert texts_in(open_source(str(tmp_path), how, for_eval=True)) == ["test 1", "test 2"]
+    next(tmp_path.glob("train/data-*")).unlink()
+    with pytest.raises(UsageError, match="which is missing"):
+        read(tmp_path)
+
+
+def test_a_linked_folder_is_read_once(tmp_path):
+    for name in ("data", "elsewhere"):
+        (tmp_path / name).mkdir()
+        write_samples(tmp_path / name / "a.jsonl", [{"text": name}])
+    (tmp_path / "data/more").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "elsewhere/back").symlink_to(tmp_path / "data")
+    source = read(tmp_path / "data")
+    assert texts_in(source) == ["data", "elsewhere"] and "already taken: more/back" in source.notices[0]
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.jsonl", "a.parquet", "a.bin"])
+def test_a_git_lfs_pointer_is_not_data(tmp_path, name):
+    (tmp_path / name).write_text(f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 9999\n")
+    with pytest.raises(UsageError, match=f"{name} is a Git LFS pointer"):
+        read(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "content", ["My tides\nid,text\n1,ab\n", "My tides,\nid,text\n1,ab\n", "My tides\nid;Text\n1;ab\n"]
+)
+def test_a_title_above_a_header_is_named(tmp_path, content):
+    (tmp_path / "a.csv").write_text(content)
+    with pytest.raises(UsageError, match="line 1 is a title, 'My tides'"):
+        read(tmp_path / "a.csv")
+
+
+def test_prepared_data_does_not_outlive_an_upgrade(tmp_path, tokenizer, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    path = write_samples(tmp_path / "a.jsonl", [{"text": "ab"}])
+    assert f"transformers {transformers.__version__}" in prepared._libraries()
+    for versions in (["transformers 4.52"], ["transformers 4.52"], ["transformers 5.0"]):
+        monkeypatch.setattr(prepared, "_libraries", versions.copy)
+        read(path, tokenizer)
+    assert len(list(tmp_path.glob("mpar/*.json"))) == 2
