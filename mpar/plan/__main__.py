@@ -21,7 +21,7 @@ from mpar.job.options import Options
 from mpar.plan import figures
 from mpar.plan.estimate import Hardware
 from mpar.plan.ranking import rank_layouts
-from mpar.plan.report import Plan, ranking_table
+from mpar.plan.report import Plan, estimate_text, ranking_table
 from mpar.sources.models import find_model
 from mpar.sources.schedules import csv_text
 from mpar.terminal.cli import Parser, run_command
@@ -75,17 +75,19 @@ def main(argv: Sequence[str] | None = None) -> int:
     ranking = rank_layouts(job, options, hardware, plan.message_plan) if hardware else []
     tables = [plan.placement_table(), plan.buffer_table(), *plan.schedule.tables()]
     tables += [plan.memory_table(), *plan.message_tables()]
-    tables += [ranking_table(ranking, hardware)] if hardware else []
+    tables += [ranking_table(ranking, job, hardware)] if hardware else []
     title, subtitle = f"Plan: {lines['layout']}", f"{lines['model']}; {lines['batch']}"
     if wants_every_figure(arguments):
         write_figures(arguments, title, subtitle, figures.every_figure(plan), [*mesh_tables(plan.coords), *tables])
     elif arguments.svg:  # the other figures need more dry runs
         write_figures(arguments, title, subtitle, {"timeline": [figures.timeline(plan.schedule)]}, [])
     if arguments.json:
-        print(json.dumps(plan.json(ranking)))
+        print(json.dumps(plan.json(ranking, hardware)))
         return 0
-    head = labelled(lines, mesh_lines(job), (*given.notices, *job.notices))
+    head = labelled(lines, mesh_lines(job), (*given.notices, *job.notices, *plan.notices))
     print(head, *tables[:2], plan.schedule.picture(), *tables[2:], sep="\n\n")
+    if hardware:
+        print(f"\n{estimate_text(next(e for e in ranking if e.job is job), hardware)}")
     return 0
 
 

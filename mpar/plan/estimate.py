@@ -44,6 +44,13 @@ class Estimate(NamedTuple):
     def seconds(self) -> float:
         return self.compute + self.communication + self.bubble
 
+    @property
+    def tokens_per_second(self) -> float:
+        return self.job.global_batch * self.job.seq_len / self.seconds if self.seconds else 0.0
+
+    def fits(self, hardware: Hardware) -> bool:
+        return hardware.memory is None or self.memory <= hardware.memory
+
 
 def _ring(op: str, ranks: int) -> tuple[int, float]:
     """A call's hops, and the bytes on the wire for each byte given to it."""

@@ -1,7 +1,8 @@
 """Which layouts to estimate.
 
-Every tp x pp x shard is tried. To try each of those with every other choice too would take minutes on a large job, so
-the best is then varied, one choice at a time, for as long as that finds a better one.
+A degree that the command gives stays as it is, so with all of them given there is only that layout. Otherwise
+every tp x pp x shard is tried. To try each of those with every other choice too would take minutes on a large job,
+so the best is then varied, one choice at a time, for as long as that finds a better one.
 """
 
 import math
@@ -16,13 +17,18 @@ from mpar.job.options import Options
 from mpar.pipeline.schedule import SCHEDULES
 from mpar.plan.estimate import Estimate, Hardware, estimate
 from mpar.plan.messages import MessagePlan
+from mpar.terminal.progress import Counting
 
 MOST_CP = 16  # a larger one is ranked only if the command names it
 
 
 def rank_layouts(job: Job, options: Options, hardware: Hardware, plan: MessagePlan) -> list[Estimate]:
     """Valid layouts for the job's batch, fastest first; those that do not fit the memory come last."""
-    ranks = len(job.mesh.ranks)
+    ranks, given = len(job.mesh.ranks), _given_degrees(job, options)
+    found = {_choices(job): estimate(job, hardware, plan)}
+    if {"tp", "pp"} <= given.keys() and given.keys() & {"sharding", "ep"}:
+        return list(found.values())
+    given_zero, given_mode = options.zero, options.cp_mode
     options = replace(
         options,
         global_batch_size=job.global_batch,
@@ -31,7 +37,7 @@ def rank_layouts(job: Job, options: Options, hardware: Hardware, plan: MessagePl
         pp_split=(),
         order=(),
     )
-    found: dict[tuple[fit.Degrees, int, str | None], Estimate] = {}
+    progress = Counting("layouts estimated")
 
     is_own_schedule = job.schedule.name not in SCHEDULES
     if is_own_schedule:  # it may be written for only this many stages and micro-batches
@@ -40,28 +46,46 @@ def rank_layouts(job: Job, options: Options, hardware: Hardware, plan: MessagePl
     def add(degrees: fit.Degrees, zero: int, cp_mode: str | None) -> None:
         if is_own_schedule and degrees.pp != job.degrees.pp:
             return
+        if any(getattr(degrees, axis) != degree for axis, degree in given.items()):
+            return
+        if given_zero not in (None, zero) or (degrees.cp > 1 and given_mode not in (None, cp_mode)):
+            return
         try:
             other = make_job(_with_layout(options, degrees, zero, cp_mode), job.model, ranks)
         except UsageError:
             return
         if (key := _choices(other)) not in found:
             found[key] = estimate(other, hardware, plan)
+            progress.advance()
 
     def ranked() -> list[Estimate]:
-        return sorted(found.values(), key=lambda e: (e.memory > (hardware.memory or e.memory), e.seconds))
+        return sorted(found.values(), key=lambda e: (not e.fits(hardware), e.seconds))
 
     own = job.degrees
     for tp, pp in fit.model_splits(job.model, ranks // own.cp, fit.chunks_of(options)):
         for shard in fit.divisors(ranks // (tp * own.cp * pp)):
             add(own._replace(tp=tp, pp=pp, sharding=shard), job.zero, job.options.cp_mode)
-    add(*_choices(job))
 
     varied = None
-    while found and (best := _most_promising(ranked(), hardware)) is not varied:
+    while (best := _most_promising(ranked(), hardware)) is not varied:
         varied = best
         for choices in _variations(best.job):
             add(*choices)
     return ranked()
+
+
+def _given_degrees(job: Job, options: Options) -> dict[str, object]:
+    """By axis. A stage of ZeRO without --shard gives that all the replicas, which is a degree only if tp and pp are."""
+    flags = {
+        "tp": options.tensor_parallel_degree,
+        "pp": options.pipeline_parallel_degree or options.pp_split,
+        "sharding": options.sharding_parallel_degree,
+        "cp": options.context_parallel_degree,
+        "ep": options.expert_parallel_degree,
+    }
+    if flags["tp"] and flags["pp"] and (options.zero or options.shard_all_replicas or job.degrees.replicas == 1):
+        flags["sharding"] = job.degrees.sharding
+    return {axis: getattr(job.degrees, axis) for axis, flag in flags.items() if flag}
 
 
 def _most_promising(ranking: list[Estimate], hardware: Hardware) -> Estimate:

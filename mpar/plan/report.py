@@ -9,8 +9,9 @@ from typing import Any
 from mpar.arrays import is_half
 from mpar.comm.wire import formula
 from mpar.errors import some
-from mpar.job.describe import zero_name
+from mpar.job.describe import labelled, zero_name
 from mpar.job.dry.costs import DryRun, Footprint
+from mpar.job.dry.lengths import lengths_to_run
 from mpar.job.dry.world import Message
 from mpar.job.job import Job
 from mpar.layout.buckets import BucketLayout
@@ -36,8 +37,9 @@ class Plan:
         self.messages: list[list[Message]] = []
         known = {}
         for at in self.coords.values():
-            # dp ranks differ only in their experts.
-            kind = (at["pp"], at["sharding"], at["tp"], at.get("cp"), job.spread.rank(at))
+            # dp ranks differ only in their experts, and so do sharding ranks that own equal stretches.
+            owner = 0 if job.features.split_param else at["sharding"]
+            kind = (at["pp"], owner, at["tp"], at.get("cp"), job.spread.rank(at))
             if kind not in known:
                 known[kind] = (self.message_plan.dry.footprint(job, at), self.message_plan.step(job, at))
             self.memory.append(known[kind][0])
@@ -57,6 +59,13 @@ class Plan:
             for part in spec.parts
         }
 
+    @property
+    def notices(self) -> list[str]:
+        lengths = lengths_to_run(self.job)
+        if len(lengths) == 1:
+            return []
+        return [f"activations, messages and FLOPs are carried on from dry runs of up to {lengths[-1]:,} tokens"]
+
     def wire_traffic(self) -> list[list[int]]:
         """Wire bytes from rank to rank. Each rank needs a dry run of its own for this, so a large job has none."""
         ranks = range(len(self.coords))
@@ -71,7 +80,7 @@ class Plan:
     def _used(self, bucket: BucketLayout) -> list[int]:
         return [spec.largest_share(bucket.degrees) for spec in bucket.specs]
 
-    def json(self, ranking: Sequence[Estimate]) -> dict[str, Any]:
+    def json(self, ranking: Sequence[Estimate], hardware: Hardware | None = None) -> dict[str, Any]:
         job = self.job
         buffers = [
             [
@@ -100,8 +109,8 @@ class Plan:
             "messages": [[message.json() for message in self.messages[rank]] for rank in self.stage_leaders],
             "wire_bytes_per_step": [sum(message.wire_bytes for message in messages) for messages in self.messages],
             "bytes_per_step": [sum(message.nbytes for message in messages) for messages in self.messages],
-            "estimates": [{**e._asdict(), "job": e.job.layout(), "seconds": e.seconds} for e in ranking],
-            "notices": job.notices,
+            "estimates": [_estimate_json(e, job, hardware) for e in ranking],
+            "notices": [*job.notices, *self.notices],
         }
 
     def placement_table(self) -> Table:
@@ -181,16 +190,41 @@ def _layout_text(job: Job) -> str:
     return ", ".join(words)
 
 
-def ranking_table(ranking: Sequence[Estimate], hardware: Hardware) -> Table:
+def _estimate_json(e: Estimate, asked: Job, hardware: Hardware | None) -> dict[str, Any]:
+    found = {**e._asdict(), "job": e.job.layout(), "seconds": e.seconds, "tokens_per_second": e.tokens_per_second}
+    return found | {"is_asked": e.job is asked, "fits": e.fits(hardware) if hardware and hardware.memory else None}
+
+
+def ranking_table(ranking: Sequence[Estimate], asked: Job, hardware: Hardware) -> Table:
+    """The best layouts, and always the one that was asked for."""
     rows = [
         (
-            _layout_text(e.job),
+            place,
+            _layout_text(e.job) + (" (asked for)" if e.job is asked and len(ranking) > 1 else ""),
             f"{e.job.micro_batches} x {e.job.micro_batch}",
             *(f"{seconds:.3g}" for seconds in (e.seconds, e.compute, e.communication, e.bubble)),
-            size_text(e.memory) + (" (too much)" if hardware.memory and e.memory > hardware.memory else ""),
+            f"{e.tokens_per_second:,.0f}",
+            size_text(e.memory) + ("" if e.fits(hardware) else " (too much)"),
         )
-        for e in ranking[:SHOWN_LAYOUTS]
+        for place, e in enumerate(ranking, start=1)
+        if place <= SHOWN_LAYOUTS or e.job is asked
     ]
-    head = ("layout", "micro-batches", ">seconds", ">compute", ">messages", ">bubble", ">memory")
-    title = f"Estimated step time, without overlap: the best {len(rows)} of {len(ranking)} valid layouts tried"
+    head = (">place", "layout", "micro-batches", ">seconds", ">compute", ">messages", ">bubble", ">tokens/s", ">memory")
+    title = "Estimated step time, without overlap"
+    if len(ranking) > 1:
+        title += f": the best {min(len(ranking), SHOWN_LAYOUTS)} of {len(ranking)} valid layouts tried"
     return Table(title, head, rows)
+
+
+def estimate_text(asked: Estimate, hardware: Hardware) -> str:
+    memory = f"its fullest rank needs {size_text(asked.memory)}"
+    if hardware.memory:
+        memory += f", which {'fits' if asked.fits(hardware) else 'does not fit'} in {size_text(hardware.memory)}"
+    else:
+        memory += "; give --memory to see whether that fits"
+    time = f"a step of this layout takes {asked.seconds:.3g} s, for {asked.tokens_per_second:,.0f} tokens/s"
+    notices = [
+        "the time has no overlap of messages with work, so a stack that overlaps them can be much faster",
+        "the memory is what mpar itself would hold; another stack keeps other activations and buffers",
+    ]
+    return labelled({"time": time, "memory": memory}, notices=notices)

@@ -1,10 +1,13 @@
 """Arrays that have only a shape and a type, and a count of the bytes that they would take.
 
-NumPy's functions hand such an array to it, by `__array_ufunc__` and `__array_function__`. It works out the result's
-shape for the common ones, and for any other it runs NumPy's own on zeros.
+NumPy's functions hand such an array to it, by `__array_ufunc__` and `__array_function__`. The common ones have a rule
+for their result's shape, which counts only if NumPy agrees with it on the same call with small arrays. For any other
+call, NumPy's own function runs on zeros.
 """
 
 import math
+import operator
+import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 from types import SimpleNamespace
@@ -19,10 +22,37 @@ from mpar.errors import MparError
 from mpar.layout.blocks import Shape, replaced
 
 MOST_ZEROS = 2**27  # elements that may really be allocated, for a function that has no rule here
-VIEWS = ("reshape", "ravel", "transpose", "swapaxes", "moveaxis", "squeeze", "expand_dims", "broadcast_to", "view")
+VIEWS: tuple[str, ...] = (
+    "reshape",
+    "ravel",
+    "transpose",
+    "swapaxes",
+    "moveaxis",
+    "squeeze",
+    "expand_dims",
+    "broadcast_to",
+    "view",
+)
+VIEWS += ("matrix_transpose", "permute_dims", "flip", "diagonal", "real")
+PARTS = ("split", "array_split", "unstack", "hsplit", "vsplit", "dsplit")
 REDUCTIONS = ("sum", "prod", "max", "min", "mean", "var", "std", "all", "any", "argmax", "argmin")
-SAME_SHAPE = ("copy", "clip", "cumsum", "flip", "roll", "round", "tril", "triu", "ascontiguousarray")
-IN_PLACE = ("copyto", "put_along_axis")
+SAME_SHAPE: tuple[str, ...] = (
+    "copy",
+    "cumsum",
+    "cumprod",
+    "roll",
+    "round",
+    "tril",
+    "triu",
+    "sort",
+    "argsort",
+    "nan_to_num",
+    "astype",
+)
+SAME_SHAPE += ("zeros_like", "ones_like", "empty_like", "full_like")
+IN_PLACE = ("copyto", "put_along_axis", "put", "putmask", "place", "fill_diagonal")
+SHAPED_BY_VALUES = ("nonzero", "flatnonzero", "argwhere", "unique", "extract", "compress", "bincount", "trim_zeros")
+SMALL = 3  # the length of an axis, in a trial of a rule
 
 
 class Memory:
@@ -34,14 +64,14 @@ class Memory:
     def __getattr__(self, name: str) -> Any:
         return getattr(np, name)
 
-    def empty(self, shape: Any, dtype: Any = float) -> "DryArray":
+    def empty(self, shape: Any, dtype: Any = float, order: str = "C") -> "DryArray":
         ghost = _ghost(tuple(shape) if np.iterable(shape) else (shape,), np.dtype(dtype))
         return DryArray(ghost, _Allocation(self, ghost.size * ghost.itemsize))
 
     zeros = ones = empty
 
-    def full(self, shape: Any, value: Any, dtype: Any = None) -> "DryArray":
-        return self.empty(shape, dtype or np.asarray(value).dtype)
+    def full(self, shape: Any, fill_value: Any, dtype: Any = None) -> "DryArray":
+        return self.empty(shape, dtype or np.asarray(_ghosts(fill_value)).dtype)
 
     def arange(self, *limits: Any, dtype: Any = None) -> "DryArray":
         return self.asarray(np.arange(*limits, dtype=dtype))
@@ -52,7 +82,10 @@ class Memory:
         x = np.asarray(x, dtype)
         return self.empty(x.shape, x.dtype)
 
-    array = ascontiguousarray = asarray
+    ascontiguousarray = asarray
+
+    def array(self, x: Any, dtype: Any = None, **_: Any) -> "DryArray":
+        return self.empty(np.shape(x), dtype or np.asarray(_ghosts(x)).dtype)
 
 
 class _Allocation:
@@ -89,6 +122,19 @@ class DryArray(NDArrayOperatorsMixin):
     def T(self) -> "DryArray":
         return DryArray(self.ghost.T, self.allocation)
 
+    @property
+    def mT(self) -> "DryArray":
+        return DryArray(self.ghost.mT, self.allocation)
+
+    @property
+    def real(self) -> "DryArray":
+        return DryArray(self.ghost.real, self.allocation)
+
+    def __array__(self, dtype: Any = None, copy: object = None) -> Array:
+        """For np.asarray and its like, which do not ask the array how."""
+        _refuse_if_large("asarray", self)
+        return np.zeros(self.shape, dtype or self.dtype)
+
     def __len__(self) -> int:
         return len(self.ghost)
 
@@ -101,6 +147,12 @@ class DryArray(NDArrayOperatorsMixin):
     def __float__(self) -> float:
         return 0.0
 
+    def __int__(self) -> int:
+        return 0
+
+    def item(self, *index: int) -> Any:
+        return self.ghost.item(*index)
+
     def get(self) -> Array:
         """What the host reads. Each row ranks its columns one further round, so a router's choices come out even."""
         if self.ndim < 2 or not self.size:
@@ -108,7 +160,7 @@ class DryArray(NDArrayOperatorsMixin):
         row, column = np.arange(self.size // self.shape[-1])[:, None], np.arange(self.shape[-1])
         return ((row - column) % self.shape[-1]).astype(self.dtype).reshape(self.shape)
 
-    def astype(self, dtype: Any, copy: bool = True) -> "DryArray":
+    def astype(self, dtype: Any, copy: bool = True, **_: Any) -> "DryArray":
         return self if self.dtype == dtype and not copy else self.namespace.empty(self.shape, dtype)
 
     def fill(self, value: object) -> None:
@@ -122,27 +174,35 @@ class DryArray(NDArrayOperatorsMixin):
         picks = [item for item in items if isinstance(item, DryArray | np.ndarray | list)]
         if not picks:
             return DryArray(self.ghost[items if Ellipsis in items else (*items, ...)], self.allocation)
-        if len(picks) == len(items) and all(_ghosts(pick).dtype != bool for pick in picks):
+        if len(picks) == len(items) and all(np.asarray(_ghosts(pick)).dtype != bool for pick in picks):
             picked = np.broadcast_shapes(*map(np.shape, picks))
             return self.namespace.empty((*picked, *self.shape[len(picks) :]), self.dtype)
-        return _on_zeros(self.namespace, lambda x, at: x[at], (self, items), {})  # type: ignore[no-any-return]
+        # A mask without values may pick anything, so it is taken to pick all.
+        items = tuple(np.ones(x.shape, bool) if isinstance(x, DryArray) and x.dtype == bool else x for x in items)
+        return _on_zeros(self.namespace, operator.getitem, (self, items), {})  # type: ignore[no-any-return]
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         """A method such as `sum` or `reshape`."""
-        if name in VIEWS:
-            return lambda *arguments: _view(self, getattr(self.ghost, name)(*arguments))
-        if name.startswith("_") or not hasattr(np.ndarray, name):
-            raise AttributeError(name)
-        return partial(np.ravel if name == "flatten" else getattr(np, name), self)
+        if name in VIEWS and hasattr(np.ndarray, name):
+            return lambda *arguments, **keywords: _view(self, getattr(self.ghost, name)(*arguments, **keywords))
+        if name == "flatten":
+            return lambda order="C": self.namespace.empty(self.size, self.dtype)
+        if name in ("sort", "partition"):  # in place
+            return lambda *arguments, **keywords: None
+        if not callable(getattr(np.ndarray, name, None)) or name.startswith("_") or not hasattr(np, name):
+            raise AttributeError(f"an array without values has no {name}")
+        return partial(getattr(np, name), self)
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, out: Any = None, **keywords: Any) -> Any:
         if out:
-            return out[0]
+            return out[0] if len(out) == 1 else out
         if method == "at":
             return None
+        if method == "reduce":
+            return _by_rule(self.namespace, ufunc.reduce, _reduced, inputs, {"axis": 0, **keywords})
         if method != "__call__" or (ufunc.signature and ufunc is not np.matmul):
             return _on_zeros(self.namespace, getattr(ufunc, method), inputs, keywords)
-        shapes = [getattr(x, "shape", ()) for x in inputs]
+        shapes = [np.shape(x) if isinstance(x, list | tuple) else getattr(x, "shape", ()) for x in inputs]
         shape = _product_shape(*shapes) if ufunc is np.matmul else np.broadcast_shapes(*shapes)
         with np.errstate(all="ignore"):
             samples = ufunc(*map(_sample, inputs), **keywords)
@@ -151,24 +211,21 @@ class DryArray(NDArrayOperatorsMixin):
         return self.namespace.empty(shape, samples.dtype)
 
     def __array_function__(self, function: Any, types: Any, arguments: Any, keywords: dict[str, Any]) -> Any:
-        name, first, new = function.__name__, arguments[0], self.namespace.empty
+        name = function.__name__
         if name in IN_PLACE:
             return None
+        if name in SHAPED_BY_VALUES or (name == "where" and len(arguments) == 1):
+            raise MparError(f"the shape of what {name} gives depends on the values")
         if name in ("shape", "ndim", "size", "result_type"):
             return function(*_ghosts(arguments), **keywords)
         if name in VIEWS:
-            return _view(first, function(*_ghosts(arguments), **keywords))
-        if name in ("split", "array_split"):
-            return [_view(first, part) for part in function(*_ghosts(arguments), **keywords)]
+            return _view(self, function(*_ghosts(arguments), **keywords))
+        if name in PARTS:
+            return [_view(self, part) for part in function(*_ghosts(arguments), **keywords)]
         if keywords.get("out") is not None:
             return keywords["out"]
-        if name in SAME_SHAPE or name.endswith("_like"):
-            return new(first.shape, keywords.get("dtype") or first.dtype)
-        if name in REDUCTIONS:
-            return _reduced(function, *arguments, **keywords)
         if name in RULES:
-            dtype = np.result_type(*(x.dtype for x in _arrays_in(arguments[RULES[name][1]])))
-            return new(RULES[name][0](*arguments, **keywords), dtype)
+            return _by_rule(self.namespace, function, RULES[name], arguments, keywords)
         return _on_zeros(self.namespace, function, arguments, keywords)
 
 
@@ -177,10 +234,8 @@ def _view(x: DryArray, ghost: Array) -> DryArray:
 
 
 def _ghosts(value: Any) -> Any:
-    if isinstance(value, list) and not any(isinstance(item, DryArray) for item in value):
-        return np.asarray(value)
-    if isinstance(value, list | tuple):
-        return tuple(map(_ghosts, value))
+    if type(value) in (list, tuple):
+        return type(value)(map(_ghosts, value))
     return value.ghost if isinstance(value, DryArray) else value
 
 
@@ -195,12 +250,41 @@ def _sample(x: Any) -> Any:
     return np.zeros((1,) * x.ndim, x.dtype) if isinstance(x, DryArray | np.ndarray) else x
 
 
+def _shrunk(value: Any) -> Any:
+    if isinstance(value, DryArray | np.ndarray):
+        return np.zeros([min(length, SMALL) for length in value.shape], value.dtype)
+    return type(value)(map(_shrunk, value)) if type(value) in (list, tuple) else value
+
+
+def _by_rule(
+    memory: Memory, function: Any, rule: Callable[..., Shape], arguments: Any, keywords: dict[str, Any]
+) -> Any:
+    small, small_keywords = _shrunk(arguments), {key: _shrunk(value) for key, value in keywords.items()}
+    try:
+        with np.errstate(all="ignore"), warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # such as of the mean of nothing
+            trial = function(*small, **small_keywords)
+        shape = rule(*arguments, **keywords) if rule(*small, **small_keywords) == np.shape(trial) else None
+    except (TypeError, ValueError, IndexError, AttributeError):  # a form that the rule lacks, or that needs its sizes
+        shape = None
+    if shape is None:
+        return _on_zeros(memory, function, arguments, keywords)
+    # One number for a whole array is a real zero, so that a check of its range passes.
+    return memory.empty(shape, trial.dtype) if shape else trial
+
+
+def _refuse_if_large(name: str, arrays: Any) -> None:
+    if sum(array.size for array in _arrays_in(arrays)) > MOST_ZEROS:
+        raise MparError(f"there is no rule for this form of {name}, and its arrays are too large to try it on")
+
+
 def _on_zeros(memory: Memory, function: Any, arguments: Any, keywords: dict[str, Any]) -> Any:
-    if sum(array.size for array in _arrays_in(arguments)) > MOST_ZEROS:
-        raise MparError(f"a dry run has no rule for {function.__name__}, and its arrays are too large to try it on")
+    _refuse_if_large(function.__name__, arguments)
     with np.errstate(all="ignore"):
         result = function(*_ghosts(arguments), **{key: _ghosts(value) for key, value in keywords.items()})
-    return type(result)(map(memory.asarray, result)) if isinstance(result, list | tuple) else memory.asarray(result)
+    if isinstance(result, list | tuple):
+        return [memory.asarray(part) for part in result]
+    return memory.asarray(result) if isinstance(result, np.ndarray) else result
 
 
 def _product_shape(a: Shape, b: Shape) -> Shape:
@@ -210,14 +294,22 @@ def _product_shape(a: Shape, b: Shape) -> Shape:
     return (*np.broadcast_shapes(a[:-2], b[:-2]), *a[-2:-1], *columns)
 
 
-def _reduced(function: Any, x: DryArray, axis: Any = None, **keywords: Any) -> Any:
-    """One number for a whole array is a real zero, so that a check of its range passes."""
-    sample = function(_sample(x), axis, **keywords)
-    if axis is None and not keywords.get("keepdims"):
-        return sample
+def _reduced(x: Array, axis: Any = None, *_: Any, keepdims: bool = False, **__: Any) -> Shape:
     axes = normalize_axis_tuple(range(x.ndim) if axis is None else axis, x.ndim)
-    shape = [1 if n in axes else size for n, size in enumerate(x.shape) if n not in axes or keywords.get("keepdims")]
-    return x.namespace.empty(shape, sample.dtype)
+    return tuple(1 if n in axes else size for n, size in enumerate(x.shape) if n not in axes or keepdims)
+
+
+def _broadcast(*arrays: Any, **keywords: Any) -> Shape:
+    return np.broadcast_shapes(*map(np.shape, (*arrays, *keywords.values())))
+
+
+def _padded(x: Array, pad_width: Any, *_: Any, **__: Any) -> Shape:
+    added = np.broadcast_to(pad_width, (x.ndim, 2)).sum(axis=1)
+    return tuple(np.add(x.shape, added).tolist())
+
+
+def _repeated(x: Array, repeats: int, axis: int) -> Shape:
+    return replaced(x.shape, axis, x.shape[axis] * operator.index(repeats))
 
 
 def _concatenated(arrays: Any, axis: int = 0) -> Shape:
@@ -240,13 +332,19 @@ def _contracted(subscripts: str, *operands: Any, **_: Any) -> Shape:
     return tuple(sizes[letter] for letter in output)
 
 
-# For a function's name: its result's shape, and the arguments whose type it has.
-RULES: dict[str, tuple[Callable[..., Shape], slice]] = {
-    "concatenate": (_concatenated, slice(1)),
-    "stack": (_stacked, slice(1)),
-    "einsum": (_contracted, slice(1, None)),
-    "dot": (lambda a, b: _product_shape(a.shape, b.shape), slice(2)),
-    "repeat": (lambda x, repeats, axis: replaced(x.shape, axis, x.shape[axis] * repeats), slice(1)),
-    "take_along_axis": (lambda x, indices, axis: indices.shape, slice(1)),
-    "where": (lambda *arrays: np.broadcast_shapes(*map(np.shape, arrays)), slice(1, None)),
+# For a function's name, its result's shape.
+RULES: dict[str, Callable[..., Shape]] = {
+    **dict.fromkeys(SAME_SHAPE, lambda x, *_, **__: x.shape),
+    **dict.fromkeys((*REDUCTIONS, "amax", "amin", "count_nonzero"), _reduced),
+    **dict.fromkeys(("where", "clip"), _broadcast),
+    "concatenate": _concatenated,
+    "stack": _stacked,
+    "einsum": _contracted,
+    "dot": lambda a, b: _product_shape(a.shape, b.shape),
+    "norm": lambda x, ord=None, axis=None, keepdims=False: _reduced(x, axis, keepdims=keepdims),
+    "pad": _padded,
+    "repeat": _repeated,
+    "take_along_axis": lambda x, indices, axis: replaced(
+        np.broadcast_shapes(replaced(x.shape, axis, 1), replaced(indices.shape, axis, 1)), axis, indices.shape[axis]
+    ),
 }

@@ -1,16 +1,21 @@
 """A job's costs for any of its ranks, put together from dry runs of its units and buckets."""
 
+from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from typing import NamedTuple
 
+from mpar.job.dry.lengths import costs_at_any_length, lengths_to_run
 from mpar.job.dry.optimizer import BucketCost, OptimizerCost, Passing, optimizer_cost, passing_bytes
-from mpar.job.dry.units import UnitCost, unit_costs
+from mpar.job.dry.units import UnitCost
 from mpar.job.job import Job
 from mpar.job.make import make_job
 from mpar.job.options import Options
 from mpar.layout.mesh import AXES
 from mpar.layout.params import PerAxis
+from mpar.layout.sequence import sequence_runs
 
 ORIGIN = dict.fromkeys((*AXES, "cp"), 0)
 
@@ -43,14 +48,30 @@ class DryRun:
         self._units: dict[Hashable, list[UnitCost]] = {}
         self._buckets: dict[Hashable, BucketCost] = {}
         self._last: tuple[Job, PerAxis, OptimizerCost] | None = None
+        self._peaks_of: Job | None = None
+        self._peaks: dict[Hashable, int] = {}
 
     def units(self, job: Job, at: PerAxis, split: bool = False) -> list[UnitCost]:
         """Of the whole model. `split`: with backward as I and W."""
-        context = (job.degrees.cp, at.get("cp", 0), job.options.cp_mode)
+        length = lengths_to_run(job)[0]
+        ranks = _with_as_many_tokens(length, job.degrees.cp, job.options.cp_mode == "ring")[at.get("cp", 0)]
+        # Among those cp ranks, only the share of heads can differ, and it never rises. So between two that are alike,
+        # all are. Each rank's dry run grows with cp, so to run them all would grow with its square.
+        low, own, high = 0, bisect_left(ranks, at.get("cp", 0)), len(ranks) - 1
+        while low < own < high:
+            first, last = (self._units_of(job, {**at, "cp": ranks[end]}, split) for end in (low, high))
+            if _work(first) == _work(last):
+                return last  # its tables of positions are the longest
+            middle = (low + high) // 2
+            low, high = (low, middle) if own <= middle else (middle, high)
+        return self._units_of(job, {**at, "cp": ranks[own]}, split)
+
+    def _units_of(self, job: Job, at: PerAxis, split: bool) -> list[UnitCost]:
+        context = (job.degrees.cp, at["cp"], job.options.cp_mode)
         experts = (job.degrees.ep, job.spread.degree, len(job.experts_at(at)))
         key = (job.micro_batch, job.degrees.tp, at["tp"], context, experts, split)
         if key not in self._units:
-            self._units[key] = unit_costs(job, at, self.on_gpu, split)
+            self._units[key] = costs_at_any_length(job, at, self.on_gpu, split)
         return self._units[key]
 
     def chunks(self, job: Job, at: PerAxis, split: bool = False) -> dict[int, list[UnitCost]]:
@@ -69,7 +90,12 @@ class DryRun:
         return Footprint(cost.weights, cost.gradients, state, self.peak_activations(job, at))
 
     def peak_activations(self, job: Job, at: PerAxis) -> int:
-        return max(level.peak for level in self.activations(job, at))
+        if self._peaks_of is not job:
+            self._peaks_of, self._peaks = job, {}
+        key = (at["pp"], at["tp"], at.get("cp", 0), len(job.experts_at(at)))
+        if key not in self._peaks:
+            self._peaks[key] = max(level.peak for level in self.activations(job, at))
+        return self._peaks[key]
 
     def activations(self, job: Job, at: PerAxis) -> list[Level]:
         """Follows the stage's order, in which each piece of work takes over some bytes and leaves some."""
@@ -101,6 +127,21 @@ class DryRun:
                 by_kind = {"F": forward, "B": backward, "I": backward - weights, "W": weights}
                 found |= {(chunk, kind): flops for kind, flops in by_kind.items()}
         return found
+
+
+@lru_cache(maxsize=16)
+def _with_as_many_tokens(length: int, cp: int, is_ring: bool) -> list[list[int]]:
+    """For each cp rank, those whose share is as long as its own, and so is the next rank's. Rank 0 has other duties."""
+    shares = [sum(map(len, sequence_runs(length, cp, rank, zigzag=is_ring))) for rank in range(cp)]
+    kinds = [(rank == 0, shares[rank], shares[(rank + 1) % cp]) for rank in range(cp)]
+    members = defaultdict(list)
+    for rank, kind in enumerate(kinds):
+        members[kind].append(rank)
+    return [members[kind] for kind in kinds]
+
+
+def _work(units: Sequence[UnitCost]) -> list[tuple[int, list[int]]]:
+    return [(unit.flops, [message.nbytes for message in unit.messages]) for unit in units]
 
 
 class _Use(NamedTuple):
@@ -135,7 +176,7 @@ def _input_and_weights(units: Sequence[UnitCost], passing: Sequence[Passing]) ->
 def one_sequence(job: Job) -> list[UnitCost]:
     """The model's own costs for one sequence, on one rank and with nothing recomputed."""
     options = replace(Options(), seq_len=job.seq_len, global_batch_size=1)
-    return unit_costs(make_job(options, job.model, ranks=1), ORIGIN, on_gpu=True)
+    return costs_at_any_length(make_job(options, job.model, ranks=1), ORIGIN, on_gpu=True)
 
 
 def flops_per_token(job: Job) -> float:

@@ -1,11 +1,15 @@
 """What each unit of a model costs one rank for one micro-batch. Units that are alike run once."""
 
-from collections.abc import Hashable, Sequence
+import traceback
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from mpar.comm.axes import Axes
+from mpar.errors import UsageError
 from mpar.job.dry.ops import dry_ops
 from mpar.job.dry.world import DryWorld, Message
 from mpar.job.job import Job
@@ -55,9 +59,28 @@ def unit_costs(job: Job, at: PerAxis, on_gpu: bool, split: bool = False) -> list
         arriving = costs[-1].output if costs else None
         kind = (arriving, _structure(unit))
         if kind not in known:
-            known[kind] = _run(unit, arriving, job, ctx, world, split)
+            with _naming_the_users_line():
+                known[kind] = _run(unit, arriving, job, ctx, world, split)
         costs.append(known[kind])
     return costs
+
+
+@contextmanager
+def _naming_the_users_line() -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        raise
+    except Exception as error:
+        libraries = (Path(__file__).parents[2], Path(np.__file__).parent)
+        frames = traceback.extract_tb(error.__traceback__)
+        own = [f for f in frames if not any(map(Path(f.filename).is_relative_to, libraries))]
+        if not own:
+            raise
+        raise UsageError(
+            f"{own[-1].filename}, line {own[-1].lineno}: `{own[-1].line}` fails on the plan's arrays, which have "
+            f"shapes and no values: {error}"
+        ) from None
 
 
 def _structure(unit: Layer) -> Hashable:
