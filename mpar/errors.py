@@ -2,6 +2,7 @@
 
 import difflib
 import importlib
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -62,6 +63,11 @@ def some(values: Iterable[object], most: int = 5) -> str:
     """`a, b, c and 9 more`."""
     words = list(map(str, values))
     return ", ".join(words[:most]) + (f" and {len(words) - most} more" if len(words) > most else "")
+
+
+def printable(text: str) -> str:
+    """Names from users' files stay text: a control character, which a terminal would obey, is shown as its code."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: f"\\x{ord(match[0]):02x}", text)
 
 
 def describe(error: MparError | OSError | MemoryError) -> tuple[str, int]:

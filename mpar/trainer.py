@@ -13,7 +13,7 @@ from mpar.arrays import Array
 from mpar.comm.axes import connect_axes
 from mpar.comm.record import Watcher
 from mpar.data.datasets import Dataset
-from mpar.data.sampler import NO_SAMPLE, Sampler, sample_order
+from mpar.data.sampler import NO_SAMPLE, Sampler, next_batch
 from mpar.errors import MparError
 from mpar.job.job import Job
 from mpar.kernels.checked import CheckedKernels
@@ -111,7 +111,7 @@ class Trainer:
 
         # 1. Every rank works out the global batch's samples, and reads its replica's rows as micro-batches.
         seed = job.options.seed if job.options.shuffle else None
-        samples = sample_order(progress.samples, job.global_batch, len(self.data), seed)
+        samples = next_batch(progress.samples, job.global_batch, len(self.data), seed, job.options.dataloader_drop_last)
         loss = self.ops.xp.zeros(1, np.float64)  # the head adds its tokens' share of the mean, on tp rank 0 alone
         batches = self._micro_batches(self.data, samples, progress.step + 1, loss)
         grad_scale = self._grad_scale()
@@ -141,7 +141,8 @@ class Trainer:
             optimizer.clear_grads()
 
         progress.step += 1
-        progress.samples += job.global_batch
+        samples = samples[samples != NO_SAMPLE]
+        progress.samples += len(samples)
         seconds = time.perf_counter() - began
         tokens = int(self.data.sizes(samples)[:, 0].sum())
         metrics: dict[str, Any] = {

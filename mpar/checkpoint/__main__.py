@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from mpar.checkpoint import offline, resharding
-from mpar.errors import UsageError
+from mpar.errors import UsageError, printable
 from mpar.files.tensors import write_tensors
 from mpar.job.flags import FIELDS, add_options, given_options
 from mpar.terminal.cli import Parser, run_command
@@ -51,7 +51,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     elif arguments.command == "export":
         print(offline.export(reader, arguments.out, arguments.optimizer))
     else:
-        print(offline.inspect(reader) if arguments.command == "inspect" else offline.verify(reader))
+        print(printable(offline.inspect(reader) if arguments.command == "inspect" else offline.verify(reader)))
     return 0
 
 

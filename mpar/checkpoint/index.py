@@ -43,6 +43,7 @@ class Index:
     blocks: list[StoredBlock] = field(default_factory=list)
     values: dict[str, Any] = field(default_factory=dict)  # a state dict's scalars
     run: dict[str, Any] = field(default_factory=dict)  # a training run's step, options and so on
+    checksum: str = ""  # of an index that has been read
 
     def blocks_by_name(self) -> dict[str, list[StoredBlock]]:
         by_name = defaultdict(list)
@@ -99,6 +100,7 @@ class Index:
         fault = index.fault() or (document.get("checksum") != _seal(document) and "its own checksum does not match")
         if fault:
             raise UsageError(f"{path} is damaged: {fault}")
+        index.checksum = document["checksum"]
         return index
 
 

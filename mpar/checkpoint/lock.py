@@ -7,22 +7,21 @@ The lock is the kernel's, which lets go when the process dies. filelock is not u
 system without locks it leaves a marker instead, and a marker outlives its job.
 """
 
-import errno
 import fcntl
 import os
 import secrets
 import socket
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from mpar.comm.group import Group
 from mpar.comm.values import broadcast_json, together
 from mpar.errors import UsageError
+from mpar.files.durable import naming
 
 LOCK_FILE = ".lock"
 ATTEMPTS, RETRY_SECONDS = 10, 0.2  # the ranks of a job that has just been killed take a moment to die
-NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 
 
 class FolderLocks:
@@ -56,24 +55,35 @@ class FolderLocks:
                 )
 
     def _try(self, path: Path) -> bool:
-        descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            is_ours = os.path.samestat(os.fstat(descriptor), path.stat())  # its last owner may have just removed it
-        except (BlockingIOError, FileNotFoundError):
-            is_ours = False
-        except OSError as error:
-            if error.errno not in NO_LOCKS:
-                raise
-            self.unlockable.add(path.parent)
-            is_ours = True
-        if not is_ours:
-            os.close(descriptor)
-            return False
+            descriptor, is_writable = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666), True
+        except PermissionError:  # another user's
+            try:
+                descriptor, is_writable = os.open(path, os.O_RDONLY | os.O_NOFOLLOW), False
+            except FileNotFoundError:  # another rank has just removed it
+                return False
+            except PermissionError:
+                raise UsageError(f"{path} is another user's and unreadable; remove it if their job has ended") from None
+        with ExitStack() as unless_held:
+            unless_held.callback(os.close, descriptor)
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                if not os.path.samestat(os.fstat(descriptor), path.stat()):  # its last owner has just removed it
+                    return False
+                if not is_writable:  # and stale. The next attempt makes one of this user's own
+                    path.unlink()
+                    return False
+            except (BlockingIOError, FileNotFoundError):
+                return False
+            except OSError:  # file systems without locks give many different errors
+                self.unlockable.add(path.parent)
+            unless_held.pop_all()
         self._held.append((path, descriptor))
-        os.ftruncate(descriptor, 0)
-        os.write(descriptor, self._name.encode())
-        os.fsync(descriptor)  # for the hosts that share the folder
+        if is_writable:
+            with naming(path):
+                os.ftruncate(descriptor, 0)
+                os.write(descriptor, self._name.encode())
+                os.fsync(descriptor)  # for the hosts that share the folder
         return True
 
     def __enter__(self) -> "FolderLocks":

@@ -19,7 +19,7 @@ from mpar.job.describe import zero_name
 from mpar.layout.params import tensor_shapes
 from mpar.optim.bucket import MOMENTS
 from mpar.sources.export import write_model
-from mpar.sources.hub import COMPANIONS
+from mpar.sources.hub import GENERATION_FILE, TOKENIZER_FILES, read_files
 from mpar.sources.user_model import is_users
 from mpar.terminal.progress import progress
 from mpar.terminal.tables import size_text
@@ -86,7 +86,7 @@ def new_folder(folder: Path) -> Iterator[None]:
 
 
 def tokenizer_files(reader: Reader) -> dict[str, bytes]:
-    return {name: (reader.path / name).read_bytes() for name in COMPANIONS if (reader.path / name).exists()}
+    return read_files(reader.path, *TOKENIZER_FILES, GENERATION_FILE)
 
 
 def export(reader: Reader, out: Path, optimizer: bool) -> str:

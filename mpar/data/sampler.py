@@ -27,6 +27,16 @@ def sample_order(start: int, count: int, samples: int, seed: int | None) -> Arra
     return ids
 
 
+def next_batch(taken: int, size: int, samples: int, seed: int | None, drop_last: bool | None) -> Array:
+    """The `size` ids that follow the first `taken`. Unless `drop_last` is None, no batch crosses an epoch's end."""
+    if drop_last is None:
+        return sample_order(taken, size, samples, seed)
+    used = samples - samples % size if drop_last else samples  # of each epoch
+    epoch, first = divmod(taken, used)
+    ids = sample_order(epoch * samples + first, min(size, used - first), samples, seed)
+    return np.pad(ids, (0, size - len(ids)), constant_values=NO_SAMPLE)
+
+
 @dataclass(frozen=True)
 class Sampler:
     seq_len: int

@@ -2,7 +2,8 @@
 
 import os
 import tempfile
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from platformdirs.unix import Unix
@@ -20,3 +21,17 @@ def cache_folder() -> Path:
     if fallback.lstat().st_uid != os.getuid():  # code is loaded from here
         raise PermissionError(f"{fallback} belongs to another user; set XDG_CACHE_HOME to a folder of your own")
     return fallback
+
+
+@contextmanager
+def locked_if_possible(path: Path, seconds: float = -1) -> Iterator[bool]:
+    """Gives whether it has the lock. Some file systems have none, and a cache's lock only saves work."""
+    from filelock import FileLock
+
+    lock = FileLock(path, timeout=seconds)
+    with suppress(OSError, NotImplementedError):  # filelock's Timeout is among the first
+        lock.acquire()
+    try:
+        yield lock.is_locked
+    finally:
+        lock.release()

@@ -12,10 +12,21 @@ from mpar.activity import file_work
 WRITE_BEHIND_BYTES = 2**23
 
 
+@contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """An error in a write, such as a full disk, does not say which file it was."""
+    try:
+        yield
+    except OSError as error:
+        error.filename = error.filename or str(path)
+        raise
+
+
 def sync_folder(folder: Path) -> None:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
+        with naming(folder):
+            os.fsync(descriptor)
     finally:
         os.close(descriptor)
 
@@ -82,4 +93,5 @@ def write_text(path: Path, text: str, sync: bool = True) -> None:
 
 def write_files(folder: Path, contents: Mapping[str, bytes]) -> None:
     for name, content in contents.items():
+        (folder / name).parent.mkdir(exist_ok=True)
         write_bytes(folder / name, content)

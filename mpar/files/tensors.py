@@ -17,6 +17,7 @@ from mpar.activity import file_work
 from mpar.arrays import Array, dtype_named, raw_bytes
 from mpar.errors import UsageError
 from mpar.files.durable import Draft
+from mpar.files.text import refuse_lfs_pointer
 from mpar.layout.blocks import Box, TensorInfo
 from mpar.terminal.progress import progress
 
@@ -48,6 +49,7 @@ class TensorFile:
                 with safe_open(path, "np"):
                     header = json.loads(file.read(struct.unpack("<Q", file.read(8))[0]))
             except SafetensorError as error:
+                refuse_lfs_pointer(path)
                 raise UsageError(f"{path} is truncated, damaged or not a safetensors file ({error})") from None
             header.pop(METADATA_KEY, None)
             for key, entry in header.items():

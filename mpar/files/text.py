@@ -34,6 +34,13 @@ def user_path(name: str | Path) -> Path:
     return Path(os.path.expanduser(name))
 
 
+def refuse_lfs_pointer(path: Path) -> None:
+    """A clone that was made without Git LFS has a few lines of text in place of each large file."""
+    with path.open("rb") as file:
+        if file.read(64).startswith(b"version https://git-lfs.github.com/spec/"):
+            raise UsageError(f"{path} is a Git LFS pointer, and not the file itself; fetch that with `git lfs pull`")
+
+
 def unpacked_suffix(path: Path) -> str:
     """.jsonl for a.jsonl.gz."""
     return (path.with_suffix("") if path.suffix.lower() in COMPRESSED else path).suffix.lower()
@@ -90,6 +97,7 @@ def read_settings(path: Path) -> str:
         raise UsageError(f"{path} is not a regular file, and every rank has to read it")
     if path.stat().st_size > MAX_SETTINGS_BYTES:
         raise UsageError(f"{path} is larger than {MAX_SETTINGS_BYTES >> 20} MiB, the limit for a file of settings")
+    refuse_lfs_pointer(path)
     with open_text(path) as file:
         return file.read()
 

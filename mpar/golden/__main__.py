@@ -10,7 +10,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from mpar.errors import MparError, UsageError
+from mpar.errors import MparError, UsageError, printable
 from mpar.files.text import user_path
 from mpar.job.flags import add_options, given_options
 from mpar.job.options import DTYPES
@@ -94,7 +94,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         strict=arguments.strict,
         model=model,
     )
-    print(json.dumps(verdict.json(), indent=1) if arguments.json else verdict.text())
+    print(json.dumps(verdict.json(), indent=1) if arguments.json else printable(verdict.text()))
     return 0 if verdict.ok else 1
 
 

@@ -40,6 +40,7 @@ def trainer_for(pack: Pack, model: Model, dtype: str, micro_batch: int, **change
     """Ready for the pack's first step, with the plain ops. `changes` are to its options."""
     steps, (step, updates) = range(1, len(pack.manifest["steps"]) + 1), start_of(pack)
     changes |= {"dtype": dtype, "exact": False, "fused_kernels": False, "shuffle": False, "golden": str(pack.folder)}
+    changes |= {"dataloader_drop_last": None}  # the pack has every row, those of padding too
     changes |= {"stop_after": step + len(steps), "per_device_train_batch_size": micro_batch}
     job = make_job(replace(pack_options(pack), **changes), model, ranks=1)
     inputs, labels, positions = (

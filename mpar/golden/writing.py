@@ -22,7 +22,7 @@ def pack_run(world: World, given: Given) -> tuple[Given, Callable[[Trainer], Non
         defaults["global_batch_size"] = 4 * world.size * (2 if values.get("thorough") else 1)
     path = values.get("resume_from_checkpoint")
     if path is None or values.get("ignore_load_lr_and_optim"):
-        return Given(defaults | values, notices), None
+        return Given(defaults | values, notices, given.defaults), None
 
     with together(world.host, "read the Trainer's folder"):
         folder = TrainerFolder(user_path(path)) if path and is_trainers(user_path(path)) else None
@@ -36,10 +36,10 @@ def pack_run(world: World, given: Given) -> tuple[Given, Callable[[Trainer], Non
         defaults.pop("global_batch_size", None)  # the run's own next batch
         step, length = resume.index.run.get("step", 0), resume.saved["max_steps"]
     else:
-        return Given(defaults | values, notices), None
+        return Given(defaults | values, notices, given.defaults), None
 
     # The schedule keeps its length. A --max_steps that the run has already passed can only mean that many more.
     if values.get("max_steps", 0) <= step:
         count = values.pop("max_steps", count)
         defaults |= {"max_steps": max(length, step + count), "stop_after": step + count}
-    return Given(defaults | values, notices), start
+    return Given(defaults | values, notices, given.defaults), start

@@ -18,7 +18,7 @@ import numpy as np
 
 from mpar.arrays import Array
 from mpar.dtensor.split import Split
-from mpar.errors import UsageError, some
+from mpar.errors import UsageError, printable, some
 from mpar.files.text import read_json
 from mpar.interop.paddle import expecting, read_saved
 from mpar.layout.blocks import Shape
@@ -189,7 +189,7 @@ def _check_complete(folder: Path, entries: dict[str, Entry], optimizer: list[Pat
         problem, last = f"{folder} has no optimizer state for {lost[0]}", f"shard{len(optimizer):02}"
         if len(optimizer) == 1:  # a name has `shard` only if there are several
             raise UsageError(f"{problem}; is the file of {last} missing?")
-        print(f"note: {problem}: it is frozen or tied, or the file of {last} is missing", file=sys.stderr)
+        print(printable(f"note: {problem}: it is frozen or tied, or the file of {last} is missing"), file=sys.stderr)
 
 
 def _unflattened(what: str, pieces: list[Array], shape: Shape, itemsize: int, ranks: int) -> Array:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from mpar.errors import printable
 from mpar.job.job import Job
 from mpar.layout.mesh import replica_index
 from mpar.terminal.tables import count_text
@@ -59,4 +60,4 @@ def _span(values: Sequence[int]) -> str:
 
 def labelled(lines: Mapping[str, str], indented: Sequence[str] = (), notices: Iterable[str] = ()) -> str:
     pairs = [*lines.items(), *(("", line) for line in indented), *(("note", notice) for notice in notices)]
-    return "\n".join(f"{label:8}{line}" for label, line in pairs)
+    return printable("\n".join(f"{label:8}{line}" for label, line in pairs))

@@ -168,7 +168,9 @@ def fit_split(split: Sequence[int], layers: int, pp: int, parts: int) -> tuple[r
     stages = f"pp={pp}"
     if parts > pp:
         stages += f" with {parts} chunks" if parts % pp else f" with {parts // pp} chunks each"
-    if parts > layers:
+    if 0 in split[1:-1]:
+        raise UsageError("only --pp_split's first and last numbers may be 0, for the embedding and the head alone")
+    if parts - split.count(0) > layers:
         raise UsageError(f"{layers} layers do not fill {stages}; use at most {layers} chunks in all")
     example = ",".join(map(str, even_split(layers, parts)))
     if split and (len(split) != parts or sum(split) != layers):

@@ -37,6 +37,7 @@ TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no":
 class Given(NamedTuple):
     values: dict[str, Any]
     notices: list[str]
+    defaults: Mapping[str, Any] = {}  # of the trainer whose file it is, for a run that does not resume
 
 
 def add_options(parser: Parser, only: Collection[str] = ()) -> None:
@@ -48,7 +49,8 @@ def add_options(parser: Parser, only: Collection[str] = ()) -> None:
         if only and name not in only:
             continue
         settings: dict[str, Any] = {"dest": name, "default": argparse.SUPPRESS, "help": meta["help"], "metavar": "X"}
-        if TYPES[name] is bool or "bare" in meta:
+        is_switch = TYPES[name] in (bool, bool | None)
+        if is_switch or "bare" in meta:
             settings |= {"nargs": "?", "const": meta.get("bare", True), "metavar": "PATH" if "bare" in meta else "BOOL"}
         elif listed:
             settings["nargs"] = "*"
@@ -59,7 +61,7 @@ def add_options(parser: Parser, only: Collection[str] = ()) -> None:
         groups[topic] = groups.get(topic) or parser.add_argument_group(topic)
         flags = [f"--{spelling}" for spelling in (name, *meta["aliases"])]
         groups[topic].add_argument(*flags, **settings)
-        if TYPES[name] is bool or listed:
+        if is_switch or listed:
             parser.could_be_value |= dict.fromkeys(flags, partial(_could_be_value, name))
     for flag, text in SHORTHANDS.items():
         groups["layout"].add_argument(f"--{flag}", default=argparse.SUPPRESS, help=text, metavar="X")
@@ -111,13 +113,14 @@ def _over_config(raw: Mapping[str, Any], where: str, config: str | None) -> Give
         if flags.keys() & pair:
             table = {key: value for key, value in table.items() if key.strip().replace("-", "_") not in pair}
     table |= {key: flags[key] for key in flags.keys() & {"max_steps"}}  # other keys depend on it
-    ours, notices = translate(table, NAMES.keys() | DTYPE_FLAGS.keys() | SHORTHANDS.keys(), str(path), flags.keys())
+    ours, notices, defaults = translate(table, NAMES.keys() | DTYPE_FLAGS.keys() | SHORTHANDS.keys(), str(path), flags)
     values = typed(ours, f"{path}: ")
     # A flag also wins where it only switches something off, such as `--bf16 false`.
     overruled = raw.keys() | {"dtype" for flag in raw.keys() & DTYPE_FLAGS if DTYPE_FLAGS[flag] == values.get("dtype")}
     if "sep_parallel_degree" in raw and values.get("cp_mode") == "ulysses":
         overruled |= {"context_parallel_degree", "cp_mode"}
-    return Given({name: value for name, value in values.items() if name not in overruled} | flags, notices)
+    kept = {name: value for name, value in values.items() if name not in overruled}
+    return Given(kept | flags, notices, defaults)
 
 
 def _read_table(path: Path) -> dict[str, Any]:

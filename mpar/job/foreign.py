@@ -7,8 +7,9 @@ that would change the mathematics are refused, unless they are set to "off"; and
 import math
 import re
 from collections.abc import Collection, Mapping
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from mpar.errors import UsageError, nearest
 from mpar.files.text import user_path
@@ -39,6 +40,9 @@ RENAMED = {
     "dataloader_shuffle": "shuffle",
 }
 
+ONLY_TRLS = {"assistant_only_loss", "completion_only_loss", "dataset_text_field", "packing", "packing_strategy"}
+ONLY_PADDLES = {"input_dir", "continue_training", "data_impl"}
+
 SWITCHED_ON_BY_ANY = ("recompute",)  # transformers has two keys for it, and writes both
 
 # Trainers write these even when the axis is off, as -1 or 1.
@@ -61,7 +65,8 @@ HARMLESS = """do_train do_eval do_predict do_export report_to run_name project d
     include_inputs_for_metrics jit_mode_eval past_index ray_scope use_legacy_prediction_loop
     torch_empty_cache_steps accelerator_config fp16_backend tpu_metrics_debug mp_parameters fsdp_min_num_params
     activation_checkpointing_kwargs use_fast_tokenizer trust_remote_code token use_auth_token torch_dtype streaming
-    share_folder skip_warmup dataset_num_proc"""
+    share_folder skip_warmup dataset_num_proc padding_free pad_to_multiple_of pad_token eval_packing shuffle_dataset
+    truncation_mode packing_strategy activation_offloading assistant_only_loss"""
 # Where those trainers' defaults are not mpar's: the options that would set it, and the difference.
 DEFAULTS = [
     (
@@ -83,6 +88,9 @@ OFF: dict[str, tuple[Any, ...]] = {
     "keep_linebreaks": (True,),
     "model_revision": ("main",),
     "train_sampling_strategy": ("random",),
+    "completion_only_loss": (True,),
+    "loss_type": ("nll", "chunked_nll"),
+    "eos_token": ("<EOS_TOKEN>",),  # as TRL writes it when it is not set
     "num_cycles": (0.5,),
     **dict.fromkeys(
         [
@@ -119,15 +127,20 @@ OFF: dict[str, tuple[Any, ...]] = {
 }
 
 
-def translate(
-    raw: Mapping[str, Any], ours: Collection[str], where: str, flags: Collection[str] = ()
-) -> tuple[dict[str, Any], list[str]]:
-    """The options in `raw` under mpar's names, and notices. `ours` lists those names, and `flags` those given too."""
+class Translation(NamedTuple):
+    options: dict[str, Any]
+    notices: list[str]
+    defaults: dict[str, Any]  # the trainer's, for keys that the file leaves out. A checkpoint's options win over them
+
+
+def translate(raw: Mapping[str, Any], ours: Collection[str], where: str, flags: Mapping[str, Any]) -> Translation:
+    """The options in `raw` under mpar's names, which `ours` lists. `flags` are the options that were given too."""
     table = {key.strip().replace("-", "_"): value for key, value in raw.items() if value is not None}
-    is_a_trainers = bool(table.keys() & {"model_name_or_path", "do_train"})
+    defaults, differences = _trainers_defaults(table, ours, flags)
     obstacles: list[str] = []
     ignored: list[str] = []
-    for derive in (_derive_length, _derive_rate, _derive_data, _derive_task, _derive_sharding, _derive_others):
+    derivations = (_derive_length, partial(_derive_rate, defaults), _derive_data, _derive_task)
+    for derive in (*derivations, _derive_fsdp, _derive_sharding, _derive_batches, _derive_others):
         try:
             ignored += derive(table, flags)
         except UsageError as obstacle:
@@ -153,12 +166,32 @@ def translate(
 
     notices = [f"{where}: these keys have no effect in mpar: {', '.join(ignored)}"] if ignored else []
     given = {*options, *flags}
-    differences = [text for names, text in DEFAULTS if not names & given]
-    if is_a_trainers and differences and "resume_from_checkpoint" not in given:
+    omitted = [text for names, text in differences if not names & given]
+    if omitted and "resume_from_checkpoint" not in given:
         notices.append(
-            f"{where} leaves some keys out, and mpar's defaults are not that trainer's: {'; '.join(differences)}"
+            f"{where} leaves some keys out, and mpar's defaults are not that trainer's: {'; '.join(omitted)}"
         )
-    return options, notices
+    if table.get("assistant_only_loss") is False:
+        notices.append(f"{where} has assistant_only_loss false, but mpar trains a conversation only on its answers")
+    return Translation(options, notices, defaults)
+
+
+def _trainers_defaults(
+    table: Mapping[str, Any], ours: Collection[str], flags: Mapping[str, Any]
+) -> tuple[dict[str, Any], list[tuple[set[str], str]]]:
+    """Those that mpar follows, and those that it names. A file is a trainer's if it has any key that is not mpar's."""
+    if table.keys() <= set(ours):
+        return {}, []
+    followed = {"learning_rate": 2e-5 if table.keys() & ONLY_TRLS else 5e-5, "dataloader_drop_last": False}
+    if not table.keys() & ONLY_PADDLES:
+        return followed, DEFAULTS
+    # PaddleNLP's run_pretrain.py.
+    differences = [*DEFAULTS, ({"min_learning_rate"}, "min_learning_rate is 0, not 1e-5")]
+    if "continue_training" not in table:
+        differences.append(
+            (set(), "the model's weights are loaded, where continue_training's default takes random ones")
+        )
+    return followed, differences
 
 
 # Each of these rewrites, in place, keys whose meaning depends on their value or on others. It returns those it drops.
@@ -189,7 +222,7 @@ def _share_of_the_steps(ratio: Any, table: Mapping[str, Any], key: str) -> int:
         raise UsageError(f"{key} as a ratio must be a number, with max_steps beside it") from None
 
 
-def _derive_rate(table: dict[str, Any], flags: Collection[str]) -> list[str]:
+def _derive_rate(defaults: Mapping[str, Any], table: dict[str, Any], flags: Mapping[str, Any]) -> list[str]:
     ratio = table.pop("warmup_ratio", 0)
     if _is_a_ratio(table.get("warmup_steps")):
         ratio = table.pop("warmup_steps")  # transformers 5's way to give a ratio
@@ -197,9 +230,13 @@ def _derive_rate(table: dict[str, Any], flags: Collection[str]) -> list[str]:
         table["lr_scheduler_type"], settings = "cosine", table.get("lr_scheduler_kwargs")
         if isinstance(settings, dict) and list(settings) == ["min_lr"]:
             table |= table.pop("lr_scheduler_kwargs")
-    if (
-        "model_name_or_path" in table and table.get("lr_scheduler_type") == "constant"
-    ):  # their "constant" has no warm-up
+        elif isinstance(settings, dict) and list(settings) == ["min_lr_rate"]:
+            peak = flags.get("learning_rate", table.get("learning_rate", defaults["learning_rate"]))
+            try:
+                table["min_lr"] = float(table.pop("lr_scheduler_kwargs")["min_lr_rate"]) * float(peak)
+            except (TypeError, ValueError):
+                raise UsageError("min_lr_rate and learning_rate must be numbers") from None
+    if defaults and table.get("lr_scheduler_type") == "constant":  # a trainer's "constant" has no warm-up
         return ["the warm-up"] if table.pop("warmup_steps", 0) or ratio else []
     if ratio and table.get("warmup_steps"):
         return ["warmup_ratio"]
@@ -274,6 +311,41 @@ def _derive_others(table: dict[str, Any], flags: Collection[str]) -> list[str]:
         if table.get(key) == theirs:
             table[key] = mine
     return dropped
+
+
+def _derive_batches(table: dict[str, Any], flags: Collection[str]) -> list[str]:
+    if table.get("train_sampling_strategy") == "sequential":
+        del table["train_sampling_strategy"]
+        table["dataloader_shuffle"] = False
+    settings = table.get("accelerator_config")
+    if isinstance(settings, str):
+        raise UsageError("accelerator_config names a file, which may change the batches; put its keys in its place")
+    if isinstance(settings, dict):
+        accumulation = settings.get("gradient_accumulation_kwargs")
+        if settings.get("split_batches") or (isinstance(accumulation, dict) and "num_steps" in accumulation):
+            raise UsageError("accelerator_config changes the size of a batch; say that with global_batch_size")
+    return []
+
+
+def _derive_fsdp(table: dict[str, Any], flags: Collection[str]) -> list[str]:
+    """FSDP is ZeRO-3 if it frees the weights after forward, and otherwise ZeRO-2."""
+    value, settings = table.get("fsdp"), table.get("fsdp_config")
+    if not value:
+        return []
+    words = (
+        [] if value is True else str(" ".join(map(str, value)) if isinstance(value, list) else value).lower().split()
+    )
+    settings = settings if isinstance(settings, dict) else {}
+    strategies = [word for word in words if word not in ("auto_wrap", "offload")]
+    strategies = strategies or [str(settings.get("reshard_after_forward", True)).lower()]
+    stages = {"full_shard": "stage3", "true": "stage3", "shard_grad_op": "stage2", "false": "stage2", "no_shard": ""}
+    if len(strategies) > 1 or strategies[0] not in stages or table.get("sharding"):
+        raise UsageError(f"fsdp = {value!r}: say how the ranks shard with mpar's zero and shard")
+    del table["fsdp"]
+    offloads = "offload" in words or settings.get("cpu_offload")
+    if stages[strategies[0]]:
+        table["sharding"] = stages[strategies[0]] + (" offload" if offloads else "")
+    return []
 
 
 def _derive_sharding(table: dict[str, Any], flags: Collection[str]) -> list[str]:

@@ -16,7 +16,7 @@ RECORDED_IF_SET = (
     *("pack_documents", "text_column", "token_dtype", "eval_fraction"),
     *("num_train_epochs", "warmup_ratio", "min_learning_rate"),
     *("loss_group_size", "decay_tensors", "clip_epsilon", "thorough"),
-    *("tp_reduce_16bit", "collectives"),
+    *("tp_reduce_16bit", "collectives", "dataloader_drop_last"),
 )
 
 # Past these, even working out what a job needs would take minutes or gigabytes.
@@ -80,7 +80,7 @@ class Options:
     )
     shard_all_replicas: bool = option("layout", False, "without --shard: give sharding the remaining ranks instead")
     order: tuple[str, ...] = option("layout", (), "the mesh's axes, slowest first, such as dp,sharding,pp,tp")
-    pp_split: tuple[int, ...] = option("layout", (), "layers on each stage, such as 7,5", least=1)
+    pp_split: tuple[int, ...] = option("layout", (), "layers on each stage, such as 7,5", least=0)
 
     model: str = option(
         "model", "tiny", "a preset, a config.json, a Hugging Face folder, a hub id, or your own FILE.py"
@@ -206,8 +206,11 @@ class Options:
     collectives: str | None = option(
         "looking inside", None, "a FILE.py with your own collectives, from send and receive"
     )
+    dataloader_drop_last: bool | None = option(
+        "data", None, "true leaves out an epoch's short last batch, false runs it (default: fill it from the next)"
+    )
 
     def recorded(self) -> dict[str, Any]:
         """For a checkpoint, a pack or a summary."""
-        unset = {name for name in RECORDED_IF_SET if getattr(self, name) is None or getattr(self, name) is False}
+        unset = {name for name in RECORDED_IF_SET if getattr(self, name) is getattr(Options, name)}
         return {name: value for name, value in asdict(self).items() if name not in unset}

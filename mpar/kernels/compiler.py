@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from mpar.activity import file_work
-from mpar.files.cache import cache_folder
+from mpar.files.cache import cache_folder, locked_if_possible
 from mpar.files.durable import write_bytes
 from mpar.kernels.kernels import header, kernels
 
@@ -51,21 +51,21 @@ def cpu_source() -> str:
 
 def compiled_library() -> Path:
     """A cache may be shared by unlike nodes, so the processor and the C library go into the file's name."""
-    source, compiler = cpu_source(), shlex.split(os.environ.get("CXX", "")) or ["c++"]
+    try:
+        source, compiler = cpu_source(), shlex.split(os.environ.get("CXX", "")) or ["c++"]
+    except ValueError as error:
+        raise NoKernels(f"the variable CXX is not a command: {error}") from None
     machine = (platform.system(), platform.machine(), platform.libc_ver(), _processor())
     name = hashlib.sha256(repr((source, compiler, FLAGS, CHOICES, machine)).encode()).hexdigest()[:32]
     library = cache_folder() / f"kernels-{name}.so"
     if not _is_whole(library):
         if not shutil.which(compiler[0]):
             raise NoKernels(f"the fused ones need the compiler {compiler[0]}")
-        from filelock import FileLock, Timeout
-
         with ExitStack() as stack:
             stack.enter_context(file_work.awaiting("the C++ compiler", library.parent, library.name))
             # The first to get here compiles, and the others find it done. The write is atomic, so the lock only
             # saves work, and ranks must not queue for long behind a compiler that keeps failing.
-            with suppress(Timeout, NotImplementedError):
-                stack.enter_context(FileLock(library.with_suffix(".lock"), timeout=LOCK_SECONDS))
+            stack.enter_context(locked_if_possible(library.with_suffix(".lock"), LOCK_SECONDS))
             if not _is_whole(library):
                 code = _compile(compiler, source)
                 write_bytes(library.with_suffix(".sha256"), hashlib.sha256(code).digest())

@@ -15,6 +15,7 @@ from collections.abc import Callable, Sequence
 from enum import IntEnum
 from typing import Any, NoReturn
 
+from mpar.errors import printable
 from mpar.launch.hang import Status
 
 CLAIM_SECONDS = 0.5  # for rival claims to arrive
@@ -105,7 +106,7 @@ def abort(report: str, status: int, clean_ups: Sequence[Callable[[], None]], com
     """Without `comm`, it is left to the launcher to end the other ranks when this one has gone."""
     exit_after(LAST_SECONDS)
     try:
-        print(report, file=sys.stderr, flush=True)
+        print(printable(report), file=sys.stderr, flush=True)
         # All at once: aborting one NCCL communicator frees memory, which waits for another's stuck kernel.
         threads = [threading.Thread(target=action, daemon=True) for action in (*clean_ups, sys.stdout.flush)]
         for thread in threads:

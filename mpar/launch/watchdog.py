@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 
 HANG_TIMEOUT = 1800.0  # seconds, by default
 TICK_SECONDS = 0.1
+LONGEST_TICK = 0.5  # that counts. Time for which Ctrl-Z or a scheduler has stopped the job is no part of a wait
 START_SECONDS = 10.0  # a job may take this long to start, however short its timeout
 SIGTERM_SECONDS = 15.0  # without a sign of life, before SIGTERM ends a job unsaved
 REPORT_SECONDS = 3.0  # between a rank's reports of progress, at the most
@@ -40,19 +41,22 @@ CLAIMING_SECONDS = 3 * DEFER_SECONDS  # longer than any claim of the floor can t
 
 
 class Stopwatch:
-    """How long a value has stayed the same."""
+    """How long a value has stayed the same. It is read at every tick, so a long gap is a suspension of the job."""
 
     def __init__(self) -> None:
         self.value: object = None
-        self.since = time.monotonic()
+        self.seconds = 0.0
         self.longest = 0.0  # of the stretches that have ended
+        self._last_read = time.monotonic()
 
     def read(self, value: object) -> float:
         now = time.monotonic()
+        self.seconds += min(now - self._last_read, LONGEST_TICK)
+        self._last_read = now
         if value != self.value:
-            self.longest = max(self.longest, now - self.since)
-            self.value, self.since = value, now
-        return now - self.since
+            self.longest = max(self.longest, self.seconds)
+            self.value, self.seconds = value, 0.0
+        return self.seconds
 
 
 class Watchdog:

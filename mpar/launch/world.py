@@ -12,7 +12,7 @@ from mpar.comm.device import Device, choose_device
 from mpar.comm.group import Group
 from mpar.comm.monitor import Monitor
 from mpar.comm.record import Call
-from mpar.errors import EXPECTED, MparError, UsageError, describe
+from mpar.errors import EXPECTED, MparError, UsageError, describe, printable
 from mpar.launch.watchdog import HANG_TIMEOUT, Watchdog
 
 MPI_TAGS = 2**15  # every MPI has at least these
@@ -111,7 +111,7 @@ class World:
     def say(self, text: str) -> None:
         """Print once for the whole job."""
         if self.rank == 0:
-            print(text, flush=True)
+            print(printable(text), flush=True)
 
     def close(self) -> None:
         if self._is_closed:
@@ -144,7 +144,7 @@ class World:
                 raise cause from error
         elif isinstance(cause, MparError) and cause.everywhere:
             if self.rank == 0:
-                print(f"mpar: {cause}", file=sys.stderr, flush=True)
+                print(printable(f"mpar: {cause}"), file=sys.stderr, flush=True)
             self._close_or_fail()
             raise SystemExit(cause.status)
         elif isinstance(cause, KeyboardInterrupt):

@@ -66,7 +66,7 @@ class ParamSpec:
             words.append(f"in expert {self.expert}")
         return " ".join(words)
 
-    @property
+    @cached_property
     def name(self) -> str:
         return self.parts[0].name
 

@@ -85,6 +85,7 @@ class Fields:
 
     def __init__(self, raw: Mapping[str, Any], where: str) -> None:
         self.raw, self.where, self.seen = raw, where, {"model_type", *INERT.split(), *UNSUPPORTED}
+        self.passed_over: list[str] = []  # keys within others
         for key, off in UNSUPPORTED.items():
             if raw.get(key) not in (None, off):
                 self.refuse(key, "mpar does not implement it")
@@ -107,7 +108,7 @@ class Fields:
 
     def count_or_none(self, default: int | None, key: str) -> int | None:
         """For a key whose null means "none", and not its default."""
-        return (self.count(0, key) or None) if key in self.raw else default
+        return (self.count(0, key, most=2**31 - 1) or None) if key in self.raw else default
 
     def erf_gelu(self, default: str, key: str) -> bool:
         """Which form of GELU the key names."""
@@ -134,4 +135,5 @@ class Fields:
         return str(value or choices[0])
 
     def unknown(self) -> tuple[str, ...]:
-        return tuple(key for key in self.raw if key not in self.seen and not key.startswith(INERT_PREFIXES))
+        own = [key for key in self.raw if key not in self.seen and not key.startswith(INERT_PREFIXES)]
+        return (*own, *self.passed_over)

@@ -31,7 +31,7 @@ def read_config(fields: Fields) -> ModelConfig:
         return fields.count(default, key, most=LIMITS["head_dim"])
 
     shape = llama.read_shape(fields, DEFAULTS)
-    shape = llama.with_experts(shape, fields, fields.count(256, "n_routed_experts", "num_local_experts"), top_k=8)
+    shape = llama.with_experts(shape, fields, fields.count(256, "num_local_experts", "n_routed_experts"), top_k=8)
     latent = LatentSizes(
         query_rank=fields.count_or_none(1536, "q_lora_rank") and size(1536, "q_lora_rank"),
         kv_rank=size(512, "kv_lora_rank"),
@@ -40,6 +40,8 @@ def read_config(fields: Fields) -> ModelConfig:
         value=size(128, "v_head_dim"),
         interleaved=fields.flag(True, "rope_interleave"),
     )
+    if fields.count(latent.rotary, "head_dim") != latent.rotary:
+        fields.refuse("head_dim", f"transformers would turn by this, and not by qk_rope_head_dim = {latent.rotary}")
     groups, top_groups = fields.count(8, "n_group"), fields.count(4, "topk_group")
     if shape.kv_heads != shape.heads:
         fields.refuse("num_key_value_heads", f"latent attention has keys for each of its {shape.heads} heads")

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from mpar import nn
+from mpar.comm.group import Group
 from mpar.errors import UsageError, either, some
 from mpar.models import deepseek, gpt2, llama, mistral, neox, qwen
 from mpar.models.config import Fields, ModelConfig
@@ -74,6 +75,16 @@ class HuggingFaceModel(nn.Model):
     @property
     def family(self) -> Family:
         return FAMILIES[self.shape.family]
+
+    @cached_property
+    def quick_size(self) -> int:
+        """Only the first of a layer's experts is declared, since all are alike."""
+        experts = self.shape.experts
+        if not experts:
+            return self.size
+        ctx = nn.Context(ep=Group(ranks=range(experts)))
+        self.units(ctx)
+        return sum(p.spec.size * (1 if p.spec.expert is None else experts) for p in ctx.parameters.values())
 
     def summary(self) -> str:
         experts = f", {self.shape.experts} experts" if self.shape.experts else ""

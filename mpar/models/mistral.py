@@ -11,7 +11,12 @@ MIXTRAL = MISTRAL._replace(eps=1e-5, theta=1e6)
 
 
 def read_mistral(fields: Fields) -> ModelConfig:
-    return replace(llama.read_shape(fields, MISTRAL), window=fields.count_or_none(4096, "sliding_window"))
+    shape = replace(llama.read_shape(fields, MISTRAL), window=fields.count_or_none(4096, "sliding_window"))
+    shape.check_limits(fields.where)
+    alike = ["sliding_attention" if shape.window else "full_attention"] * shape.layers
+    if fields.get("layer_types")[1] not in (None, alike):
+        fields.refuse("layer_types", "that makes it a Ministral; mpar gives all of a Mistral's layers one window")
+    return shape
 
 
 def read_mixtral(fields: Fields) -> ModelConfig:

@@ -19,6 +19,8 @@ def read_config(fields: Fields) -> ModelConfig:
     hidden, heads = fields.count(6144, "hidden_size"), fields.count(64, "num_attention_heads")
     if hidden % heads:
         fields.refuse("num_attention_heads", f"{heads} heads do not divide the hidden size, {hidden}")
+    if fields.count(hidden // heads, "head_dim") != hidden // heads:
+        fields.refuse("head_dim", f"its heads have {hidden // heads} values, and transformers would turn by this many")
     positions = fields.count(2048, "max_position_embeddings")
     fields.get("rope_theta")  # transformers 4 writes it as a copy of rotary_emb_base
     rope = read_rope(fields, fields.number(1e4, "rotary_emb_base"), positions, fields.number(0.25, "rotary_pct"))

@@ -20,13 +20,13 @@ class QwenConfig(ModelConfig):
     normalise: bool = False
 
 
-def _read(fields: Fields, defaults: llama.Defaults, first_sliding: int) -> QwenConfig:
+def _read(fields: Fields, defaults: llama.Defaults, first_sliding: int, has_layer_types: bool = True) -> QwenConfig:
     shape = llama.read_shape(fields, defaults)
     shape.check_limits(fields.where)
     window = fields.count_or_none(4096, "sliding_window")
     window = window if fields.flag(False, "use_sliding_window") else None
     sliding = tuple(range(first_sliding, shape.layers)) if window else ()
-    if (kinds := fields.get("layer_types")[1]) is not None:
+    if has_layer_types and (kinds := fields.get("layer_types")[1]) is not None:
         allowed = ("full_attention", "sliding_attention") if window else ("full_attention",)
         if not isinstance(kinds, list) or len(kinds) != shape.layers or not all(kind in allowed for kind in kinds):
             fields.refuse("layer_types", f"expected {' or '.join(allowed)} for each of {shape.layers} layers")
@@ -45,7 +45,7 @@ def read_qwen3(fields: Fields) -> ModelConfig:
 
 def read_qwen3_moe(fields: Fields) -> ModelConfig:
     fields.get("max_window_layers")  # released configs have it, and transformers gives every layer the window
-    shape = _read(fields, QWEN3_MOE, first_sliding=0)
+    shape = _read(fields, QWEN3_MOE, first_sliding=0, has_layer_types=False)
     step, dense = fields.count(1, "decoder_sparse_step"), fields.get("mlp_only_layers")[1] or []
     if not isinstance(dense, list) or not all(type(index) is int for index in dense):
         fields.refuse("mlp_only_layers", "expected a list of layers' numbers")
@@ -56,7 +56,7 @@ def read_qwen3_moe(fields: Fields) -> ModelConfig:
         expert_ffn=fields.count(768, "moe_intermediate_size", most=LIMITS["ffn"]),
         normalise=fields.flag(False, "norm_topk_prob"),
     )
-    return llama.with_experts(shape, fields, fields.count(128, "num_experts", "num_local_experts"), top_k=8)
+    return llama.with_experts(shape, fields, fields.count(128, "num_local_experts", "num_experts"), top_k=8)
 
 
 def qwen2_units(c: QwenConfig, ctx: nn.Context) -> list[nn.Layer]:

@@ -5,6 +5,7 @@ from typing import Any
 from mpar.models.config import Fields
 from mpar.nn.rotary import default_yarn_magnitude
 
+ORIGINAL = "original_max_position_embeddings"
 NUMBERS = {
     "default": (),
     "linear": ("factor",),
@@ -19,6 +20,10 @@ def read_rope(fields: Fields, theta: float, positions: int, partial: float | Non
     key, raw = fields.get("rope_scaling", "rope_parameters")
     if not isinstance(raw or {}, dict):
         fields.refuse(key, "expected an object")
+    if any(isinstance(value, dict) for value in (raw or {}).values()):
+        fields.refuse(key, "mpar has one set of rotary settings for all layers")
+    if fields.get(ORIGINAL)[1] is not None:  # transformers lets the outer one win
+        raw = {**(raw or {}), ORIGINAL: fields.number(None, ORIGINAL)}
     inner = Fields(raw or {}, f"{fields.where}: {key}")
     kind = inner.one_of(tuple(NUMBERS), "rope_type", "type")
     rope: dict[str, Any] = {name: inner.number(None, name) for name in NUMBERS[kind]}
@@ -35,8 +40,7 @@ def read_rope(fields: Fields, theta: float, positions: int, partial: float | Non
             rope["partial_rotary_factor"] = partial = where.number(partial, "partial_rotary_factor")
         elif where.number(1, "partial_rotary_factor") != 1:
             where.refuse("partial_rotary_factor", "this family turns the whole of each head")
-    for unknown in inner.unknown():
-        inner.refuse(unknown, f"mpar does not implement it for rope_type {kind}")
+    fields.passed_over += [f"{key}.{unknown}" for unknown in inner.unknown()]  # transformers only warns of these
     return {"rope_type": kind, **rope}
 
 

@@ -49,6 +49,11 @@ class Model:
     def size(self) -> int:
         return sum(spec.size for spec in self.specs)
 
+    @cached_property
+    def quick_size(self) -> int:
+        """`size`, for a model that may be too large even to declare."""
+        return self.size
+
     @property
     def layers(self) -> int:
         """The number of blocks."""

@@ -28,6 +28,7 @@ def complete_records(run: Run, locks: FolderLocks) -> None:
             world.say(labelled({"digest": str(digest(trainer.optimizer))}))
         return
     locks.take(folder)
+    run.shared_steps = trainer.progress.step
     saver = Saver(run, folder)
     saver.saved = run.resume.folder
     if trainer.progress.step >= trainer.job.options.max_steps:

@@ -11,6 +11,7 @@ from mpar.comm.values import all_gather_json
 from mpar.job.describe import job_lines, labelled, mesh_lines
 from mpar.kernels.exact import FusedExactOps
 from mpar.kernels.shared import FusedOps
+from mpar.run.inputs import batches_in_an_epoch
 from mpar.run.setup import Run
 from mpar.terminal.tables import size_text
 from mpar.trainer import Observer, Trainer
@@ -42,7 +43,7 @@ def _data_line(run: Run) -> str:
     job, samples = run.trainer.job, len(run.trainer.data)
     words = [f"{job.options.data}: {samples:,} samples", *run.data_details]
     if job.options.data != "synthetic" and job.options.max_steps:
-        words.append(f"{job.options.max_steps * job.global_batch / samples:.3g} epochs")
+        words.append(f"{job.options.max_steps / batches_in_an_epoch(job, samples):.3g} epochs")
     return "; ".join(words)
 
 

@@ -3,8 +3,10 @@
 import math
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from mpar.data.datasets import Dataset, Subset, UnevenTargets
-from mpar.errors import UsageError
+from mpar.errors import UsageError, either
 from mpar.job.job import Job
 from mpar.job.options import Options
 from mpar.sources.data import Reading, Source, open_source
@@ -37,6 +39,8 @@ def read_inputs(job: Job, tokenizer: Tokenizer, has_weights: bool) -> Inputs:
     inputs.notices += _idle_flags(options, sources)
     if source.is_tokenised:
         inputs.details.append(f"tokenizer {tokenizer.path or 'bytes'}")
+    if tokenizer.unaccounted_for and any(each.is_tokenised for each in sources):
+        inputs.notices.append(_partial_cache(tokenizer))
     is_bytes_by_default = options.tokenizer is None and not tokenizer.path and any(s.is_tokenised for s in sources)
     if is_bytes_by_default and job.model.vocab > BYTE_VALUES:
         wrong = "is not what these weights were trained on" if has_weights else "leaves most of them unused"
@@ -62,7 +66,19 @@ def read_inputs(job: Job, tokenizer: Tokenizer, has_weights: bool) -> Inputs:
         inputs.details.append("some targets hidden")
     if not options.max_steps and not inputs.eval_data:
         raise UsageError("--max_steps 0 only evaluates, so it needs --eval_data or --eval_fraction")
+    if inputs.eval_data:
+        count = min(len(inputs.eval_data), options.max_eval_samples or len(inputs.eval_data))
+        if not inputs.eval_data.sizes(np.arange(count))[:, 1].any():
+            raise UsageError(f"the {count} sample(s) for evaluation have no target, and so no loss; take more of them")
     return inputs
+
+
+def _partial_cache(tokenizer: Tokenizer) -> str:
+    """Older caches never note that a model has no template of its own file, so that alone is only a notice."""
+    words = f"the hub's cache has no {either(tokenizer.unaccounted_for)}, and the hub could not be asked for it"
+    if list(tokenizer.unaccounted_for) == ["chat_template.jinja"]:
+        return f"{words}; any template is that of tokenizer_config.json"
+    raise UsageError(f"{words}. Run once with a network and the model's hub id, or name a file with --tokenizer")
 
 
 def _idle_flags(options: Options, sources: list[Source]) -> list[str]:
@@ -75,11 +91,23 @@ def _idle_flags(options: Options, sources: list[Source]) -> list[str]:
     return [notice for is_idle, notice in cases if is_idle]
 
 
+def batches_in_an_epoch(job: Job, samples: int) -> float:
+    batches, drop_last = samples / job.global_batch, job.options.dataloader_drop_last
+    if drop_last is None:
+        return batches
+    return math.floor(batches) if drop_last else math.ceil(batches)
+
+
 def with_steps(job: Job, samples: int) -> Job:
     """Only counts of steps remain in the options, so a checkpoint's schedule does not move if the data changes."""
     options = job.options
+    batches = batches_in_an_epoch(job, samples)
+    if not batches and options.max_steps:
+        raise UsageError(
+            f"dataloader_drop_last leaves nothing of {samples} sample(s), in batches of {job.global_batch}"
+        )
     if options.num_train_epochs is not None:
-        steps = max(1, math.ceil(options.num_train_epochs * samples / job.global_batch - 1e-9))
+        steps = max(1, math.ceil(options.num_train_epochs * batches - 1e-9))
         options = replace(options, max_steps=steps, num_train_epochs=None)
     if options.warmup_ratio is not None:
         options = replace(options, warmup_steps=math.ceil(options.warmup_ratio * options.max_steps), warmup_ratio=None)

@@ -1,7 +1,7 @@
 """Refusing a job that cannot fit in memory, before anything is allocated.
 
-A generous bound, from the parameters' shapes alone, clears most jobs. Only one that it does not clear gets a dry run,
-in which the layers are handed arrays that have no values.
+Two bounds, from the parameters' shapes alone, clear most jobs and refuse a hopeless one. Only a job between them gets
+a dry run, in which the layers are handed arrays that have no values.
 """
 
 import os
@@ -17,11 +17,13 @@ from mpar.job.dry.costs import DryRun, Footprint
 from mpar.job.job import Job
 from mpar.launch.world import World
 from mpar.layout.params import PerAxis
+from mpar.nn import Model
 from mpar.pipeline.work import most_held
-from mpar.terminal.tables import size_text
+from mpar.terminal.tables import count_text, size_text
 
 OWN_CGROUPS, CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 BYTES_PER_TOKEN = 16  # a step's inputs and targets are all on the host at once
+LEAST_BYTES_PER_PARAMETER = 12  # 16-bit weights and gradients, and two moments in float32
 MARGIN = 4  # of the bound on activations, for the arrays that an op makes on its way
 
 
@@ -45,6 +47,22 @@ def host_limits() -> dict[str, int]:
             if text.isdigit():
                 limits[f"host {host} (cgroup {cgroup})"] = int(text)
     return limits
+
+
+def refuse_hopeless(world: World, model: Model) -> None:
+    """From the count of parameters alone, as if they could be split evenly over all the job's memory."""
+    limits = host_limits()
+    own = {min(limits, key=limits.__getitem__): min(limits.values()), world.device.identity: world.device.memory}
+    pools = all_gather_json(world.host, own, why="add up the memory")
+    capacity = sum({pool: nbytes for theirs in pools for pool, nbytes in theirs.items()}.values())
+    needed = LEAST_BYTES_PER_PARAMETER * model.quick_size
+    if needed > capacity:
+        raise UsageError(
+            f"the ranks need about {size_text(needed)} of memory or more for the weights, gradients and moments of "
+            f"{count_text(model.quick_size)} parameters, and have {size_text(capacity)} in all. Use more nodes; "
+            "`mpar plan` compares layouts, and --skip_memory_check starts the job anyway",
+            everywhere=True,
+        )
 
 
 def upper_bound(job: Job, at: PerAxis) -> Footprint:
@@ -71,12 +89,18 @@ def check_memory(world: World, job: Job) -> list[str]:
     dry = DryRun(world.device.is_gpu)
     held = dry.optimizer(job, at)
     need = Footprint(held.weights, held.gradients, held.state, 0)
-    if _token_bytes(job) < min(host_limits().values()):  # or the dry run's own tokens might not fit
+    if not _overfull(world, job, need):
         try:
             need = need._replace(activations=dry.peak_activations(job, at))
+        except MemoryError:  # even the dry run's own tokens do not fit
+            raise
         except Exception as error:  # a user's layer may need values, or be wrong, and the real step will tell which
-            notices.append(f"the memory check leaves out the activations, as their dry run failed ({error!r})")
+            notices.append(f"the memory check leaves out the activations, as their dry run failed ({error})")
+    _refuse_if_overfull(world, job, need)
+    return notices
 
+
+def _refuse_if_overfull(world: World, job: Job, need: Footprint) -> None:
     overfull = _overfull(world, job, need)
     with together(world.host, "check the memory"):
         for pool, (needed, capacity) in overfull.items():
@@ -89,7 +113,6 @@ def check_memory(world: World, job: Job) -> list[str]:
                     "--zero 3, --cp, a smaller --micro_batch_size, or --recompute; `mpar plan` compares layouts. "
                     "This is an estimate, and --skip_memory_check starts the job anyway"
                 )
-    return notices
 
 
 def _token_bytes(job: Job) -> int:

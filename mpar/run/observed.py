@@ -54,7 +54,10 @@ def run_observed(
     # Only now, when nothing else can refuse the command, may anything of an earlier run be removed.
     saver = Saver(run, claim_output_dir(run, locks)) if keep_output else None
     for folder in sorted(locks.unlockable):
-        run.notices.append(f"the file system of {folder} has no locks, so nothing keeps a second job out of it")
+        run.notices.append(
+            f"the file system of {folder} has no locks, or its .lock is another user's, "
+            "so nothing keeps a second job out of it"
+        )
     _start_trace(run)
     trainer.observers += extra
     if world.rank == 0:

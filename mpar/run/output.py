@@ -3,6 +3,7 @@
 import contextlib
 import os
 from pathlib import Path
+from typing import Any
 
 from mpar.checkpoint import store
 from mpar.checkpoint.index import METADATA, read_document, step_folders
@@ -45,21 +46,32 @@ def claim_output_dir(run: Run, locks: FolderLocks) -> Path:
 
 
 def _sort_checkpoints(folder: Path, run: Run) -> tuple[list[Path], list[Path]]:
-    """Those of other runs, which the user has asked to remove, and this run's own from beyond its present step."""
-    theirs, later, source = [], [], run.resume.folder.resolve() if run.resume else None
-    for step, path in step_folders(folder).items():
-        if not (path / METADATA).exists():
-            if not _is_broken_save(path):
-                raise UsageError(f"{path} was not written by mpar; choose another --output_dir")
-            continue
-        try:
-            is_ours = read_document(path).get("run_id") == run.run_id
-        except UsageError:  # a damaged one must not keep a run from going on from the one before
-            is_ours = source is not None and source.parent == folder.resolve()
-        if not is_ours:
-            theirs.append(path)
-        elif step > run.trainer.progress.step:
-            later.append(path)
+    """Those of other runs, which the user has asked to remove, and this run's own from beyond its present step.
+
+    The others stay, and the run may prune them. So each must be proved to be its own past: no later than the checkpoint
+    that it resumes, or than one that that one was resumed from, in this very folder.
+    """
+    source = run.resume.folder.resolve() if run.resume else None
+    is_home = source is not None and source.parent == folder.resolve()
+    paths, indexes = step_folders(folder), {}
+    for step, path in paths.items():
+        if (path / METADATA).exists():
+            indexes[step] = _index_if_whole(path)
+        elif not _is_broken_save(path):
+            raise UsageError(f"{path} was not written by mpar; choose another --output_dir")
+    shared = [step for step, index in indexes.items() if index.get("checksum") in run.ancestors]
+    run.shared_steps = run.trainer.progress.step if is_home else max(shared, default=0)
+
+    theirs, later = [], []
+    for step, index in indexes.items():
+        # A damaged one must not keep a run from going on from the one before.
+        is_kin = index.get("run_id") == run.run_id if index else is_home
+        # An earlier try from the same checkpoint. One from before mpar recorded ancestors is only ever set aside.
+        is_retried = run.shared_steps == run.trainer.progress.step or _may_descend(index, run)
+        if is_kin and step > run.trainer.progress.step and is_retried:
+            later.append(paths[step])
+        elif not (is_kin and step <= run.shared_steps):
+            theirs.append(paths[step])
     if source in [path.resolve() for path in theirs]:
         raise UsageError(f"a new run from {source} would replace that checkpoint; choose another --output_dir")
     if theirs and not run.trainer.job.options.overwrite_output_dir:
@@ -68,6 +80,17 @@ def _sort_checkpoints(folder: Path, run: Run) -> tuple[list[Path], list[Path]]:
             "another --output_dir, or remove its checkpoints with the flag --overwrite_output_dir"
         )
     return theirs, later
+
+
+def _index_if_whole(path: Path) -> dict[str, Any]:
+    try:
+        return read_document(path)
+    except UsageError:
+        return {}
+
+
+def _may_descend(index: dict[str, Any], run: Run) -> bool:
+    return bool(run.ancestors) and run.ancestors[-1] in index.get("ancestors", run.ancestors)
 
 
 def _is_broken_save(folder: Path) -> bool:

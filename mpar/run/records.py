@@ -14,7 +14,7 @@ import numpy as np
 
 from mpar import __version__
 from mpar.checkpoint.training import digest
-from mpar.files.durable import write_text
+from mpar.files.durable import naming, write_text
 from mpar.launch.start import mpi_library
 from mpar.run.console import summary_text
 from mpar.run.saver import Saver
@@ -58,7 +58,7 @@ class Records(Observer):
             return
         path = self.folder / "metrics.jsonl"
         lines = path.read_text(errors="replace").splitlines(keepends=True) if path.exists() else []
-        kept = [line for line in lines if _step_of(line) <= trainer.progress.step]
+        kept = [line for line in lines if _step_of(line) <= self.saver.run.shared_steps]
         write_text(path, "".join(kept), sync=False)
         self.earlier = [json.loads(line) for line in kept]
         self._metrics = path.open("a", buffering=1)
@@ -78,7 +78,8 @@ class Records(Observer):
     def step_finished(self, trainer: Trainer, metrics: dict[str, Any]) -> None:
         self.count(metrics)
         if trainer.world.rank == 0:
-            self._metrics.write(json.dumps(metrics) + "\n")
+            with naming(self.folder / "metrics.jsonl"):
+                self._metrics.write(json.dumps(metrics) + "\n")
 
     def count(self, metrics: dict[str, Any]) -> None:
         """Take a step into the summary."""

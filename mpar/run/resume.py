@@ -1,7 +1,7 @@
 """Continuing from a checkpoint: the options it supplies, what has changed since, and its state."""
 
 import secrets
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
@@ -26,11 +26,12 @@ def new_run_id() -> str:
     return secrets.token_hex(8)
 
 
-def run_record(trainer: Trainer, run_id: str, paths: Mapping[str, str]) -> dict[str, Any]:
+def run_record(trainer: Trainer, run_id: str, ancestors: Sequence[str], paths: Mapping[str, str]) -> dict[str, Any]:
     """What a checkpoint keeps beside the tensors. `paths` has the options that name files, made absolute."""
     job, progress = trainer.job, trainer.progress
     return {
         "run_id": run_id,
+        "ancestors": list(ancestors),
         "step": progress.step,
         "samples": progress.samples,
         "adam_updates": trainer.optimizer.updates,
@@ -62,6 +63,11 @@ class Resume:
     @cached_property
     def saved(self) -> dict[str, Any]:
         return saved_options(self.index, self.folder)
+
+    @property
+    def lineage(self) -> list[str]:
+        """The checksums of this checkpoint's index, and of those that its run was resumed from, oldest first."""
+        return [*self.index.run.get("ancestors", []), self.index.checksum]
 
     def options(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """`given`, with the omitted model, data and optimizer options taken from the checkpoint."""
@@ -95,6 +101,8 @@ class Resume:
         if not job.options.max_steps:  # it only evaluates
             return notices
         changed = [name for name, value in self.saved.items() if name not in paths and now[name] != value]
+        if now["dataloader_drop_last"] is not None and "dataloader_drop_last" not in self.saved:
+            notices.append("the samples differ from the checkpoint's run, whose batches went on across an epoch's end")
         if changed:
             words = ", ".join(f"{name} {self.saved[name]} -> {now[name]}" for name in changed)
             notices.append(f"options have changed since the checkpoint: {words}")

@@ -66,7 +66,7 @@ class Saver(Observer):
             trainer.world.host,
             self.output_dir / f"checkpoint-{trainer.progress.step}",
             files_to_save(trainer.optimizer, trainer.job),
-            Index(run=run_record(trainer, self.run.run_id, self.run.absolute_paths())),
+            Index(run=run_record(trainer, self.run.run_id, self.run.ancestors, self.run.absolute_paths())),
             extras=self.run.companions,
             background=options.use_async_save and trainer.progress.step < trainer.last_step,
         )

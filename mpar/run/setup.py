@@ -25,7 +25,7 @@ from mpar.ops.exact import ExactOps
 from mpar.run.budget import ExactBudget
 from mpar.run.collectives import UncalledCollectives, use_own_collectives
 from mpar.run.inputs import read_inputs, with_steps
-from mpar.run.memory import check_memory
+from mpar.run.memory import check_memory, refuse_hopeless
 from mpar.run.resume import Resume, new_run_id
 from mpar.sources.data import BUILT_IN
 from mpar.sources.hub import GENERATION_FILE
@@ -45,6 +45,12 @@ class Run:
     data_details: list[str]
     companions: dict[str, bytes]  # the small files that go with the weights into checkpoints and exports
     summary: dict[str, Any] = field(default_factory=dict)  # on rank 0, what summary.json holds
+    shared_steps: int = 0  # how many of the steps in the output folder's records are this run's own past
+
+    @property
+    def ancestors(self) -> list[str]:
+        """Forks of a run keep its id, so only these tell its own past from a sibling's."""
+        return self.resume.lineage if self.resume and not self.trainer.job.options.ignore_load_lr_and_optim else []
 
     def absolute_paths(self) -> dict[str, str]:
         """For a resume from another working directory."""
@@ -59,7 +65,7 @@ def set_up(world: World, given: Given, start: Callable[[Trainer], None] | None =
     everyone, notices = world.host, list(given.notices)
     resume = Resume.find(everyone, given.values)
     with together(everyone, "read the options"):
-        defaults = THOROUGH if given.values.get("thorough") else {}
+        defaults = {**given.defaults, **(THOROUGH if given.values.get("thorough") else {})}
         options = Options(**(resume.options(given.values) if resume else defaults | given.values))
     world.configure(device=options.device, comm=options.comm, hang_timeout=options.hang_timeout, check=options.check)
     if options.offload_optimizer and not world.device.is_gpu:
@@ -72,6 +78,8 @@ def set_up(world: World, given: Given, start: Callable[[Trainer], None] | None =
             if my_turn:
                 source = _model(options, "model" in given.values, resume, notices)
                 tokenizer = find_tokenizer(options.tokenizer, source.folder)
+    if not options.skip_memory_check:
+        refuse_hopeless(world, source.model)
     with together(everyone, "check the job and its data"):
         notices += source.notices
         job = _job(options, source, world.size, resume)

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
-from mpar.errors import EXPECTED, UsageError, describe, nearest
+from mpar.errors import EXPECTED, UsageError, describe, nearest, printable
 from mpar.launch.start import launched_as
 
 END_OF_VALUES = "--end_of_values"
@@ -82,5 +82,5 @@ def run_command(main: Callable[[Sequence[str] | None], int], argv: Sequence[str]
         message, status = describe(error)
     except KeyboardInterrupt:
         message, status = "interrupted", 130
-    print(f"mpar: {message}", file=sys.stderr)
+    print(printable(f"mpar: {message}"), file=sys.stderr)
     return status

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from mpar.activity import file_work
+from mpar.errors import printable
 from mpar.terminal.tables import size_text
 
 QUIET_SECONDS = 2.0  # work that is done by then shows nothing
@@ -15,6 +16,7 @@ LINE_SECONDS = 5.0
 @contextmanager
 def progress(label: str, total_bytes: int) -> Iterator[Callable[[int], object]]:
     """Yields a function to call with each further count of bytes done."""
+    label = printable(label)
     if sys.stderr.isatty():
         from tqdm import tqdm
 
@@ -39,3 +41,17 @@ def progress(label: str, total_bytes: int) -> Iterator[Callable[[int], object]]:
             print(f"{label}: {size_text(done) if is_unpacking else share}", file=sys.stderr, flush=True)
 
     yield advance
+
+
+class Counting:
+    """A line now and then, for work whose end is not known."""
+
+    def __init__(self, what: str) -> None:
+        self.what, self.count = what, 0
+        self._due = time.monotonic() + QUIET_SECONDS
+
+    def advance(self) -> None:
+        self.count += 1
+        if time.monotonic() > self._due:
+            self._due = time.monotonic() + LINE_SECONDS
+            print(f"{self.count:,} {self.what} so far", file=sys.stderr, flush=True)

@@ -9,7 +9,7 @@ def size_text(nbytes: float) -> str:
         if nbytes < 999.5:
             return f"{nbytes:.3g} {unit}"
         nbytes /= 1000
-    return f"{nbytes:.3g} TB"
+    return f"{nbytes:.3g} TB" if nbytes < 999.5 else f"{nbytes:,.0f} TB"
 
 
 def count_text(count: float) -> str:

@@ -13,6 +13,7 @@ from typing import Any
 from mpar.comm.record import Call, Span, Watcher
 from mpar.comm.values import together
 from mpar.comm.wire import described
+from mpar.files.durable import naming, write_text
 from mpar.files.text import user_path
 from mpar.launch.world import World
 from mpar.layout.mesh import Mesh
@@ -21,20 +22,22 @@ FORMAT, FORMAT_VERSION = "mpar-trace", 1
 EVENT = struct.Struct("<d6i")  # time, kind, description's number, then a call's serial or a span's step, micro, chunk
 STARTED, POSTED, AWAITED, FINISHED, SPAN_STARTED, SPAN_FINISHED = range(1, 7)
 SEGMENT_BYTES = 2**18
+MOST_REMEMBERED = 2**10  # descriptions. Experts' messages have new sizes in every step, and would fill the memory
 
 
 class TraceWriter(Watcher):
     def __init__(self, stem: Path, header: dict[str, Any]) -> None:
         self.descriptions, self.events = stem.with_suffix(".jsonl"), stem.with_suffix(".bin")
-        self.descriptions.write_text(json.dumps(header) + "\n")
+        write_text(self.descriptions, json.dumps(header) + "\n", sync=False)
         self.events.write_bytes(b"")
         self._numbers: dict[Hashable, int] = {}
         self._serials: dict[Call, int] = {}
+        self._described = 0
         self._calls = 0
         self._grow()
 
     def _grow(self) -> None:
-        with self.events.open("r+b") as file:
+        with naming(self.events), self.events.open("r+b") as file:
             start = file.seek(0, 2)
             file.write(bytes(SEGMENT_BYTES))  # really written, so that a full disk is an error and not a signal
             file.flush()
@@ -47,8 +50,9 @@ class TraceWriter(Watcher):
         self._used += EVENT.size
 
     def _describe(self, key: Hashable, description: dict[str, Any]) -> None:
-        self._numbers[key] = len(self._numbers)
-        with self.descriptions.open("a") as file:
+        self._numbers[key] = self._described
+        self._described += 1
+        with naming(self.descriptions), self.descriptions.open("a") as file:
             file.write(json.dumps(description) + "\n")
 
     def call_started(self, call: Call) -> None:
@@ -66,6 +70,8 @@ class TraceWriter(Watcher):
             call.source,
         )
         if key not in self._numbers:
+            if len(self._numbers) >= MOST_REMEMBERED:
+                self._numbers.clear()
             self._describe(key, described(call))
         self._calls = self._serials[call] = (self._calls + 1) % 2**31
         self._event(STARTED, self._numbers[key], self._calls)

@@ -108,9 +108,7 @@ def best(capsys, flags):
 
 
 def test_the_ranking_turns_to_cp_for_one_long_sequence(capsys):
-    assert (
-        best(capsys, "--ranks 8 --model gpt2-124m --tp 4 --pp 2 --seq_len 1024 --global_batch_size 1")["job"]["cp"] > 1
-    )
+    assert best(capsys, "--ranks 8 --model gpt2-124m --seq_len 1024 --global_batch_size 1")["job"]["cp"] > 1
 
 
 def test_the_ranking_turns_to_a_higher_stage_when_nothing_else_fits(capsys):

@@ -39,6 +39,8 @@ LAYOUTS = [
     ("mixtral", {"ranks": 3, "tp": 1, "use_moe": True}),  # the third rank has no expert
     ("gpt2", {"ranks": 4, "tp": 2, "shard": 2, "device": "cuda"}),  # through the doubles
     ("mixtral", {"ranks": 4, "tp": 2, "use_moe": True, "sequence_parallel": True, "device": "cuda"}),
+    ("gpt2", {"ranks": 3, "pp_split": "0,4,0", "save_steps": 2}),
+    ("llama-tied", {"ranks": 4, "pp_split": "0,2,2,0", "virtual_pp_degree": 2, "zero": 3, "micro_batch_size": 3}),
 ]
 
 

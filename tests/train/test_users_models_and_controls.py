@@ -87,6 +87,9 @@ def test_weights_without_a_tokenizer_say_so(run, chat_model):
 
 def test_an_export_keeps_the_template_and_the_stop_tokens_across_a_resume(run, chat_model, tmp_path):
     theirs, chat = write_tokenizer(chat_model), [{"role": "user", "content": "hi"}]
+    theirs.chat_template = {"default": theirs.chat_template, "tool_use": "{{ tools }}"}
+    theirs.save_pretrained(chat_model)
+    (chat_model / "spiece.model").write_bytes(b"another form of the same")
     transformers.GenerationConfig(eos_token_id=[2, 3]).save_pretrained(chat_model)
     run(model=chat_model, data="text.jsonl", max_steps=2, stop_after=1, output_dir="first")
     assert "changed" not in run(resume="first", output_dir="second").said
@@ -94,6 +97,7 @@ def test_an_export_keeps_the_template_and_the_stop_tokens_across_a_resume(run, c
     assert transformers.AutoTokenizer.from_pretrained("out").apply_chat_template(chat) == theirs.apply_chat_template(
         chat
     )
+    assert transformers.AutoTokenizer.from_pretrained("out").chat_template == theirs.chat_template
     assert reference.load("out").generation_config.eos_token_id == [2, 3]
     assert {path.name for path in (tmp_path / "out").iterdir()} == {path.name for path in chat_model.iterdir()}
     # What transformers 4 goes by.
@@ -143,10 +147,13 @@ def test_evaluation_alone_gives_transformers_loss(run, models, tmp_path):
         ({"eval_fraction": 0.1, "eval_data": "synthetic"}, "not both"),
         ({"data": "synthetic", "num_train_epochs": 1}, "has no end"),
         ({"data": "ids.jsonl", "eval_fraction": 0.9}, "leaves one side with none"),
+        ({"max_steps": 0, "eval_data": "one.jsonl", "max_eval_samples": 1}, "have no target"),
+        ({"data": "ids.jsonl", "dataloader_drop_last": True}, "leaves nothing"),
         ({"lr": 1e-4, "min_learning_rate": 1e-3}, "above the peak"),
     ],
 )
-def test_controls_that_cannot_work_are_refused(run, options, words):
+def test_controls_that_cannot_work_are_refused(run, tmp_path, options, words):
+    write_samples(tmp_path / "one.jsonl", [{"input_ids": [1]}, {"input_ids": [1, 2]}])
     with pytest.raises(UsageError, match=words):
         run(**options)
 
@@ -176,7 +183,7 @@ def test_paddlenlps_pretraining_file_and_run_clms_keys(run, models, tmp_path):
     keys = {"model_name_or_path": str(models["llama"]), "input_dir": "c.npy", "max_seq_length": 16, "max_steps": 2}
     paddle = {"sharding": "stage2", "min_learning_rate": 3e-6, "continue_training": 0, "split": "90,9,1"}
     clm = {"use_fast_tokenizer": True, "keep_linebreaks": True, "torch_dtype": "auto", "save_steps": 0.5}
-    for more, held_out, rate in ((paddle, 10, 1e-3), (clm | {"validation_split_percentage": 5}, 5, 5e-5)):
+    for more, held_out, rate in ((paddle, 10, 5e-5), (clm | {"validation_split_percentage": 5}, 5, 5e-5)):
         (tmp_path / "args.json").write_text(json.dumps(keys | more))
         found = run(config="args.json")
         assert (len(found.trainer.eval_data), found.metrics[0]["learning_rate"]) == (held_out, rate)

@@ -1,8 +1,7 @@
 """A pipeline's gradients are too large by the number of micro-batches.
 
 The logged loss is divided by that number, but backward starts from the undivided one. Adam and the clip both
-divide a common factor out again, which hides this. It was found in a small stack written for teaching, and
-Paddle 3.3.1 loses the same division when `split_param` is used with `delay_scale_loss`.
+divide a common factor out again, which hides this. It was found in a small stack written for teaching.
 """
 
 from typing import Any

@@ -2,7 +2,7 @@
 
 A rank knows the documents of its own tokens, so it masks its own keys correctly. Visiting keys are masked by
 position alone, and a query reads earlier documents through them. One document in each sample hides this.
-DeepSpeed 0.20.3 has a leak like it in Ulysses, where `sdpa` attention ignores all borders between documents.
+accelerate's guide documents a limit like it for Ulysses, whose `sdpa` attention does not keep documents apart.
 """
 
 from typing import Any
