@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from mpar.launch.world import World as World
     from mpar.layout.blocks import Shard as Shard
     from mpar.layout.mesh import Mesh as Mesh
+    from mpar.models.families import family as family
 
 _HOMES = {
     "DistributedContext": "dtensor.context",
@@ -33,13 +34,14 @@ _HOMES = {
     "UsageError": "errors",
     "World": "launch.world",
     "connect": "launch.start",
+    "family": "models.families",
     "reshard": "dtensor.reshard",
 }
 __all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("nn", "train"):
+    if name in ("nn", "optim", "train"):
         return importlib.import_module(f"mpar.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'mpar' has no attribute {name!r}")

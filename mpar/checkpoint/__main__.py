@@ -33,6 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     for command in (reshard, export, convert):
         command.add_argument("out", type=Path, metavar="OUT.safetensors" if command is convert else "OUT")
     export.add_argument("--optimizer", action="store_true", help="write optimizer.safetensors too")
+    export.add_argument("--model", help="write this model's config, if it has the same tensors")
     reshard.add_argument("--ranks", type=int, help="default: the product of the degrees")
     add_options(reshard, LAYOUT_FLAGS)
     arguments = parser.parse(argv)
@@ -49,7 +50,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         job = resharding.target_job(reader, given_options(arguments).values, arguments.ranks)
         print(*(f"note: {notice}" for notice in job.notices), resharding.reshard(reader, arguments.out, job), sep="\n")
     elif arguments.command == "export":
-        print(offline.export(reader, arguments.out, arguments.optimizer))
+        named = offline.named_model(reader, arguments.model)
+        print(offline.export(reader, arguments.out, arguments.optimizer, named))
     else:
         print(printable(offline.inspect(reader) if arguments.command == "inspect" else offline.verify(reader)))
     return 0

@@ -6,20 +6,23 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from mpar.arrays import Array
 from mpar.checkpoint.files import Reader
 from mpar.checkpoint.index import METADATA, Index, complete_steps, find_checkpoint
 from mpar.checkpoint.lock import LOCK_FILE, FolderLocks
 from mpar.checkpoint.training import best_weights, saved_config, saved_model, weight_shapes
 from mpar.comm.group import Group
-from mpar.errors import UsageError
+from mpar.errors import UsageError, some
 from mpar.files.durable import sync_folder
 from mpar.files.tensors import Tensors, write_tensors
 from mpar.interop import open_tensors
 from mpar.job.describe import zero_name
 from mpar.layout.params import tensor_shapes
-from mpar.optim.bucket import MOMENTS
+from mpar.nn import Model
+from mpar.optim.groups import Groups
 from mpar.sources.export import write_model
 from mpar.sources.hub import GENERATION_FILE, TOKENIZER_FILES, read_files
+from mpar.sources.models import find_model
 from mpar.sources.user_model import is_users
 from mpar.terminal.progress import progress
 from mpar.terminal.tables import size_text
@@ -56,6 +59,8 @@ def inspect(reader: Reader) -> str:
             f"step {run['step']} of {options['max_steps']}, after {run['samples']} samples of {options['data']}"
         )
         lines.append(f"model {options['model']} in {options['dtype']}; {degrees}, {zero_name(layout)}")
+    for group in run.get("update", {}).get("groups", ()):
+        lines.append(f"{group['rule'] or 'frozen'}: {some(group['tensors'], 3)}")
     lines += ["", *(f"{size_text(nbytes):>9}  {name}" for name, nbytes in sorted(files.items())), ""]
     width = max(map(len, index.tensors), default=0)
     for name, (shape, dtype) in index.tensors.items():
@@ -89,17 +94,35 @@ def tokenizer_files(reader: Reader) -> dict[str, bytes]:
     return read_files(reader.path, *TOKENIZER_FILES, GENERATION_FILE)
 
 
-def export(reader: Reader, out: Path, optimizer: bool) -> str:
+def named_model(reader: Reader, name: str | None) -> Model | None:
+    """For a command's --model."""
+    if name is None:
+        return None
+    return find_model(name, weights=False, weights_config=saved_config(reader.index, reader.path)).model
+
+
+def export(reader: Reader, out: Path, optimizer: bool, named: Model | None = None) -> str:
+    """With a `named` model that has the same tensors, the folder gets that one's config."""
     config = saved_config(reader.index, reader.path)
-    model = None if is_users(config) else saved_model(reader.index, reader.path)  # a user's code is not needed here
+    model = None  # a user's code is not needed here
+    if named or not is_users(config):
+        model = saved_model(reader.index, reader.path, named)
     names = tensor_shapes(model.specs) if model else weight_shapes(reader.index)
     stored = {name: best_weights(reader.index, name) for name in names}
-    weights = {name: reader.tensors[key] for name, key in stored.items()}
+    # Frozen weights have no master copy, and may be narrower than the rest.
+    dtype = max((reader.tensors[key].dtype for key in stored.values()), key=lambda dtype: dtype.itemsize)
+    weights = {name: reader.tensors[key]._replace(dtype=dtype) for name, key in stored.items()}
     if model:
-        config = model.exported_config(next(iter(weights.values())).dtype.name, dropout=None)
+        config = model.exported_config(dtype.name, dropout=None)
+
+    def read(name: str) -> Array:
+        return reader.read(stored[name]).astype(dtype, copy=False)
+
     with new_folder(out):
         if optimizer:
-            moments = {f"{what}/{name}": info for what in MOMENTS for name, info in weights.items()}
-            write_tensors(out / "optimizer.safetensors", moments, reader.read)
-        write_model(out, config, weights, lambda name: reader.read(stored[name]), tokenizer_files(reader))
+            keys = Groups.recorded_in(reader.index.run).state_keys(list(weights))
+            if missing := [key for key in keys if key not in reader.tensors]:
+                raise UsageError(f"{reader.path} lacks {some(missing, 3)}")
+            write_tensors(out / "optimizer.safetensors", {key: reader.tensors[key] for key in keys}, reader.read)
+        write_model(out, config, weights, read, tokenizer_files(reader))
     return f"wrote {out}"

@@ -1,19 +1,18 @@
 """`mpar checkpoint reshard`: writing the files that another layout would have saved, without MPI."""
 
-import math
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from mpar.arrays import cast
+from mpar.arrays import cast, widened
 from mpar.checkpoint.files import BlockWriter, Reader
 from mpar.checkpoint.index import Index
-from mpar.checkpoint.offline import new_folder, tokenizer_files
+from mpar.checkpoint.offline import named_model, new_folder, tokenizer_files
 from mpar.checkpoint.training import best_weights, holdings, saved_model, saved_options
 from mpar.files.durable import write_files
-from mpar.job.fit import given_split
+from mpar.job.fit import fewest_ranks, given_split
 from mpar.job.flags import FIELDS
 from mpar.job.job import Job
 from mpar.job.make import make_job
@@ -21,24 +20,21 @@ from mpar.job.options import NEWER_AXES, Options
 from mpar.job.pipeline import own_schedule, with_sizes_of
 from mpar.layout.blocks import Box, TensorInfo
 from mpar.layout.params import tensor_shapes
-from mpar.sources.models import find_model
+from mpar.optim.groups import Groups
 from mpar.terminal.progress import progress
 
 
 def target_job(reader: Reader, given: Mapping[str, Any], ranks: int | None) -> Job:
     """The saved run on another layout. Only the layout matters here, so the batch is made to fit."""
-    named = find_model(given["model"], weights=False).model if "model" in given else None
+    named = named_model(reader, given.get("model"))
     model, saved = saved_model(reader.index, reader.path, named), saved_options(reader.index, reader.path)
     any_batch = {"global_batch_size": None, "loss_group_size": None}
     options = Options(**{**saved, **any_batch, "tensor_parallel_degree": 1, **given})
     if own := own_schedule(options):
         options = with_sizes_of(own, options)
-    tp, pp = given_split(options)
-    replicas = math.lcm(options.sharding_parallel_degree or 1, options.expert_parallel_degree or 1)
-    ranks = ranks or tp * (options.context_parallel_degree or 1) * pp * replicas
-    return make_job(
-        replace(options, gradient_accumulation_steps=options.gradient_accumulation_steps or 2 * pp), model, ranks
-    )
+    ranks, pp = ranks or fewest_ranks(options), given_split(options)[1]
+    options = replace(options, gradient_accumulation_steps=options.gradient_accumulation_steps or 2 * pp)
+    return make_job(options, model, ranks, groups=Groups.recorded_in(reader.index.run))  # which need no user's code
 
 
 def planned_files(job: Job) -> dict[str, list[tuple[str, Box]]]:
@@ -55,7 +51,7 @@ def planned_files(job: Job) -> dict[str, list[tuple[str, Box]]]:
 
 
 def reshard(reader: Reader, out: Path, job: Job) -> str:
-    files, wide = planned_files(job), reader.tensors[best_weights(reader.index, job.model.specs[0].name)].dtype
+    files, wide = planned_files(job), widened(job.dtype)
     shapes = tensor_shapes(job.model.specs)
     kept = {name: value for name, value in reader.index.run["options"].items() if name not in NEWER_AXES}
     layout_options = {k: v for k, v in job.options.recorded().items() if FIELDS[k].metadata["topic"] == "layout"}

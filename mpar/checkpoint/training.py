@@ -17,7 +17,7 @@ from mpar.layout.blocks import Shape, Shard
 from mpar.layout.buckets import BucketLayout
 from mpar.layout.params import PerAxis, tensor_shapes
 from mpar.nn import Model
-from mpar.optim.bucket import MOMENTS
+from mpar.optim.groups import Groups
 from mpar.optim.zero import ZeroAdamW
 from mpar.sources.user_model import recorded_model
 
@@ -44,8 +44,8 @@ def holdings(layout: BucketLayout, at: PerAxis, job: Job) -> list[Holding]:
             parts.append(f"moe{job.spread.rank(at):02}")
         return ".".join(filter(None, (stem, "_".join(parts), "safetensors")))
 
-    half, sharded_model = is_half(job.dtype), job.options.save_sharded_model
-    state = (*MOMENTS, "master") if half else MOMENTS
+    half, sharded_model = is_half(job.dtype) and not layout.is_frozen, job.options.save_sharded_model
+    state = [*job.groups.state_of(layout.specs[0].name), *(["master"] if half else [])]
     found = [Holding(file("optimizer", "tp", "pp", "sharding"), what, f"{what}/") for what in state]
     if not sharded_model and layout.copies.shard_of(at) == 0:
         found.append(Holding(file("model_state", "tp", "pp"), "data", ""))
@@ -56,7 +56,7 @@ def holdings(layout: BucketLayout, at: PerAxis, job: Job) -> list[Holding]:
 
 def files_to_save(optimizer: ZeroAdamW, job: Job) -> dict[str, list[Shard]]:
     files: dict[str, list[Shard]] = {}
-    for bucket in optimizer.buckets:
+    for bucket in optimizer.all_buckets:
         for file, what, prefix in holdings(bucket.layout, bucket.at, job):
             files.setdefault(file, []).extend(bucket.shards(what, prefix))
     return files
@@ -67,20 +67,23 @@ def best_weights(index: Index, name: str) -> str:
     return MASTER + name if MASTER + name in index.tensors else name
 
 
-def load_state(optimizer: ZeroAdamW, folder: Path, index: Index, moments: Sequence[str] = MOMENTS) -> int:
-    """Each rank takes what it will update; the sharding group then hands the weights round. Returns bytes read."""
+def load_state(optimizer: ZeroAdamW, folder: Path, index: Index, moments: Sequence[str] | None = None) -> int:
+    """Each rank takes what it will update; the sharding group then hands the weights round. Returns bytes read.
+
+    `moments` names the rules' state to load, if not all of it.
+    """
     wanted = [shard._replace(name=best_weights(index, shard.name)) for shard in optimizer.shards("master")]
-    wanted += [shard for what in moments for shard in optimizer.shards(what, f"{what}/")]
-    if any(bucket.has_master for bucket in optimizer.buckets):
-        # The master weights will replace these. They are read so that damage to their files is noticed.
-        wanted += [shard for shard in optimizer.shards("weights") if shard.name in index.tensors]
+    wanted += [shard for shard in optimizer.rule_state() if moments is None or shard.name.split("/")[0] in moments]
+    for bucket in optimizer.buckets:
+        if bucket.has_master:  # which will replace these. They are read so that damage to their files is noticed
+            wanted += [shard for shard in bucket.shards("weights") if shard.name in index.tensors]
     nbytes = load_shards(optimizer.axes.world, folder, index, wanted)
     optimizer.publish()
     return nbytes
 
 
 def digest(optimizer: ZeroAdamW) -> str | None:
-    """SHA-256 of the whole weights and moments: in order of name, each name, a zero byte, and the values. On rank 0."""
+    """SHA-256 of the whole weights and state: in order of name, each name, a zero byte, and the values. On rank 0."""
     collection, sha = Collection(optimizer.axes.world, optimizer.state(once=True)), hashlib.sha256()
     for name in sorted(collection.tensors):
         if (whole := collection.whole(name)) is not None:
@@ -96,7 +99,8 @@ def saved_config(index: Index, folder: Path) -> dict[str, Any]:
 def weight_shapes(index: Index) -> dict[str, Shape]:
     """The weights that a checkpoint holds, whether under their own names or as master weights."""
     found = {name.removeprefix(MASTER): info.shape for name, info in index.tensors.items()}
-    return {name: shape for name, shape in found.items() if name.partition("/")[0] not in MOMENTS}
+    kinds = Groups.recorded_in(index.run).kinds
+    return {name: shape for name, shape in found.items() if name.partition("/")[0] not in kinds}
 
 
 def saved_model(index: Index, folder: Path, named: Model | None = None) -> Model:
@@ -109,7 +113,8 @@ def saved_model(index: Index, folder: Path, named: Model | None = None) -> Model
         changes = some([*named.changes_since(config), *differing])
         raise UsageError(f"--model is not the model in {folder}: they differ in {changes}")
     # Whatever reads a checkpoint goes by the declarations, and would drop any other tensor.
-    if extra := [name for name in index.tensors if _weight_of(name) not in declared]:
+    kinds = ["master", *Groups.recorded_in(index.run).kinds]
+    if extra := [name for name in index.tensors if _weight_of(name, kinds) not in declared]:
         raise UsageError(
             f"{folder} holds {some(extra, 3)}, which its model does not declare and which would be lost; "
             "`mpar checkpoint convert` writes every tensor out"
@@ -119,9 +124,9 @@ def saved_model(index: Index, folder: Path, named: Model | None = None) -> Model
     return model
 
 
-def _weight_of(name: str) -> str:
+def _weight_of(name: str, kinds: Sequence[str]) -> str:
     prefix, _, rest = name.partition("/")
-    return rest if prefix in (*MOMENTS, "master") else name
+    return rest if prefix in kinds else name
 
 
 def saved_options(index: Index, folder: Path) -> dict[str, Any]:

@@ -43,10 +43,12 @@ def step_file(folder: Path, step: int) -> Path:
 
 
 class Pack:
-    def __init__(self, folder: Path) -> None:
+    """`optim` is the file of the pack's own rules, if the user has named it."""
+
+    def __init__(self, folder: Path, optim: str | None = None) -> None:
         if not (folder / MANIFEST).is_file():
             raise UsageError(f"{folder} is not a complete golden pack: it has no {MANIFEST}")
-        self.folder = folder
+        self.folder, self.optim = folder, optim
         self.init = folder / "init"  # the model that the first step starts from
         self.manifest = manifest = read_versioned(folder / MANIFEST, FORMAT, FORMAT_VERSION)
         for key, kind in {"keys": list, "steps": dict, "options": dict, "layout": dict, "tolerances": dict}.items():

@@ -1,20 +1,22 @@
-"""Write a golden pack, or compare another stack's tensors with one.
+"""Write a golden pack, compare another stack's tensors with one, or try a job of your own on every axis.
 
 python -m mpar.golden write pack --thorough --model tiny-llama
 python -m mpar.golden compare pack candidate.safetensors
+python -m mpar.golden layouts --model my_model.py --optim muon
 """
 
 import argparse
 import json
 import sys
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
 from mpar.errors import MparError, UsageError, printable
-from mpar.files.text import user_path
+from mpar.files.text import read_json, user_path
 from mpar.job.flags import add_options, given_options
 from mpar.job.options import DTYPES
-from mpar.launch.start import join
+from mpar.launch.start import join, launched_as
 from mpar.terminal.cli import Parser, run_command, wants_help
 from mpar.train import hang_timeout_in, train
 
@@ -44,8 +46,12 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     compare.add_argument("--dtype", choices=DTYPES, help="the precision in which the candidate was computed")
     compare.add_argument("--step", type=_step, metavar="N|all", help="default: a dump's own steps, or else 1")
     compare.add_argument("--model", metavar="FILE.py", help="a user's own model, if tolerances have to be measured")
+    compare.add_argument("--optim", metavar="FILE.py", help="a user's own rules, for the update to be made again")
     compare.add_argument("--strict", action="store_true", help="need every key of each kind that the candidate has")
     compare.add_argument("--json", action="store_true")
+    layouts = parser.command("layouts", "run a job on each axis in turn, and compare each run with one rank's")
+    layouts.add_argument("--json", action="store_true")
+    add_options(layouts)
     return parser.parse(argv)
 
 
@@ -65,7 +71,7 @@ def _write(argv: Sequence[str]) -> int:
         given, start = pack_run(world, given)
         run = train(world, given._replace(values=given.values | {"golden": arguments.folder}), (), keep_output, start)
     if world.rank == 0:
-        pack = Pack(user_path(arguments.folder))
+        pack = Pack(user_path(arguments.folder), run.trainer.job.groups.file)
         for dtype in arguments.tolerances:
             print(f"measuring the rounding error of {dtype}", flush=True)
             try:
@@ -77,15 +83,41 @@ def _write(argv: Sequence[str]) -> int:
     return 0
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    argv = sys.argv[1:] if argv is None else argv
-    if list(argv[:1]) == ["write"] and not wants_help(argv):
-        return _write(argv)
+def _layouts(arguments: argparse.Namespace) -> int:
+    from mpar.golden.layouts import Layouts
+
+    if launched_as()[1] > 1:
+        raise UsageError("layouts launches its own ranks; run it without mpirun")
+    findings = []
+    with tempfile.TemporaryDirectory(prefix="mpar-layouts-") as scratch:
+        layouts = Layouts(given_options(arguments), Path(scratch))
+        stream = sys.stderr if arguments.json else sys.stdout
+        for notice in layouts.notices:
+            print(printable(f"note: {notice}"), file=stream)
+        print("writing the reference, on one rank", file=stream, flush=True)
+        for finding in layouts.findings():
+            findings.append(finding)
+            print(printable(str(finding)), file=stream, flush=True)
+    differs = [finding.name for finding in findings if finding.outcome == "differs"]
+    agreeing = sum(finding.outcome == "agrees" for finding in findings)
+    if arguments.json:
+        by_name = {finding.name: finding._asdict() for finding in findings}
+        print(json.dumps({"ok": not differs, "differs": differs, "layouts": by_name}, indent=1))
+    elif differs:
+        print(f"FAIL: {', '.join(differs)} {'differs' if len(differs) == 1 else 'differ'} from one rank")
+    else:
+        print(f"PASS: {agreeing} layouts agree with one rank")
+    return 1 if differs else 0
+
+
+def _compare(arguments: argparse.Namespace) -> int:
     from mpar.golden.compare import compare
     from mpar.sources.models import find_model
 
-    arguments = _parse(argv)
-    model = find_model(arguments.model, weights=False).model if arguments.model else None
+    model = None
+    if arguments.model:
+        config = arguments.pack / "init/config.json"
+        model = find_model(arguments.model, False, read_json(config) if config.exists() else None).model
     verdict = compare(
         arguments.pack,
         arguments.candidate,
@@ -93,9 +125,18 @@ def main(argv: Sequence[str] | None = None) -> int:
         step=arguments.step,
         strict=arguments.strict,
         model=model,
+        optim=arguments.optim,
     )
     print(json.dumps(verdict.json(), indent=1) if arguments.json else printable(verdict.text()))
     return 0 if verdict.ok else 1
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    if list(argv[:1]) == ["write"] and not wants_help(argv):
+        return _write(argv)
+    arguments = _parse(argv)
+    return _layouts(arguments) if arguments.command == "layouts" else _compare(arguments)
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ import numpy as np
 
 from mpar.arrays import SIGNIFICANT_BITS, Array
 from mpar.errors import some
+from mpar.golden import muon
 from mpar.golden.candidates import RankFiles
 from mpar.golden.causes import explanations
 from mpar.golden.comparison import Comparison
@@ -23,8 +24,12 @@ def name_the_cause(comparison: Comparison, verdict: Verdict, after: int) -> None
         return  # other tokens, a transpose or a NaN, which the pattern has named
     if not comparison.pack.init.is_dir():
         return
+    replayer = Replayer(comparison.pack, comparison.rerunnable_model())
     found = comparison.all_found(comparison.candidate.keys)
-    causes = _another_step(comparison, found) or _replayed(comparison, found, verdict.differing, after)
+    causes = _another_step(comparison, found)
+    if not replayer.lacking:
+        causes = causes or muon.other_matrices(comparison, replayer, verdict.differing)
+        causes = causes or _replayed(comparison, replayer, found, verdict.differing, after)
     causes = causes or _unreduced(comparison, verdict)
     if not causes and not after:  # a lower precision would have shown in the earlier step too
         causes = _precision(comparison, found)
@@ -32,11 +37,15 @@ def name_the_cause(comparison: Comparison, verdict: Verdict, after: int) -> None
         ((verdict.cause, verdict.explanation),) = causes.items()
     elif causes:
         verdict.explanation = f"these tensors cannot tell which: {'; or '.join(causes.values())}"
+    elif replayer.lacking and kind_of(str(verdict.first_difference)) == "param":
+        flags = " and ".join(replayer.lacking)
+        verdict.explanation = f"rounding that the rule has enlarged; add {flags} for the update to be made again"
 
 
-def _replayed(comparison: Comparison, found: Mapping[str, Array], differing: list[str], after: int) -> dict[str, str]:
+def _replayed(
+    comparison: Comparison, replayer: Replayer, found: Mapping[str, Array], differing: list[str], after: int
+) -> dict[str, str]:
     step = comparison.step
-    replayer = Replayer(comparison.pack, comparison.rerunnable_model())
     tolerances = {key: figure["tolerance"] for key, figure in comparison.figures(comparison.dtype, step).items()}
     # The fault may have begun with this step, or after the last one compared, or unseen with the first.
     firsts = (step, after + 1, 1) if replayer.is_small else (step,)

@@ -6,6 +6,7 @@ import numpy as np
 
 from mpar.files.pack import Pack
 from mpar.files.tensors import TensorFile
+from mpar.golden.rerun import recorded_groups
 from mpar.nn import IGNORE
 
 
@@ -16,7 +17,7 @@ def blind_spots(pack: Pack, steps: Sequence[int], kinds: Collection[str]) -> lis
     clips = any(0 < options["max_grad_norm"] < pack.read(step, "grad_norm") for step in so_far)
     rates = {pack.manifest["steps"][str(step)]["learning_rate"] for step in so_far}
     has_experts = any(".experts." in key for key in pack.keys)
-    has_moments = "exp_avg" in kinds or "exp_avg_sq" in kinds
+    has_moments = any(kind in kinds for kind in recorded_groups(pack).kinds)
     cases = [
         (all(len(set(row)) == 1 for row in counts), "a mean of means, as all samples have equally many targets"),
         (not options["weight_decay"], "which tensors decay, as none does"),

@@ -13,9 +13,8 @@ from mpar.golden.clip_norms import ways_to_count
 from mpar.golden.evidence import Evidence
 from mpar.golden.tolerance import distance
 from mpar.job.fit import divisors
+from mpar.models.families import HuggingFaceModel
 from mpar.optim.zero import clip_factor
-
-UPDATE = ("exp_avg", "exp_avg_sq", "param")
 
 
 class Guess(NamedTuple):
@@ -80,7 +79,7 @@ def mean_of_means(case: Evidence) -> Iterator[Guess]:
 
 def tied_gradient(case: Evidence) -> Iterator[Guess]:
     has_head = "act/lm_head" in case.replayer.pack.keys  # from which the head's term is worked out
-    if case.replayer.tied and has_head and case.may_be_in("grad", "grad_norm", *UPDATE):
+    if case.replayer.tied and has_head and case.may_be_in("grad", "grad_norm", *case.update_kinds):
         for kept, lost in (("embedding", "head"), ("head", "embedding")):
             words = f"the gradient of {case.replayer.tied} has only the {kept}'s term, and lacks the {lost}'s"
             for in_norm in (False, True):
@@ -109,12 +108,13 @@ def norm_epsilon(case: Evidence) -> Iterator[Guess]:
 
 
 def attention_window(case: Evidence) -> Iterator[Guess]:
-    if case.replayer.model and case.replayer.model.config.get("sliding_window"):
+    model = case.replayer.model
+    if isinstance(model, HuggingFaceModel) and model.config.get("sliding_window"):
         yield Guess("attention_window", "its attention has no sliding window", {"config": (("sliding_window", None),)})
 
 
 def clip_norm(case: Evidence) -> Iterator[Guess]:
-    if not case.may_be_in("grad_norm", *UPDATE):
+    if not case.may_be_in("grad_norm", *case.update_kinds):
         return
     own, replayer = case.own, case.replayer
     squares = {name: distance(case.expected(f"grad/{name}")) ** 2 for name in replayer.names}
@@ -126,7 +126,7 @@ def clip_norm(case: Evidence) -> Iterator[Guess]:
     )
 
     used, ratio = None, None  # the norm that it went by, and its clip over the pack's
-    if case.kinds & set(UPDATE) and (log := case.solve(lambda log: {"clip_ratio": math.exp(log)}, 0.0, 0.1)):
+    if case.kinds & set(case.update_kinds) and (log := case.solve(lambda log: {"clip_ratio": math.exp(log)}, 0.0, 0.1)):
         ratio = math.exp(log)
         used = own.limit / (clip * ratio) - own.clip_epsilon
     if "grad_norm" in case.kinds:
@@ -195,7 +195,7 @@ def _beta(case: Evidence, name: str, own: float) -> Iterator[Guess]:
 
 def weight_decay(case: Evidence) -> Iterator[Guess]:
     own, replayer = case.own, case.replayer
-    if case.may_be_in(*UPDATE):
+    if case.may_be_in(*case.update_kinds):
         yield Guess(
             "weight_decay",
             "it adds the decay to the gradient, as Adam does and AdamW does not",
@@ -233,6 +233,7 @@ def not_updated(case: Evidence) -> Iterator[Guess]:
         key.removeprefix("param/")
         for key in case.differing
         if key.startswith("param/")
+        and key.removeprefix("param/") in case.replayer.names
         and distance(case.found[key], case.replayer.read(case.steps[0] - 1, key)) <= case.tolerances[key]
     )
     if frozen:

@@ -38,13 +38,15 @@ def compare(
     step: int | Literal["all"] | None = None,
     strict: bool = False,
     model: Model | None = None,
+    optim: str | Path | None = None,
 ) -> Verdict:
     """The verdict on the first step that fails, or else on the last.
 
     Several paths are steps in a row. A folder that numbers its steps has all of them compared, and a file is step 1.
     Without `dtype`: a pack's own precision, or the 16-bit type among a file's tensors, or float32.
+    `model` and `optim` are a user's own, without which the pack's steps cannot be run again.
     """
-    pack = Pack(Path(pack_path))
+    pack = Pack(Path(pack_path), str(optim) if optim else None)
     paths = [Path(candidate_path)] if isinstance(candidate_path, str | Path) else list(map(Path, candidate_path))
     counts, steps = {}, _steps(pack, paths, step)
     if (paths[0] / MANIFEST).exists():

@@ -89,12 +89,13 @@ class Dump:
         """Of a PyTorch module, before clipping."""
         self.add_all("grad", {name: parameter.grad for name, parameter in model.named_parameters()})
 
-    def add_state(self, model: Any, optimizer: Any) -> None:
-        """The weights and moments of a PyTorch module and its AdamW, after the update."""
+    def add_state(self, model: Any, optimizer: Any, *others: Any) -> None:
+        """The weights of a PyTorch module, and the state of its AdamW and any Muon, after the update."""
         parameters = dict(model.named_parameters())
         self.add_all("param", parameters)
-        for what in MOMENTS:
-            self.add_all(what, {name: optimizer.state.get(p, {}).get(what) for name, p in parameters.items()})
+        for each in (optimizer, *others):
+            for what in (*MOMENTS, "momentum_buffer"):
+                self.add_all(what, {name: each.state.get(p, {}).get(what) for name, p in parameters.items()})
 
     def save(self, step: int) -> None:
         """Write what has been added as that step of the pack, and start afresh."""

@@ -42,6 +42,10 @@ class Evidence:
         """Of the tensors that differ."""
         return set(map(kind_of, self.differing))
 
+    @property
+    def update_kinds(self) -> tuple[str, ...]:
+        return (*self.replayer.groups.kinds, "param")
+
     def may_be_in(self, *kinds: str) -> bool:
         """Could it be a fault that shows only in these kinds? Over several steps, any fault reaches every kind."""
         return len(self.steps) > 1 or self.kinds <= set(kinds)
@@ -72,10 +76,12 @@ class Evidence:
     def _update_tolerance(self, name: str, values: Values) -> float:
         """A weight's tolerance depends on where its gradient is near zero, and the replay's gradient may be another."""
         mean, square = f"exp_avg/{name}", f"exp_avg_sq/{name}"
+        if mean not in self.tolerances or square not in self.tolerances:
+            return 0.0
         mean_tolerance = self.tolerances[mean] * self._growth(mean, values[mean])
         updates = start_of(self.replayer.pack)[1] + self.step
         error = update_error(mean_tolerance, values[square], self.replayer.options, updates)
-        return self.replayer.rate(self.step) * error
+        return self.replayer.step_of(self.own, self.step, name).rate * error
 
     def solve(self, changes_for: Callable[[float], Mapping[str, Any]], start: float, second: float) -> float | None:
         """The value that brings the replay closest to the tensors that differ, by Gauss-Newton steps along secants."""

@@ -1,6 +1,7 @@
-"""What a stack with a given fault would have computed from a pack. The update is plain AdamW in float64."""
+"""What a stack with a given fault would have computed from a pack. All of it is in float64."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,12 +13,16 @@ from mpar.arrays import Array, dtype_named
 from mpar.files.pack import Pack
 from mpar.files.tensors import TensorFile
 from mpar.golden.keys import kind_of
-from mpar.golden.rerun import initial_moments, pack_options, start_of, trainer_for
+from mpar.golden.rerun import initial_moments, pack_options, recorded_groups, runnable_groups, start_of, trainer_for
 from mpar.layout.blocks import Shard
 from mpar.layout.params import ParamSpec, Part, tensor_shapes
 from mpar.models.families import model_from_config
 from mpar.nn import MicroBatch, Model
-from mpar.optim.bucket import MOMENTS
+from mpar.ops import Ops
+from mpar.optim import MatrixRule, Step
+from mpar.optim.groups import RUNS_ADAMW
+from mpar.optim.matrices import update_part
+from mpar.optim.rule import MOMENTS, apply_rule
 from mpar.optim.zero import CLIP_EPSILON, clip_factor
 from mpar.trainer import Observer, Trainer
 
@@ -75,10 +80,19 @@ class Replayer:
     def __init__(self, pack: Pack, model: Model | None) -> None:
         self.pack, self.model, self.options = pack, model, pack_options(pack)
         self._initial = TensorFile(pack.init / "model.safetensors").read
-        self.names = [key.removeprefix("param/") for key in pack.keys if kind_of(key) == "param"]
-        self.shapes = {name: pack.step(1).tensors[f"param/{name}"].shape for name in self.names}
+        self.groups = runnable_groups(pack, model) if pack.optim and model else recorded_groups(pack)
+        weights = [key.removeprefix("param/") for key in pack.keys if kind_of(key) == "param"]
+        self.shapes = {name: pack.step(1).tensors[f"param/{name}"].shape for name in weights}
+        self.names = [name for name in weights if not self.groups.is_frozen(name)]
         self._read: dict[tuple[int, str], Array] = {}
         self._trainers: dict[tuple[Any, ...], Trainer] = {}  # only the latest, which most replays can use again
+
+    @property
+    def lacking(self) -> list[str]:
+        """The flags, if any, that must name a user's code before the pack's update can be made again."""
+        needs_model = self.groups.file or any(isinstance(rule, MatrixRule) for rule in self.groups.rules)
+        flags = ["--model"] if needs_model and not self.model else []
+        return flags + ([f"--optim {self.groups.file}"] if self.groups.file and not self.pack.optim else [])
 
     def read(self, step: int, key: str) -> Array:
         """Step 0 is the state that the pack starts from."""
@@ -101,8 +115,8 @@ class Replayer:
             specs, embedding = list(self.model.specs), [spec.name for spec in self.model.specs_by_unit()[0]]
         else:
             specs = [ParamSpec((Part.whole(name, shape),)) for name, shape in self.shapes.items()]
-            first_in_a_block = next((n for n, name in enumerate(self.names) if block_of(name) is not None), 1)
-            embedding = self.names[:first_in_a_block]
+            first_in_a_block = next((n for n, name in enumerate(self.shapes) if block_of(name) is not None), 1)
+            embedding = list(self.shapes)[:first_in_a_block]
         decayed = [spec for spec in specs if spec.decays_under(decay_tensors, spec.name in embedding)]
         return frozenset(tensor_shapes(decayed))
 
@@ -112,8 +126,8 @@ class Replayer:
 
     @property
     def tied(self) -> str | None:
-        """The name of the table that the head shares, as far as the model is known."""
-        return self.model.tied if self.model else None
+        """The name of the table that the head shares, as far as the model is known, if it is trained."""
+        return self.model.tied if self.model and self.model.tied in self.names else None
 
     @cached_property
     def own(self) -> Recipe:
@@ -144,11 +158,33 @@ class Replayer:
     def rate(self, step: int) -> float:
         return float(self.pack.manifest["steps"][str(step)]["learning_rate"])
 
+    def step_of(self, recipe: Recipe, step: int, name: str) -> Step:
+        """What a tensor's rule is told."""
+        group = self.groups.of(name)
+        decay = recipe.decay if name in recipe.decayed else 0.0
+        if group.weight_decay is not None and name not in self._fixed:
+            decay = group.weight_decay
+        rate = self.rate(step) * recipe.rate_ratio * group.lr_scale
+        return Step(Ops("float64"), rate, decay, start_of(self.pack)[1] + step)
+
+    @cached_property
+    def _fixed(self) -> set[str]:
+        return set(tensor_shapes([spec for spec in self.model.specs if spec.is_fixed])) if self.model else set()
+
+    @cached_property
+    def parts_of(self) -> dict[str, list[tuple[ParamSpec, Part]]]:
+        assert self.model
+        found = defaultdict(list)
+        for spec in self.model.specs:
+            for part in spec.parts:
+                found[part.name].append((spec, part))
+        return found
+
     def replay(self, recipe: Recipe, steps: range, state: Values | None = None) -> Values:
         """The last step's tensors, from `state` or the pack's own before the first. Any it lacks are the pack's."""
         values = self._state_after(steps[0] - 1) | (state or {})
         if recipe.start_dtype:
-            for key in (f"param/{name}" for name in self.names):
+            for key in (f"param/{name}" for name in self.shapes):
                 values[key] = values[key].astype(dtype_named(recipe.start_dtype)).astype(np.float64)
         has_own_loss = recipe.loss_group == self.own.loss_group and recipe.balance == self.own.balance
         is_as_in_pack = has_own_loss and not recipe.config and not recipe.start_dtype and not state
@@ -168,15 +204,16 @@ class Replayer:
         values |= before  # the given moments are those after the step
         self._update(self.own, step, values)
         values |= given
-        weights = {}
+        weights = {f"param/{name}": values[f"param/{name}"] for name in self.names}
         for name in self.names:
-            mean, square = (values[f"{moment}/{name}"] for moment in MOMENTS)
-            decay = self.own.decay if name in self.own.decayed else 0.0
-            weights[f"param/{name}"] = self._stepped(self.own, step, before[f"param/{name}"], mean, square, decay)
+            if self.groups.of(name).rule is RUNS_ADAMW:
+                mean, square = (values[f"{moment}/{name}"] for moment in MOMENTS)
+                told = self.step_of(self.own, step, name)
+                weights[f"param/{name}"] = _adams_step(self.own, told, before[f"param/{name}"], mean, square)
         return weights
 
     def _state_after(self, step: int) -> Values:
-        keys = [f"{kind}/{name}" for kind in ("param", *MOMENTS) for name in self.names]
+        keys = [*(f"param/{name}" for name in self.shapes), *self.groups.state_keys(self.names)]
         return {key: self.read(step, key) for key in keys}
 
     def _forward_and_backward(self, recipe: Recipe, step: int, state: Values) -> Values:
@@ -227,21 +264,39 @@ class Replayer:
             if name in recipe.frozen:
                 values[f"grad/{name}"] = np.zeros(self.shapes[name])
                 continue
-            weight, decay = values[f"param/{name}"], recipe.decay if name in recipe.decayed else 0.0
+            weight, told = values[f"param/{name}"], self.step_of(recipe, step, name)
             clip = clip_factor(norms[name], recipe.limit, recipe.clip_epsilon) * recipe.clip_ratio
             grad = values[f"grad/{name}"] * clip
             if recipe.decay_is_coupled:
-                grad, decay = grad + decay * weight, 0.0
+                grad, told = grad + told.decay * weight, told._replace(decay=0.0)
+            if self.groups.of(name).rule is not RUNS_ADAMW:
+                values |= self._by_its_rule(name, values, grad, told)
+                continue
             mean = recipe.beta1 * values[f"exp_avg/{name}"] + (1 - recipe.beta1) * grad
             square = recipe.beta2 * values[f"exp_avg_sq/{name}"] + (1 - recipe.beta2) * grad * grad
-            values[f"param/{name}"] = self._stepped(recipe, step, weight, mean, square, decay)
+            values[f"param/{name}"] = _adams_step(recipe, told, weight, mean, square)
             values[f"exp_avg/{name}"], values[f"exp_avg_sq/{name}"] = mean, square
 
-    def _stepped(self, recipe: Recipe, step: int, weight: Array, mean: Array, square: Array, decay: float) -> Array:
-        updates = start_of(self.pack)[1] + step + recipe.extra_updates
-        rate = self.rate(step) * recipe.rate_ratio
-        size = np.sqrt(square / (1 - recipe.beta2**updates)) + recipe.epsilon
-        return weight * (1 - rate * decay) - rate * mean / (1 - recipe.beta1**updates) / size
+    def _by_its_rule(self, name: str, values: Values, grad: Array, told: Step) -> Values:
+        """The new weights and state."""
+        rule = self.groups.of(name).rule
+        assert rule
+        weight = values[f"param/{name}"].copy()
+        state = {kind: values[f"{kind}/{name}"].copy() for kind in rule.state}
+        if isinstance(rule, MatrixRule):
+            for spec, part in self.parts_of[name]:
+                box = part.box.slices
+                update_part(rule, spec, weight[box], grad[box], {kind: state[kind][box] for kind in state}, told)
+        else:
+            apply_rule(rule, weight, grad.ravel(), state, told)
+        return {f"param/{name}": weight} | {f"{kind}/{name}": array for kind, array in state.items()}
+
+
+def _adams_step(recipe: Recipe, told: Step, weight: Array, mean: Array, square: Array) -> Array:
+    """Written apart from the engine's, so that a hypothesis can change any part of it."""
+    updates = told.number + recipe.extra_updates
+    size = np.sqrt(square / (1 - recipe.beta2**updates)) + recipe.epsilon
+    return weight * (1 - told.rate * told.decay) - told.rate * mean / (1 - recipe.beta1**updates) / size
 
 
 def block_of(name: str) -> int | None:

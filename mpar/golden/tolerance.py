@@ -78,12 +78,13 @@ class _Errors(Recorder):
                 figures[key] = {"norm": distance(reference), "error": 0.0, "size": reference.size, "adam": 0.0}
             figures[key]["error"] = max(figures[key]["error"], self.factor * distance(tensors.whole(key), reference))
             kind, _, name = key.partition("/")
-            if kind == "exp_avg_sq":
+            if kind == "exp_avg_sq" and f"exp_avg/{name}" in figures:
                 if trainer.job.dtype != np.float64:  # XLA and many GPU kernels flush subnormal numbers to zero
                     flushed = reference[reference < np.finfo(np.float32).tiny]
                     figures[key]["error"] = max(figures[key]["error"], self.factor * distance(flushed))
                 error = figures[f"exp_avg/{name}"]["error"]
-                figures[key]["adam"] = metrics["learning_rate"] * update_error(error, reference, options, updates)
+                rate = metrics["learning_rate"] * trainer.job.groups.of(name).lr_scale
+                figures[key]["adam"] = rate * update_error(error, reference, options, updates)
 
 
 def _replay(pack: Pack, model: Model, dtype: str, micro_batch: int, figures: Figures, factor: float = 1.0) -> None:
@@ -142,7 +143,8 @@ def _tolerances(
         if kind == "grad_norm":
             floors.append(math.hypot(*(f["error"] for f in kinds["grad"])))
         if kind == "param":  # master weights are float32 at the least
-            adam[name] += figures[f"exp_avg_sq/{name}"]["adam"]
+            if f"exp_avg_sq/{name}" in figures:
+                adam[name] += figures[f"exp_avg_sq/{name}"]["adam"]
             floors = [error, norm * min(roundoff, 2.0**-24), adam[name]]
         tolerance = 0.0 if kind in TOKEN_KEYS else margin * max(floors)
         result[key] = {

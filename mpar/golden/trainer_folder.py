@@ -12,7 +12,7 @@ from mpar.interop.torch_files import Inert, read_torch_file
 from mpar.layout.blocks import Box, Shape, TensorInfo
 from mpar.layout.params import tensor_shapes
 from mpar.models.names import checkpoint_tensors
-from mpar.optim.bucket import MOMENTS
+from mpar.optim.rule import MOMENTS
 from mpar.optim.schedule import learning_rate
 from mpar.sources.models import StoredWeights, find_model
 from mpar.trainer import Trainer

@@ -31,6 +31,7 @@ class Verdict:
     own_update: bool = False  # its weights agree with an update from its own gradients or moments, and not otherwise
     # For each key whose copies are not the same bits: two of the ranks, and their distance as a share of the tolerance.
     replicas: dict[str, dict[str, Any]] = field(default_factory=dict)
+    bfloat16_muon: bool = False  # its Muon agrees if that is taken to iterate in bfloat16, and not otherwise
 
     @property
     def drifted(self) -> list[str]:
@@ -111,6 +112,8 @@ class Verdict:
             details["taken from"] = f"the candidate's own state after step {self.step - 1}"
         if self.own_update:
             details["weights"] = "are those that the candidate's own gradients or moments give"
+        if self.bfloat16_muon:
+            details["Muon"] = "iterates in bfloat16, as PyTorch's does; its updates are judged to that precision"
         if self.tensors and self.absent:
             details["covered"] = ", ".join(f"{kind} {n}/{total}" for kind, (n, total) in self.coverage.items() if n)
         if self.absent:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from mpar.comm.values import together
+from mpar.errors import UsageError
 from mpar.files.text import user_path
 from mpar.golden.trainer_folder import TrainerFolder, is_trainers
 from mpar.job.flags import Given
@@ -28,6 +29,8 @@ def pack_run(world: World, given: Given) -> tuple[Given, Callable[[Trainer], Non
         folder = TrainerFolder(user_path(path)) if path and is_trainers(user_path(path)) else None
         if folder:
             theirs, said = folder.options()
+            if values.get("optim", "adamw") != "adamw":
+                raise UsageError(f"{path} has AdamW's state, which means nothing to --optim {values['optim']}")
     if folder:
         del values["resume_from_checkpoint"]
         defaults, notices, start = defaults | theirs, notices + said, folder.start

@@ -1,11 +1,14 @@
 """A job in a few lines, as a run, a plan and a trace introduce it."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from mpar.errors import printable
 from mpar.job.job import Job
 from mpar.layout.mesh import replica_index
+from mpar.layout.params import tensor_shapes
+from mpar.optim import ParamGroup
 from mpar.terminal.tables import count_text
 
 MESH_ROWS = 16
@@ -23,10 +26,27 @@ def job_lines(job: Job) -> dict[str, str]:
     precision = f"exact {job.dtype.name}" if options.exact else job.dtype.name
     return {
         "model": f"{options.model}: {job.model.summary()}, {count_text(job.model.size)} parameters, {precision}",
+        **({"update": _update_line(job)} if job.groups.by_name else {}),
         "batch": f"{job.global_batch} samples of {job.seq_len} tokens = {degrees.replicas} replicas "
         f"x {job.micro_batches} micro-batches x {job.micro_batch}",
         "layout": ", ".join(layout),
     }
+
+
+def _update_line(job: Job) -> str:
+    """How many tensors and parameters each group has."""
+    sizes: dict[ParamGroup, list[int]] = {}
+    for name, shape in tensor_shapes(job.model.specs).items():
+        sizes.setdefault(job.groups.of(name), []).append(math.prod(shape))
+    phrases = []
+    for group, own in sizes.items():
+        words = [group.rule.name if group.rule else "frozen"]
+        if group.lr_scale != 1:
+            words.append(f"rate x {group.lr_scale:g}")
+        if group.weight_decay is not None:
+            words.append(f"decay {group.weight_decay:g}")
+        phrases.append(f"{', '.join(words)}: {count_text(sum(own))} in {len(own):,} tensors")
+    return "; ".join(phrases)
 
 
 def zero_name(layout: Mapping[str, Any]) -> str:

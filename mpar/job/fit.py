@@ -219,3 +219,10 @@ def _batch_refusal(total: int, micro: int | None, count: int | None, degrees: De
         fitting = [total // unit] if micro and count else divisors(total // unit)
         ways.append(f"{either(n * degrees.tp * degrees.cp * degrees.pp for n in fitting)} ranks at this tp and pp")
     return f"a global batch of {total} does not split into {' x '.join(factors)}; use {'; or '.join(ways)}"
+
+
+def fewest_ranks(options: Options) -> int:
+    """That have the degrees which are given."""
+    tp, pp = given_split(options)
+    replicas = math.lcm(options.sharding_parallel_degree or 1, options.expert_parallel_degree or 1)
+    return tp * (options.context_parallel_degree or 1) * pp * replicas

@@ -31,6 +31,7 @@ SHORTHANDS = {
 }
 ALTERNATIVES = {"max_steps": "num_train_epochs", "warmup_steps": "warmup_ratio"}
 NAMES = {spelling: name for name, field in FIELDS.items() for spelling in (name, *field.metadata["aliases"])}
+WORD = re.compile(r"(?:\[[^][]*\]|[^\s,])+")  # of a list. A comma within a pattern's brackets ends none
 TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 
 
@@ -52,6 +53,8 @@ def add_options(parser: Parser, only: Collection[str] = ()) -> None:
         is_switch = TYPES[name] in (bool, bool | None)
         if is_switch or "bare" in meta:
             settings |= {"nargs": "?", "const": meta.get("bare", True), "metavar": "PATH" if "bare" in meta else "BOOL"}
+        elif "patterns" in meta:
+            settings |= {"nargs": "+", "action": "extend", "metavar": "PATTERN"}
         elif listed:
             settings["nargs"] = "*"
         elif "choices" in meta:
@@ -82,9 +85,10 @@ def _could_be_value(name: str, word: str) -> bool:
 
 def resumed(saved: Mapping[str, Any], where: str) -> dict[str, Any]:
     """Of the options that a checkpoint or a pack records, those that define the training and not its layout."""
-    return typed(
-        {n: saved.get(n) for n, field in FIELDS.items() if field.metadata["topic"] in RESUMED_TOPICS}, f"{where}: "
-    )
+    kept = {name: saved.get(name) for name, field in FIELDS.items() if field.metadata["topic"] in RESUMED_TOPICS}
+    if str(kept["optim"]).lower().endswith(".py"):  # mpar runs only code that the user names
+        del kept["optim"]
+    return typed(kept, f"{where}: ")
 
 
 def given_options(arguments: argparse.Namespace) -> Given:
@@ -172,7 +176,9 @@ def _value(name: str, value: Any, where: str) -> Any:
     kind = next(iter(get_args(hint)), hint)
     if get_origin(hint) is tuple:
         items = value if isinstance(value, list | tuple) else [value]
-        words = [word for item in items for word in re.split(r"[\s,]+", str(item)) if word]
+        words = [word for item in items for word in WORD.findall(str(item))]
+        if "patterns" in meta and items and not words:
+            raise UsageError(f"{where}: expected a pattern, not {value!r}")
         return tuple(_scalar(word, kind, meta, where) for word in words)
     if name.endswith("_degree") and str(value).strip() == "-1":  # PaddleNLP's "not set"
         return None

@@ -43,6 +43,8 @@ RENAMED = {
 ONLY_TRLS = {"assistant_only_loss", "completion_only_loss", "dataset_text_field", "packing", "packing_strategy"}
 ONLY_PADDLES = {"input_dir", "continue_training", "data_impl"}
 
+THEIR_ADAMW = ("adamw_torch", "adamw_torch_fused", "adamw_hf")
+
 SWITCHED_ON_BY_ANY = ("recompute",)  # transformers has two keys for it, and writes both
 
 # Trainers write these even when the axis is off, as -1 or 1.
@@ -83,7 +85,6 @@ HARMLESS_PREFIXES = ("dataloader_", "ddp_", "hub_", "push_to_hub_", "torch_compi
 
 # Settings that mpar lacks, with the values that mean "off".
 OFF: dict[str, tuple[Any, ...]] = {
-    "optim": ("adamw", "adamw_torch", "adamw_torch_fused", "adamw_hf"),
     "average_tokens_across_devices": (True,),
     "keep_linebreaks": (True,),
     "model_revision": ("main",),
@@ -140,7 +141,7 @@ def translate(raw: Mapping[str, Any], ours: Collection[str], where: str, flags: 
     obstacles: list[str] = []
     ignored: list[str] = []
     derivations = (_derive_length, partial(_derive_rate, defaults), _derive_data, _derive_task)
-    for derive in (*derivations, _derive_fsdp, _derive_sharding, _derive_batches, _derive_others):
+    for derive in (*derivations, _derive_rule, _derive_fsdp, _derive_sharding, _derive_batches, _derive_others):
         try:
             ignored += derive(table, flags)
         except UsageError as obstacle:
@@ -311,6 +312,19 @@ def _derive_others(table: dict[str, Any], flags: Collection[str]) -> list[str]:
         if table.get(key) == theirs:
             table[key] = mine
     return dropped
+
+
+def _derive_rule(table: dict[str, Any], flags: Collection[str]) -> list[str]:
+    name = str(table.get("optim", "adamw")).strip().lower()
+    if name in THEIR_ADAMW:
+        table["optim"] = "adamw"
+    elif name not in ("adamw", "muon") and not name.endswith(".py") and "optim" not in flags:
+        raise UsageError(
+            f"optim = {table.pop('optim')!r} would change the training, and mpar has only adamw, muon and FILE.py"
+        )
+    elif "optim" in flags:
+        table.pop("optim", None)
+    return []
 
 
 def _derive_batches(table: dict[str, Any], flags: Collection[str]) -> list[str]:

@@ -27,6 +27,8 @@ from mpar.layout.params import ParamSpec, PerAxis
 from mpar.nn import Context, Layer, Model, Recomputed
 from mpar.ops import Ops
 from mpar.ops.exact import ExactOps
+from mpar.optim.apart import held_apart
+from mpar.optim.groups import Groups
 
 
 class Kernels(Protocol):
@@ -58,6 +60,7 @@ class Job:
     global_batch: int
     learning_rate: float
     notices: tuple[str, ...]
+    groups: Groups = field(default_factory=Groups)  # how each tensor is updated
     _buckets: dict[tuple[int, int], list[BucketLayout]] = field(default_factory=dict, init=False, repr=False)
 
     @property
@@ -137,7 +140,8 @@ class Job:
         embedding, *blocks, head = self.model.units(ctx)
         if self.options.recompute:
             blocks = [Recomputed(block) for block in blocks]
-        return [embedding, *blocks, head]
+        units = [embedding, *blocks, head]
+        return held_apart(units, self.groups, ctx, self.grad_dtype) if self.groups.by_name else units
 
     def blocks_on(self, stage: int) -> dict[int, range]:
         """By chunk."""
@@ -155,21 +159,27 @@ class Job:
     # Who holds which parameters.
 
     @cached_property
+    def _declared(self) -> list[list[ParamSpec]]:
+        """Each unit's parameters, as the optimizer holds them."""
+        by_unit = self.model.specs_by_unit(self.options.sequence_parallel)
+        if not self.groups.by_name:
+            return by_unit
+        return [[held for spec in specs for held in self.groups.split(spec)] for specs in by_unit]
+
+    @cached_property
     def stages_of(self) -> dict[str, tuple[int, ...]]:
         """For each parameter, in the model's order. One that has several stages is tied across them."""
-        declared = self.model.specs_by_unit(self.options.sequence_parallel)
         stages: dict[str, set[int]] = {spec.name: set() for spec in self.model.specs}
         for stage in range(self.degrees.pp):
             for indices in self.units_on(stage).values():
-                for spec in (spec for index in indices for spec in declared[index]):
+                for spec in (spec for index in indices for spec in self._declared[index]):
                     stages.setdefault(spec.name, set()).add(stage)
         return {name: tuple(sorted(holders)) for name, holders in stages.items()}
 
     @cached_property
     def _specs_on(self) -> dict[int, list[ParamSpec]]:
-        declared = self.model.specs_by_unit(self.options.sequence_parallel)
         found = defaultdict(list)
-        for spec in {spec.name: spec for specs in declared for spec in specs}.values():
+        for spec in {spec.name: spec for specs in self._declared for spec in specs}.values():
             for stage in self.stages_of[spec.name]:
                 found[stage].append(spec)
         return found
@@ -178,12 +188,14 @@ class Job:
     def _users(self) -> dict[str, tuple[int, ...]]:
         """The units that declare each parameter."""
         found: dict[str, tuple[int, ...]] = defaultdict(tuple)
-        for index, specs in enumerate(self.model.specs_by_unit(self.options.sequence_parallel)):
+        for index, specs in enumerate(self._declared):
             for spec in specs:
                 found[spec.name] += (index,)
         return found
 
     def decays(self, spec: ParamSpec) -> bool:
+        if self.groups.of(spec.name).weight_decay is not None:
+            return not spec.is_fixed
         is_embedding = 0 in self._users[spec.name]
         return spec.decays_under(self.options.decay_tensors, is_embedding)
 
@@ -211,5 +223,7 @@ class Job:
             limit=self.options.bucket_bytes,
             zero=self.zero,
             decays=self.decays,
+            group_of=lambda spec: self.groups.of(spec.name),
+            is_frozen=lambda spec: self.groups.is_frozen(spec.name),
             users=[self._users[spec.name] for spec in specs] if self.zero > 1 else (),
         )

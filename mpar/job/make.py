@@ -12,11 +12,15 @@ from mpar.job.features import choose_features, idle_flags
 from mpar.job.job import Job
 from mpar.job.options import MAX_BATCH, MAX_MICRO_BATCHES, MAX_RANKS, Options
 from mpar.job.pipeline import fit_schedule, own_schedule, with_sizes_of
+from mpar.job.rules import choose_groups, idle_rule_flags
 from mpar.layout.mesh import training_mesh
 from mpar.nn import Model
+from mpar.optim.groups import Groups
 
 
-def make_job(options: Options, model: Model, ranks: int, *, pretrained: bool = False) -> Job:
+def make_job(
+    options: Options, model: Model, ranks: int, *, pretrained: bool = False, groups: Groups | None = None
+) -> Job:
     notices = model.notices()
     dtype = dtype_named(options.dtype or ("float64" if options.exact else "float32"))
     if options.exact and is_half(dtype):
@@ -62,6 +66,9 @@ def make_job(options: Options, model: Model, ranks: int, *, pretrained: bool = F
             f"sequence and layer, add --router_aux_loss_coef {model.asked_balance}"
         )
     notices += idle_flags(options, model, degrees, dtype)
+    if groups is None:
+        groups = choose_groups(options, model)
+        notices += idle_rule_flags(options, groups)
     zero = (options.zero or 1) if degrees.sharding > 1 else 1
     resolved = replace(
         options,
@@ -103,6 +110,7 @@ def make_job(options: Options, model: Model, ranks: int, *, pretrained: bool = F
         global_batch,
         learning_rate,
         tuple(notices),
+        groups,
     )
     if len(split) > degrees.pp:  # only these can be refused. The others are checked too, when they are first needed
         _ = job.schedule.orders
@@ -114,7 +122,7 @@ def _cp_mode(options: Options, model: Model, notices: list[str]) -> str:
         notices.append(
             f"under --cp a layer is handed only some of a sequence's tokens, so {some(own)} must treat "
             "each token by itself, or fetch the others over ctx.cp. "
-            "A loss term that belongs to no token goes on cp rank 0 alone"
+            "A loss term that belongs to no token goes on cp rank 0 alone. `mpar golden layouts` checks both"
         )
     mode = options.cp_mode or "ring"
     if options.exact and mode == "ring":

@@ -17,6 +17,7 @@ RECORDED_IF_SET = (
     *("num_train_epochs", "warmup_ratio", "min_learning_rate"),
     *("loss_group_size", "decay_tensors", "clip_epsilon", "thorough"),
     *("tp_reduce_16bit", "collectives", "dataloader_drop_last"),
+    *("optim", "freeze", "train_only", "weights"),
 )
 
 # Past these, even working out what a job needs would take minutes or gigabytes.
@@ -56,7 +57,7 @@ RESUMED_TOPICS = ("model", "data", "optimizer", "numerics")
 def option(topic: str, default: Any, text: str, *aliases: str, **limits: Any) -> Any:
     """`limits`: `choices`; `least`, `most` and `below` for numbers; `bare`, the value of a flag given with none.
 
-    A choice such as FILE.py stands for any path with that ending.
+    `patterns` marks a list of shell patterns. A choice such as FILE.py stands for any path with that ending.
     """
     return field(default=default, metadata={"topic": topic, "help": text, "aliases": aliases, **limits})
 
@@ -209,6 +210,12 @@ class Options:
     dataloader_drop_last: bool | None = option(
         "data", None, "true leaves out an epoch's short last batch, false runs it (default: fill it from the next)"
     )
+    optim: str | None = option(
+        "optimizer", None, "the update rule (default: adamw)", choices=("adamw", "muon", "FILE.py")
+    )
+    freeze: tuple[str, ...] = option("optimizer", (), "shell patterns: do not train these tensors", patterns=True)
+    train_only: tuple[str, ...] = option("optimizer", (), "shell patterns: freeze all other tensors", patterns=True)
+    weights: str | None = option("model", None, "a folder or a hub id, whose tensors --model takes by name")
 
     def recorded(self) -> dict[str, Any]:
         """For a checkpoint, a pack or a summary."""

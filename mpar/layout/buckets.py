@@ -7,13 +7,14 @@ It has two forms, named as in Paddle. ZeRO-1 has either, and ZeRO-2 and ZeRO-3 h
     V2   a buffer is cut evenly      [ a a a . | b b . . | c c c c | d . . . ]
                                        rank 0            | rank 1
 
-The members of a bucket are alike in every way that matters after backward (their `Copies`, and weight decay),
-so the reduction, the norm and AdamW each treat a bucket as one array.
+The members of a bucket are alike in every way that matters after backward (their `Copies`, their update rule and
+their decay), so the reduction, the norm and the update each treat a bucket as one array.
 """
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
+from typing import Any
 
 from mpar.layout.blocks import shard_range
 from mpar.layout.copies import Copies
@@ -61,6 +62,8 @@ class BucketLayout:
     zero: int = 1  # ZeRO-1, 2 or 3
     units: tuple[int, ...] = ()  # beyond ZeRO-1, those that use it
     decays: bool = False
+    group: Any = None  # the optimizer's `ParamGroup`, or None for its default
+    is_frozen: bool = False
 
     @property
     def size(self) -> int:
@@ -95,42 +98,62 @@ def plan_buckets(
     zero: int = 1,
     users: Sequence[tuple[int, ...]] = (),
     decays: Callable[[ParamSpec], bool] = lambda spec: spec.decays,
+    group_of: Callable[[ParamSpec], Hashable] = lambda spec: None,
+    is_frozen: Callable[[ParamSpec], bool] = lambda spec: False,
 ) -> list[BucketLayout]:
     """The buckets of one rank's parameters. Beyond ZeRO-1, `users` says for each which units use it."""
     # Room is made for the largest share, so that all tp ranks get the same owners and offsets.
     sizes = [spec.largest_share(degrees) for spec in specs]
-    owners = [None] * len(specs) if split_param else _owners(sizes, copies_by_spec, degrees["sharding"])
+    owners: list[int | None] = [None] * len(specs)
+    if not split_param:  # frozen weights have no state to share out, and so no owner
+        trained = [index for index, spec in enumerate(specs) if not is_frozen(spec)]
+        for index, owner in _owners(trained, sizes, copies_by_spec, degrees["sharding"]).items():
+            owners[index] = owner
 
     keys: list[Hashable] = []
     for index, (spec, copies) in enumerate(zip(specs, copies_by_spec, strict=True)):
         if "pp" in copies.axes:  # a tied weight goes by itself, so that its buffer is the same on each of its stages
             keys.append(spec.name)
         elif zero > 1:  # a buffer comes and goes with its unit
-            keys.append((copies, decays(spec), users[index]))
+            keys.append((copies, group_of(spec), decays(spec), users[index]))
         else:
-            keys.append((copies, decays(spec), owners[index]))
+            keys.append((copies, group_of(spec), decays(spec), owners[index]))
 
     buckets = []
     for members in group_by_size([size * itemsize for size in sizes], keys, limit):
-        copies, owner = copies_by_spec[members[0]], owners[members[0]]
-        stretches = copies.shards if split_param else 1
+        first = members[0]
+        copies = copies_by_spec[first]
+        stretches = copies.shards if owners[first] is None else 1
         offsets = padded_offsets([sizes[index] for index in members], itemsize, stretches)
         held = tuple(specs[index] for index in members)
         own_zero = zero if copies.shards > 1 else 1  # an expert may have no other holder to share with
-        units = users[members[0]] if own_zero > 1 else ()
-        buckets.append(BucketLayout(copies, held, tuple(offsets), owner, degrees, own_zero, units, decays(held[0])))
+        layout = BucketLayout(
+            copies,
+            held,
+            tuple(offsets),
+            owners[first],
+            degrees,
+            zero=own_zero,
+            units=users[first] if own_zero > 1 else (),
+            decays=decays(specs[first]),
+            group=group_of(specs[first]),
+            is_frozen=is_frozen(specs[first]),
+        )
+        buckets.append(layout)
     return buckets
 
 
-def _owners(sizes: Sequence[int], copies_by_spec: Sequence[Copies], sharding: int) -> list[int]:
+def _owners(
+    trained: Sequence[int], sizes: Sequence[int], copies_by_spec: Sequence[Copies], sharding: int
+) -> dict[int, int]:
     """Spread experts go last, because ranks with different experts must agree on the owners of all else."""
-    common = [index for index, copies in enumerate(copies_by_spec) if not copies.spread]
-    experts = [index for index, copies in enumerate(copies_by_spec) if copies.spread]
-    owners, loads = [0] * len(sizes), [0] * sharding
+    common = [index for index in trained if not copies_by_spec[index].spread]
+    experts = [index for index in trained if copies_by_spec[index].spread]
+    owners: dict[int, int] = {}
+    loads = [0] * sharding
     for indices in (common, experts):
         if indices and (shards := copies_by_spec[indices[0]].shards) < sharding:
             loads = [0] * shards  # the experts have sharding groups of their own
         chosen = assign_owners([sizes[index] for index in indices], loads)
-        for index, owner in zip(indices, chosen, strict=True):
-            owners[index] = owner
+        owners |= dict(zip(indices, chosen, strict=True))
     return owners

@@ -10,7 +10,7 @@ Arrays keep the orientation they have in the Hugging Face checkpoint, so no piec
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple, TypeAlias
 
@@ -56,6 +56,9 @@ class ParamSpec:
     expert: int | None = None
     over: str = "tp"  # the mesh axis that splits `axis`
     is_fixed: bool = False  # it gets no gradient, and weight decay must leave it alone too
+    # Only a rule that takes whole matrices needs these.
+    in_out: bool = field(default=False, compare=False)  # it is stored as [inputs, outputs]
+    interleaved: tuple[int, int] | None = field(default=None, compare=False)  # (matrices, the rows of each in turn)
 
     def __str__(self) -> str:
         words = [" + ".join(str(list(part.box.shape)) for part in self.parts)]
@@ -85,6 +88,14 @@ class ParamSpec:
         if decay_tensors == "linear":
             return self.decays and not is_embedding
         return self.decays
+
+    def matrices_in(self, part: Array) -> list[Array]:
+        """Views of the projections in one whole part, as [outputs, inputs]. Interleaved outputs have two axes."""
+        part = part.T if self.in_out else part
+        if not self.interleaved:
+            return [part]
+        turns = part.reshape(-1, *self.interleaved, part.shape[1])  # [heads, matrices, head_dim, inputs]
+        return [turns[:, number] for number in range(turns.shape[1])]
 
     def dims_mapping(self, mesh_axes: Sequence[str]) -> tuple[int, ...]:
         """For each tensor axis, the mesh axis that splits it, or -1."""

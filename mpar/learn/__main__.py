@@ -1,24 +1,16 @@
 """List the lessons, or run one. It launches its own ranks."""
 
 import ast
-import os
-import shutil
-import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from mpar.errors import UsageError, nearest
+from mpar.launch.spawn import find_mpirun, run_on_ranks
 from mpar.terminal.cli import Parser, run_command
 
 TOPICS = {"collectives": "Collectives from send and receive", "bugs": "Silent errors", "hangs": "Hangs"}
-OPEN_MPI_PERMISSIONS = {  # to run more ranks than cores, and as root in a container; MPICH needs none
-    "OMPI_MCA_rmaps_base_oversubscribe": "1",
-    "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
-    "OMPI_ALLOW_RUN_AS_ROOT": "1",
-    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
-}
 
 
 class Lesson(NamedTuple):
@@ -60,12 +52,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     ranks, topic = lesson.ranks if arguments.ranks is None else arguments.ranks, lesson.path.parent.name
     if ranks < (least := 1 if topic == "collectives" else lesson.ranks):
         raise UsageError(f"{name} needs at least {least} rank(s)")
-    mpirun = shutil.which("mpirun", path=f"{Path(sys.executable).parent}{os.pathsep}{os.environ.get('PATH', '')}")
-    if not mpirun:
-        raise UsageError("lessons need mpirun; `pip install mpich` provides it")
+    find_mpirun()
     print(lesson.text + "\n", flush=True)
-    command = [mpirun, "-n", str(ranks), sys.executable, str(lesson.path)]
-    done = subprocess.run(command, env=OPEN_MPI_PERMISSIONS | dict(os.environ), stderr=subprocess.PIPE, text=True)
+    done = run_on_ranks(ranks, [str(lesson.path)])
     hung_as_planned = topic == "hangs" and "mpar: hang:" in done.stderr
     print(done.stderr, end="", file=sys.stdout if hung_as_planned else sys.stderr, flush=True)
     print(f"\nTo experiment, copy {lesson.path} and run `mpirun -n {ranks} python {lesson.path.name}`.")

@@ -10,6 +10,7 @@ from mpar.comm.group import Group
 from mpar.errors import UsageError, either, some
 from mpar.models import deepseek, gpt2, llama, mistral, neox, qwen
 from mpar.models.config import Fields, ModelConfig
+from mpar.models.presets import PRESETS
 from mpar.models.rope import as_transformers_4_reads_it
 
 # Constants that older files store beside the weights.
@@ -158,3 +159,12 @@ def model_from_config(config: Mapping[str, Any], where: str) -> HuggingFaceModel
         shape=shape,
         unknown_keys=fields.unknown(),
     )
+
+
+def family(config: Mapping[str, Any] | str) -> nn.Model:
+    """For a model file: the built-in model of a Hugging Face config, or of a preset's name."""
+    if not isinstance(config, str):
+        return model_from_config(config, "the config")
+    if config not in PRESETS:
+        raise UsageError(f"{config} is not a preset ({', '.join(PRESETS)}); a folder or a hub id goes to --weights")
+    return model_from_config(PRESETS[config], config)

@@ -59,7 +59,8 @@ def units(c: NeoXConfig, ctx: nn.Context) -> list[nn.Layer]:
 
 def block(c: NeoXConfig, ctx: nn.Context, at: str, rotary: nn.Rotary) -> nn.Layer:
     name, bias = f"{at}.attention", c.attention_bias
-    by_head = nn.ColumnParallelLinear(ctx, c.hidden, [(f"{name}.query_key_value", 3 * c.hidden)], bias=bias, std=c.std)
+    outputs = [(f"{name}.query_key_value", 3 * c.hidden)]
+    by_head = nn.ColumnParallelLinear(ctx, c.hidden, outputs, bias=bias, std=c.std, interleaved=(3, c.head_dim))
     qkv = nn.Sequential(by_head, GroupByKind(c.head_dim))
     out = nn.RowParallelLinear(ctx, f"{name}.dense", c.hidden, c.hidden, bias=bias, std=c.std)
     attention = nn.Sequential(

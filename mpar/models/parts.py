@@ -14,7 +14,7 @@ def transformer_block(
     mlp: nn.Sequential,
 ) -> nn.Layer:
     """This is the one place that chooses between the plain block and the fused one."""
-    if not ctx.ops.fuses_blocks:
+    if not (ctx.ops.fuses_blocks and ctx.may_fuse):
         return nn.Block(attention_norm, attention, mlp_norm, mlp, name=name)
     return nn.TransformerBlock(attention_norm, as_branch(ctx, attention), mlp_norm, as_branch(ctx, mlp), name=name)
 

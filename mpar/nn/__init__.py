@@ -16,6 +16,7 @@ from mpar.nn.block import Block
 from mpar.nn.containers import Added, Recomputed, Residual, Sequential
 from mpar.nn.context import Context
 from mpar.nn.dropout import Dropout
+from mpar.nn.edit import edited
 from mpar.nn.embedding import PositionEmbedding, VocabParallelEmbedding
 from mpar.nn.fused_block import Branch, TransformerBlock
 from mpar.nn.gradcheck import GradientError, check_gradients
@@ -62,4 +63,5 @@ __all__ = [
     "VocabParallelCrossEntropy",
     "VocabParallelEmbedding",
     "check_gradients",
+    "edited",
 ]

@@ -30,6 +30,7 @@ class Context:
     balance: float = 0.0  # the weight of the experts' balance loss
     cp: Group = field(default_factory=Group)  # the ranks that share out each sequence
     cp_mode: str = "ring"  # or "ulysses"
+    may_fuse: bool = True  # false while a family makes blocks whose layers are to be edited
     _parts: dict[str, list[Part]] = field(default_factory=dict, init=False, repr=False)  # by checkpoint tensor
 
     def __post_init__(self) -> None:

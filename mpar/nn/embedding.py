@@ -36,6 +36,8 @@ class VocabParallelEmbedding(Layer):
         return self.tp.all_reduce(partial, why="collect the embeddings"), None
 
     def backward(self, saved: None, dy: Array, batch: MicroBatch) -> None:
+        if self.weight.is_frozen:
+            return
         if self.ctx.sequence_parallel:  # this rank's rows were used all along the sequence
             dy = self.tp.all_gather(dy, axis=SEQ, length=batch.length, why="gather the embeddings' gradient")
         ids = local_ids(batch.inputs, self.own)

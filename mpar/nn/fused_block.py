@@ -98,7 +98,7 @@ def as_branch(ctx: Context, plain: Sequential) -> Branch:
     dropout = rest.pop() if rest else None
     assert not rest and isinstance(dropout, Dropout | None)
     last = None
-    if isinstance(layer, MLP):
+    if isinstance(layer, MLP) and isinstance(layer.down, RowParallelLinear):
         last = layer.down
     elif isinstance(layer, Attention) and isinstance(layer.out, RowParallelLinear):
         last = layer.out

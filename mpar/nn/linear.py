@@ -40,6 +40,8 @@ class Linear(Layer):
         return self.weight.data if self.in_out else self.weight.data.T
 
     def add_weight_grad(self, x: Array, dy: Array, lengths: Sequence[int] | None = None) -> None:
+        if self.weight.is_frozen:
+            return
         if self.in_out:
             self.ops.add_weight_grad(self.weight.grad, x, dy, lengths)  # x^T dy
         else:
@@ -53,6 +55,7 @@ class ColumnParallelLinear(Linear):
     A name that repeats is one checkpoint tensor that holds those projections side by side.
 
     `pad_rows` is for logits: on a GPU, y is then a view with aligned rows, however odd the vocabulary.
+    `interleaved=(3, head_dim)` tells a rule such as Muon that the outputs are three projections', head by head.
     """
 
     def __init__(
@@ -66,9 +69,10 @@ class ColumnParallelLinear(Linear):
         std: float = 0.02,
         expert: int | None = None,
         pad_rows: bool = False,
+        interleaved: tuple[int, int] | None = None,
     ) -> None:
         super().__init__(ctx, in_features, sum(width for _, width in outputs), in_out)
-        self.pad_rows = pad_rows
+        self.outputs, self.pad_rows = outputs, pad_rows
         axis = 1 if in_out else 0
         weights, biases = [], []
         for index, (name, width) in enumerate(outputs):
@@ -78,7 +82,7 @@ class ColumnParallelLinear(Linear):
             columns = range(start, start + width)
             weights.append(Part(f"{name}.weight", shape, Box.whole(shape).along(axis, columns)))
             biases.append(Part(f"{name}.bias", (total,), Box((start,), (width,))))
-        spec = ParamSpec(tuple(weights), axis, std=std, expert=expert)
+        spec = ParamSpec(tuple(weights), axis, std=std, expert=expert, in_out=in_out, interleaved=interleaved)
         self.weight = ctx.declare(spec)
         self.bias = ctx.declare(replace(spec, parts=tuple(biases), axis=0, std=0.0)) if bias else None
 
@@ -103,7 +107,7 @@ class ColumnParallelLinear(Linear):
         return self.ops.finish(total)
 
     def _add_parameter_grads(self, x: Array, dy: Array, batch: MicroBatch) -> None:
-        if self.ctx.sequence_parallel:  # only this rank's share was kept, which is the memory saved
+        if self.ctx.sequence_parallel and not self.weight.is_frozen:  # only this rank's share was kept, to save memory
             x = self.tp.all_gather(x, axis=SEQ, length=batch.length, why="gather the saved input again")
         self.add_weight_grad(x, dy)
         if self.bias:
@@ -130,9 +134,9 @@ class RowParallelLinear(Linear):
         skip_bias_add: bool = False,
     ) -> None:
         super().__init__(ctx, in_features, out_features, in_out)
-        self.skip_bias_add = skip_bias_add
+        self.name, self.skip_bias_add = name, skip_bias_add
         part = Part.whole(f"{name}.weight", (in_features, out_features) if in_out else (out_features, in_features))
-        self.weight = ctx.declare(ParamSpec((part,), 0 if in_out else 1, std=std, expert=expert))
+        self.weight = ctx.declare(ParamSpec((part,), 0 if in_out else 1, std=std, expert=expert, in_out=in_out))
         self.bias = None
         if bias:
             partial = ("tp",) if ctx.sequence_parallel else ()  # a rank then adds it to only some of the tokens

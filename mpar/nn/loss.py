@@ -1,5 +1,6 @@
 """Cross-entropy over a split vocabulary. The logits stay where they are: three numbers a token travel."""
 
+from collections.abc import Callable
 from typing import Any
 
 from mpar.arrays import Array
@@ -16,12 +17,22 @@ class VocabParallelCrossEntropy(Layer):
     are plain sums over micro-batches and replicas, however unevenly the targets fall.
 
     With `in_place`, the gradient is written over the logits, which the layer before must then not have saved.
+
+    `extra` adds a term of your own to each token's training loss. It takes the log of the softmax's denominator, as
+    [tokens, 1], and returns the term and its derivative.
     """
 
-    def __init__(self, ctx: Context, vocab: int, *, in_place: bool = False) -> None:
+    def __init__(
+        self,
+        ctx: Context,
+        vocab: int,
+        *,
+        in_place: bool = False,
+        extra: Callable[[Array], tuple[Array, Array]] | None = None,
+    ) -> None:
         self.ops, self.tp, self.vocab = ctx.ops, ctx.tp, vocab
         self.own = ctx.tp.share(vocab)
-        self.in_place = in_place
+        self.in_place, self.extra = in_place, extra
 
     def forward(self, logits: Array, batch: MicroBatch) -> tuple[None, Any]:
         ops, tp = self.ops, self.tp
@@ -37,6 +48,10 @@ class VocabParallelCrossEntropy(Layer):
             total = ops.collapse(tp.all_reduce(partial, why="sum the softmax's denominator"))
             target = tp.all_reduce(ops.target_logit(logits, columns), why="fetch the target's logit")
             losses = ops.log(total) + (peak - target)
+            if self.extra and batch.training:
+                term, derivative = self.extra(ops.log(total) + peak)
+                losses = losses + term
+                total = total / (1 + derivative)  # so backward gives (1 + derivative) x softmax - one-hot
             saved = (logits, columns, peak, total, weight)
         else:
             losses, saved = ops.cross_entropy(logits, columns, weight, batch.grad_scale)
@@ -55,4 +70,4 @@ class VocabParallelCrossEntropy(Layer):
 
     def _is_one_pass(self, batch: MicroBatch) -> bool:
         """With no message to wait for, forward makes the gradient too, while a token's logits are in the cache."""
-        return self.tp.size == 1 and self.in_place and batch.training
+        return self.tp.size == 1 and self.in_place and batch.training and not self.extra

@@ -7,7 +7,7 @@ from mpar.errors import UsageError
 from mpar.nn.batch import MicroBatch
 from mpar.nn.context import Context
 from mpar.nn.layer import Layer
-from mpar.nn.linear import ColumnParallelLinear, RowParallelLinear
+from mpar.nn.linear import ColumnParallelLinear
 
 
 class MLP(Layer):
@@ -16,9 +16,7 @@ class MLP(Layer):
     GELU is the tanh form, unless `erf`.
     """
 
-    def __init__(
-        self, ctx: Context, up: ColumnParallelLinear, down: RowParallelLinear, gated: bool = False, erf: bool = False
-    ) -> None:
+    def __init__(self, ctx: Context, up: Layer, down: Layer, gated: bool = False, erf: bool = False) -> None:
         self.ops, self.up, self.down = ctx.ops, up, down
         if gated and erf:
             raise UsageError("a gated MLP uses SwiGLU, so it cannot have GELU's erf form")
@@ -30,8 +28,12 @@ class MLP(Layer):
             self.activation = ctx.ops.gelu
 
     def forward(self, x: Array, batch: MicroBatch) -> tuple[Array, Any]:
-        inner, for_up = self.up.forward(x, batch, add_bias=False)  # the activation adds it in the same pass
-        bias = self.up.bias.data if self.up.bias else None
+        if type(self.up) is ColumnParallelLinear and self.up.bias:  # the activation adds its bias, in the same pass
+            inner, for_up = self.up.forward(x, batch, add_bias=False)
+            bias = self.up.bias.data
+        else:
+            inner, for_up = self.up.forward(x, batch)
+            bias = None
         inner, derivative = self.activation(inner, bias)  # [batch, seq, ffn/tp]
         y, for_down = self.down.forward(inner, batch)
         return y, (for_up, derivative, for_down)

@@ -27,6 +27,7 @@ class Model:
     tp_divides: Mapping[str, int] = field(default_factory=dict)  # such as {"attention heads": 12}
     config: Mapping[str, Any] = field(default_factory=dict)  # JSON, which checkpoints and packs keep
     kv_heads: int | None = field(default=None, kw_only=True)  # tp may divide these, or be a multiple of them
+    train_only: Sequence[str] = field(default=(), kw_only=True)  # the default of --train_only
 
     def specs_by_unit(self, sequence_parallel: bool = False) -> list[list[ParamSpec]]:
         """The declarations of each unit, with every expert."""

@@ -15,6 +15,7 @@ class Parameter:
     """This rank's share of a declared parameter. `data` and `grad` become views of the optimizer's buffers."""
 
     data: Array = None
+    is_frozen = False  # then a layer need not work its gradient out
 
     def __init__(
         self, spec: ParamSpec, shape: Shape, data: Array = None, grad: Array = None, context: Any = None

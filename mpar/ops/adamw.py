@@ -1,5 +1,6 @@
 """AdamW on flat arrays, by PyTorch's formula."""
 
+import math
 from typing import NamedTuple
 
 from mpar.arrays import Array, assign
@@ -26,6 +27,21 @@ def power(base: float, exponent: int) -> float:
         if bit == "1":
             result *= base
     return result
+
+
+def adam_step(
+    beta1: float, beta2: float, eps: float, rate: float, decay: float, number: int, grad_factor: float
+) -> AdamStep:
+    """For update `number`, which is Adam's t."""
+    return AdamStep(
+        grad_factor=grad_factor,
+        keep=1 - rate * decay,
+        beta1=beta1,
+        beta2=beta2,
+        step_size=rate / (1 - power(beta1, number)),
+        root_correction=math.sqrt(1 - power(beta2, number)),
+        eps=eps,
+    )
 
 
 class AdamWOps(Primitives):

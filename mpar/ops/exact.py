@@ -53,6 +53,9 @@ class ExactOps(Ops):
         self.met_large_term = False
         self.adds_magnitudes = False
 
+    def on_host(self) -> Ops:
+        return self if self.xp is np else ExactOps(self.sequences, self.seq_len)
+
     def product(self, a: Array, b: Array) -> Array:
         return self.collapse(self._planes(a, b, self._peak(a, -1), self._peak(b, -2), a.shape[-1]))
 

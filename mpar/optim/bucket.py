@@ -2,7 +2,7 @@
 
     data     [ a a a . | b b . . | c c c c ]     the whole weights
     grad     [ a a a . | b b . . | c c c c ]     the whole gradients
-    owned              [ b b . . ]               own_data and own_grad, which are views; Adam's moments
+    owned              [ b b . . ]               own_data and own_grad, which are views; the rule's state
 
 A rank updates only the stretch that it owns. That is an equal part of each bucket under V2, as drawn. Under V1, the
 default, it is all of some buckets and none of the others. optim/zero2.py and optim/zero3.py keep less of the buffers.
@@ -22,13 +22,15 @@ from mpar.layout.copies import AFTER_SHARDING
 from mpar.layout.params import Piece
 from mpar.nn import Parameter
 from mpar.ops import Ops
-from mpar.ops.adamw import AdamStep
-
-MOMENTS = ("exp_avg", "exp_avg_sq")
+from mpar.ops.adamw import adam_step
+from mpar.optim.rule import AdamW, Rule, Step, apply_rule
 
 
 class Bucket:
-    """`ops` computes the model and `update_ops` the update; they differ when the optimizer is offloaded."""
+    """`ops` computes the model and `update_ops` the update; they differ when the optimizer is offloaded.
+
+    A bucket with no `rule` is frozen, and has only weights.
+    """
 
     def __init__(
         self,
@@ -38,8 +40,9 @@ class Bucket:
         ops: Ops,
         update_ops: Ops,
         grad_dtype: DType,
+        rule: Rule | None,
     ) -> None:
-        self.layout, self.copies, self.at = layout, layout.copies, axes.at
+        self.layout, self.copies, self.at, self.rule = layout, layout.copies, axes.at, rule
         self.ops, self.update_ops, self.grad_dtype = ops, update_ops, grad_dtype
         self.parameters = [parameters[spec.name] for spec in layout.specs]
         self.is_first_copy = self.copies.is_first_copy(self.at)
@@ -51,12 +54,14 @@ class Bucket:
         self.own_data = self._allocate_data()
         self.grad: Array = None
         self.own_grad: Array = None
-        self.set_grad(None)
-
-        # Optimizer state exists only for the owned stretch. That is all ZeRO-1 is.
-        self.state = {name: update_ops.xp.zeros(len(self.owned), ops.wide_dtype) for name in MOMENTS}
-        # The update needs its own copy of the weights if they are 16-bit, or lie on another device.
-        self.has_master = ops.dtype != ops.wide_dtype or update_ops is not ops
+        self.state: dict[str, Array] = {}
+        self.has_master = False
+        if rule:
+            self.set_grad(None)
+            # Optimizer state exists only for the owned stretch. That is all ZeRO-1 is.
+            self.state = {name: update_ops.xp.zeros(len(self.owned), ops.wide_dtype) for name in rule.state}
+            # The update needs its own copy of the weights if they are 16-bit, or lie on another device.
+            self.has_master = ops.dtype != ops.wide_dtype or update_ops is not ops
         self.master = update_ops.xp.zeros(len(self.owned), ops.wide_dtype) if self.has_master else self.own_data
 
     def __repr__(self) -> str:
@@ -123,14 +128,22 @@ class Bucket:
 
     # The update.
 
-    def update(self, adam: AdamStep) -> None:
-        """AdamW on the owned stretch."""
-        grad = to_host(self.own_grad) if self.update_ops.xp is np else self.own_grad
-        exp_avg, exp_avg_sq = self.state.values()
-        if self.has_master:
-            self.update_ops.adamw_and_round(self.master, grad, exp_avg, exp_avg_sq, adam, self.own_data)
-        else:
-            self.update_ops.adamw(self.own_data, grad, exp_avg, exp_avg_sq, adam)
+    def update(self, step: Step, grad_factor: float) -> None:
+        """An `ElementRule` on the owned stretch. `grad_factor` clips the gradient, and undoes any loss scale."""
+        ops, rule = self.update_ops, self.rule
+        grad = to_host(self.own_grad) if ops.xp is np else self.own_grad
+        if type(rule) is AdamW:  # it takes the factor, and rounds the weights, in its one pass over memory
+            adam = adam_step(rule.beta1, rule.beta2, rule.eps, step.rate, step.decay, step.number, grad_factor)
+            exp_avg, exp_avg_sq = self.state.values()
+            if self.has_master:
+                ops.adamw_and_round(self.master, grad, exp_avg, exp_avg_sq, adam, self.own_data)
+            else:
+                ops.adamw(self.own_data, grad, exp_avg, exp_avg_sq, adam)
+        elif rule:
+            for part in ops.cache_slices(len(self.owned), 1):
+                state = {name: array[part] for name, array in self.state.items()}
+                apply_rule(rule, self.master[part], ops.wide(grad[part]) * grad_factor, state, step)
+            self.round_master()
 
     def round_master(self) -> None:
         """Make the owned weights the rounded master weights."""
@@ -138,18 +151,20 @@ class Bucket:
             assign(self.own_data, self.master.astype(self.ops.dtype, copy=False))
 
     def shards(self, what: str, prefix: str = "") -> list[Shard]:
-        """Views, by checkpoint name. "weights", "master", "grad" and a moment are owned; "data" is all that is held."""
+        """Views, by checkpoint name. "weights", "master", "grad" and state are owned; "data" is all that is held."""
         stretch = self.owned
         if what == "data" and self.data is not None:
             flat, stretch = self.data, range(self.layout.size)
         elif what in ("data", "weights"):
             flat = self.own_data
-        elif what == "grad":
+        elif what == "grad" and self.rule:
             flat = self.own_grad
         elif what == "master":
             flat = self.master
-        else:
+        elif what in self.state:
             flat = self.state[what]
+        else:
+            return []
         if stretch not in self._pieces:
             self._pieces[stretch] = self.layout.pieces(self.at, stretch)
         return [piece.shard(flat, prefix) for piece in self._pieces[stretch]]

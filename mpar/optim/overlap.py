@@ -12,7 +12,7 @@ from mpar.optim.reducer import REASONS, Reducer
 class OverlappingReducer(Reducer):
     def __init__(self, buckets: Sequence[Bucket], layers: Sequence[Layer], axes: Axes) -> None:
         super().__init__(buckets, layers, axes)
-        self.writers: dict[Bucket, set[Layer]] = {bucket: set() for bucket in buckets}
+        self.writers: dict[Bucket, set[Layer]] = {bucket: set() for bucket in self.buckets}
         for layer in layers:
             for bucket in self.buckets_of[layer]:
                 self.writers[bucket].add(layer)

@@ -25,13 +25,16 @@ class Reducer:
     """Reduces every bucket once backward has ended. optim/overlap.py starts sooner."""
 
     def __init__(self, buckets: Sequence[Bucket], layers: Sequence[Layer], axes: Axes) -> None:
-        self.buckets, self.axes = buckets, axes
+        self.axes = axes
         home = {parameter: bucket for bucket in buckets for parameter in bucket.parameters}
-        self.buckets_of = {layer: list(dict.fromkeys(home[p] for p in layer.parameters())) for layer in layers}
+        self.all_buckets_of = {layer: list(dict.fromkeys(home[p] for p in layer.parameters())) for layer in layers}
+        # A frozen bucket has no rule, and no gradient to sum.
+        self.buckets = [bucket for bucket in buckets if bucket.rule]
+        self.buckets_of = {layer: [b for b in self.all_buckets_of[layer] if b.rule] for layer in layers}
         groups = connect_holders([bucket.layout for bucket in buckets], axes)
         self._holders = {
             (bucket, axis): groups[axis, bucket.copies.along(axis, axes.at)]
-            for bucket in buckets
+            for bucket in self.buckets
             for axis in bucket.copies.summed
         }
 
@@ -64,6 +67,7 @@ class Reducer:
 
 def connect_holders(layouts: Sequence[BucketLayout], axes: Axes) -> dict[tuple[str, Sequence[int]], Group]:
     """By axis and coordinates. Making a group is a call too, so ties come first, in one order on every rank."""
-    lines = {(axis, layout.copies.along(axis, axes.at)) for layout in layouts for axis in layout.copies.summed}
+    trained = [layout for layout in layouts if not layout.is_frozen]
+    lines = {(axis, layout.copies.along(axis, axes.at)) for layout in trained for axis in layout.copies.summed}
     in_order = sorted(lines, key=lambda line: (REDUCTION_ORDER.index(line[0]), tuple(line[1])))
     return {line: axes.among(*line) for line in in_order}

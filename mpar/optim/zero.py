@@ -1,4 +1,4 @@
-"""AdamW under ZeRO: each sharding rank updates what it owns, and then sends the new weights to the others.
+"""The update under ZeRO: each sharding rank updates what it owns, and then sends the new weights to the others.
 
 After backward, a step calls `reduce`, `grad_norm`, `update` and `clear_grads`, in that order. What ZeRO-2 and
 ZeRO-3 add happens during forward and backward, around each unit: see optim/zero1.py.
@@ -18,11 +18,13 @@ from mpar.layout.blocks import Shard
 from mpar.layout.buckets import BucketLayout
 from mpar.nn import Layer, Parameter, Sequential
 from mpar.ops import Ops
-from mpar.ops.adamw import AdamStep, power
-from mpar.optim.bucket import MOMENTS, Bucket
+from mpar.optim.bucket import Bucket
+from mpar.optim.groups import DEFAULT, RUNS_ADAMW
+from mpar.optim.matrices import MatrixUpdates
 from mpar.optim.overlap import OverlappingReducer
 from mpar.optim.own_loop import plan_for_model
 from mpar.optim.reducer import Reducer
+from mpar.optim.rule import AdamW, MatrixRule, Step
 from mpar.optim.sync import sync_after_update, sync_gradients
 from mpar.optim.weights import Weights, fill
 from mpar.optim.zero1 import Zero1
@@ -58,7 +60,10 @@ def clip_factor(norm: float, limit: float, epsilon: float) -> float:
 
 
 class ZeroAdamW:
-    """Allocates the parameters of `layers`. `total_size` counts the elements of the whole model."""
+    """Allocates the parameters of `layers`. `total_size` counts the elements of the whole model.
+
+    The update is AdamW's, except in a bucket whose group has another rule.
+    """
 
     def __init__(
         self,
@@ -73,10 +78,16 @@ class ZeroAdamW:
         update_ops = ops.on_host() if options.offload else ops
         parameters = _by_name(Sequential(*layers).parameters(), layouts)
         grad_dtype = options.grad_dtype(ops.dtype)
-        self.buckets = [
-            BUCKETS[layout.zero](layout, parameters, axes, ops, update_ops, grad_dtype) for layout in layouts
-        ]
-        self.reducer = (OverlappingReducer if options.overlap else Reducer)(self.buckets, layers, axes)
+        self.all_buckets: list[Bucket] = []
+        for layout in layouts:
+            rule = (layout.group or DEFAULT).rule
+            if rule is RUNS_ADAMW:
+                rule = AdamW(options.beta1, options.beta2, options.eps)
+            self.all_buckets.append(BUCKETS[layout.zero](layout, parameters, axes, ops, update_ops, grad_dtype, rule))
+        self.buckets = [bucket for bucket in self.all_buckets if bucket.rule]  # the others are frozen
+        by_matrix = [bucket for bucket in self.buckets if isinstance(bucket.rule, MatrixRule)]
+        self.matrices = MatrixUpdates(by_matrix, axes) if by_matrix else None
+        self.reducer = (OverlappingReducer if options.overlap else Reducer)(self.all_buckets, layers, axes)
         zero = max((layout.zero for layout in layouts), default=1)
         self.policy = POLICIES[zero](self.reducer)
         self.updates = 0  # Adam's t, which a skipped step does not advance
@@ -108,23 +119,24 @@ class ZeroAdamW:
         """The gradients are `grad_scale` times too large; `norm` is their true norm."""
         options, span = self.options, self.axes.world.monitor.span
         self.updates += 1
-        clip = clip_factor(norm, options.max_grad_norm, options.clip_epsilon)
-        adam = AdamStep(
-            grad_factor=clip / grad_scale,
-            keep=1.0,
-            beta1=options.beta1,
-            beta2=options.beta2,
-            step_size=learning_rate / (1 - power(options.beta1, self.updates)),
-            root_correction=math.sqrt(1 - power(options.beta2, self.updates)),
-            eps=options.eps,
-        )
-        with_decay = adam._replace(keep=1 - learning_rate * options.weight_decay)
+        grad_factor = clip_factor(norm, options.max_grad_norm, options.clip_epsilon) / grad_scale
+
+        def step_of(bucket: Bucket) -> Step:
+            group = bucket.layout.group or DEFAULT
+            decay = options.weight_decay if group.weight_decay is None else group.weight_decay
+            rate = learning_rate * group.lr_scale
+            return Step(bucket.update_ops, rate, decay if bucket.layout.decays else 0.0, self.updates)
+
         with span("optimizer/adamw"):
             for bucket in self.buckets:
-                if bucket.owned:
-                    bucket.update(with_decay if bucket.layout.decays else adam)
+                if bucket.owned and not isinstance(bucket.rule, MatrixRule):
+                    bucket.update(step_of(bucket), grad_factor)
+        if self.matrices:
+            with span("optimizer/matrices"):
+                self.matrices.update(step_of, grad_factor)
         with span("optimizer/publish"):
-            self._publish_weights()
+            for bucket in self.buckets:
+                bucket.publish()
         if options.sync:
             sync_after_update(self.buckets, self.axes.tp, options.sync)
 
@@ -132,10 +144,7 @@ class ZeroAdamW:
         """Bring every rank's weights up to date from their owners' master weights."""
         for bucket in self.buckets:
             bucket.round_master()
-        self._publish_weights()
-
-    def _publish_weights(self) -> None:
-        for bucket in self.buckets:
+        for bucket in self.all_buckets:
             bucket.publish()
 
     def clear_grads(self) -> None:
@@ -154,15 +163,17 @@ class ZeroAdamW:
 
     def shards(self, what: str, prefix: str = "", *, once: bool = False) -> list[Shard]:
         """See `Bucket.shards`. With `once`, copies are left out, so the job holds each owned element once."""
-        buckets = [bucket for bucket in self.buckets if bucket.is_first_copy or not once]
+        buckets = [bucket for bucket in self.all_buckets if bucket.is_first_copy or not once]
         return [shard for bucket in buckets for shard in bucket.shards(what, prefix)]
 
     def state(self, weight_prefix: str = "", *, once: bool = False) -> list[Shard]:
-        """What this rank updates: its master weights, and its moments under their own prefixes."""
-        shards = self.shards("master", weight_prefix, once=once)
-        for moment in MOMENTS:
-            shards += self.shards(moment, f"{moment}/", once=once)
-        return shards
+        """What this rank updates: its master weights, and its rules' state."""
+        return self.shards("master", weight_prefix, once=once) + self.rule_state(once=once)
+
+    def rule_state(self, *, once: bool = False) -> list[Shard]:
+        """Under names such as `exp_avg/<name>`."""
+        kinds = dict.fromkeys(kind for bucket in self.buckets for kind in bucket.state)
+        return [shard for kind in kinds for shard in self.shards(kind, f"{kind}/", once=once)]
 
     @classmethod
     def for_model(

@@ -22,7 +22,7 @@ from mpar.plan import figures
 from mpar.plan.estimate import Hardware
 from mpar.plan.ranking import rank_layouts
 from mpar.plan.report import Plan, estimate_text, ranking_table
-from mpar.sources.models import find_model
+from mpar.sources.models import find_model_and_weights
 from mpar.sources.schedules import csv_text
 from mpar.terminal.cli import Parser, run_command
 from mpar.trace.output import add_figure_flags, wants_every_figure, write_figures
@@ -66,7 +66,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         raise UsageError("a plan has the library's collectives; to see the messages of your own, train with --trace")
     if options.device == "cpu":  # training does the same
         options = replace(options, offload_optimizer=False)
-    job = make_job(options, find_model(options.model, weights=False).model, arguments.ranks)
+    model = find_model_and_weights(options.model, options.weights, weights=False).model
+    job = make_job(options, model, arguments.ranks)
 
     if arguments.schedule_csv:
         _write_schedule(arguments.schedule_csv, csv_text(job.schedule.orders, job.schedule.placement))

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -15,6 +15,7 @@ from mpar.job.dry.lengths import lengths_to_run
 from mpar.job.dry.world import Message
 from mpar.job.job import Job
 from mpar.layout.buckets import BucketLayout
+from mpar.optim import MatrixRule
 from mpar.plan.estimate import Estimate, Hardware
 from mpar.plan.messages import MessagePlan
 from mpar.plan.schedules import SchedulePlan
@@ -39,7 +40,9 @@ class Plan:
         for at in self.coords.values():
             # dp ranks differ only in their experts, and so do sharding ranks that own equal stretches.
             owner = 0 if job.features.split_param else at["sharding"]
-            kind = (at["pp"], owner, at["tp"], at.get("cp"), job.spread.rank(at))
+            kind: Hashable = (at["pp"], owner, at["tp"], at.get("cp"), job.spread.rank(at))
+            if any(isinstance(rule, MatrixRule) for rule in job.groups.rules):  # each rank works on other matrices
+                kind = tuple(at.values())
             if kind not in known:
                 known[kind] = (self.message_plan.dry.footprint(job, at), self.message_plan.step(job, at))
             self.memory.append(known[kind][0])
@@ -87,6 +90,7 @@ class Plan:
                 {
                     "size": b.size,
                     "owner": b.owner,
+                    "rule": b.group.rule.name if b.group.rule else None,
                     "tensors": [s.name for s in b.specs],
                     "offsets": b.offsets[:-1],
                     "sizes": self._used(b),
@@ -137,6 +141,8 @@ class Plan:
             )
             first = some((spec.name for spec in bucket.specs), 1)
             kind = ", ".join(bucket.copies.summed)
+            if bucket.is_frozen:
+                owner, kind = "none: frozen", ""
             rows.append((f"{bucket.size:,}", f"{bucket.size - sum(self._used(bucket)):,}", owner, kind, first))
         shown = f", the first {SHOWN_BUCKETS} of {len(buckets)}" if len(buckets) > SHOWN_BUCKETS else ""
         title = f"{zero_name(self.job.layout())} buffers of rank 0{shown}"

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from mpar.comm.values import all_gather_json
+from mpar.errors import some
 from mpar.job.describe import job_lines, labelled, mesh_lines
 from mpar.kernels.exact import FusedExactOps
 from mpar.kernels.shared import FusedOps
@@ -53,6 +54,11 @@ def introduction(run: Run) -> str:
     layout = lines.pop("layout")
     if run.picked_layout and world.size > 1:
         layout += " (picked by mpar)"
+    if found := run.summary.get("weights"):
+        counts = [f"{len(found['loaded']):,} tensors loaded from {job.options.weights}"]
+        for kind in ("new", "unused"):
+            counts.append(f"{len(found[kind]):,} {kind}" + (f": {some(found[kind], 3)}" if found[kind] else ""))
+        lines["weights"] = "; ".join(counts)
     lines["data"] = _data_line(run)
     lines["device"] = f"{world.device.description}; {trainer.ops.description}"
     if isinstance(trainer.ops, FusedOps | FusedExactOps):

@@ -15,6 +15,7 @@ from mpar.errors import UsageError
 from mpar.job.describe import labelled
 from mpar.job.dry.costs import DryRun, Footprint
 from mpar.job.job import Job
+from mpar.job.options import Options
 from mpar.launch.world import World
 from mpar.layout.params import PerAxis
 from mpar.nn import Model
@@ -24,6 +25,7 @@ from mpar.terminal.tables import count_text, size_text
 OWN_CGROUPS, CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 BYTES_PER_TOKEN = 16  # a step's inputs and targets are all on the host at once
 LEAST_BYTES_PER_PARAMETER = 12  # 16-bit weights and gradients, and two moments in float32
+LEAST_BYTES_PER_WEIGHT = 2  # of a frozen one
 MARGIN = 4  # of the bound on activations, for the arrays that an op makes on its way
 
 
@@ -49,16 +51,17 @@ def host_limits() -> dict[str, int]:
     return limits
 
 
-def refuse_hopeless(world: World, model: Model) -> None:
+def refuse_hopeless(world: World, model: Model, options: Options) -> None:
     """From the count of parameters alone, as if they could be split evenly over all the job's memory."""
     limits = host_limits()
     own = {min(limits, key=limits.__getitem__): min(limits.values()), world.device.identity: world.device.memory}
     pools = all_gather_json(world.host, own, why="add up the memory")
     capacity = sum({pool: nbytes for theirs in pools for pool, nbytes in theirs.items()}.values())
-    needed = LEAST_BYTES_PER_PARAMETER * model.quick_size
+    is_all_adamw = options.optim in (None, "adamw") and not (options.freeze or options.train_only or model.train_only)
+    needed = (LEAST_BYTES_PER_PARAMETER if is_all_adamw else LEAST_BYTES_PER_WEIGHT) * model.quick_size
     if needed > capacity:
         raise UsageError(
-            f"the ranks need about {size_text(needed)} of memory or more for the weights, gradients and moments of "
+            f"the ranks need about {size_text(needed)} of memory or more for "
             f"{count_text(model.quick_size)} parameters, and have {size_text(capacity)} in all. Use more nodes; "
             "`mpar plan` compares layouts, and --skip_memory_check starts the job anyway",
             everywhere=True,
@@ -76,7 +79,8 @@ def upper_bound(job: Job, at: PerAxis) -> Footprint:
         widest_chunk = max(widest_chunk, sum(map(sum, shapes)))
     tokens = job.micro_batch * job.seq_len * most_held(job.schedule.order(at["pp"]))
     activations = MARGIN * wide * tokens * widest_chunk
-    return Footprint(elements * job.dtype.itemsize, elements * wide, 3 * elements * wide, activations)
+    state = (1 + max(len(rule.state) for rule in job.groups.rules)) * elements * wide  # with the master weights
+    return Footprint(elements * job.dtype.itemsize, elements * wide, state, activations)
 
 
 def check_memory(world: World, job: Job) -> list[str]:

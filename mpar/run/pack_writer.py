@@ -29,7 +29,6 @@ from mpar.job.dry.costs import one_sequence
 from mpar.job.job import Job
 from mpar.layout.blocks import TensorInfo
 from mpar.layout.params import tensor_shapes
-from mpar.optim.bucket import MOMENTS
 from mpar.run.recorder import Recorder
 from mpar.sources.export import write_model
 from mpar.terminal.tables import size_text
@@ -37,11 +36,13 @@ from mpar.trainer import Trainer
 
 
 def pack_bytes(job: Job, steps: int) -> int:
-    """Four tensors for each weight and two for each observed layer, in each step; and init/."""
+    """In each step, each weight with its gradient and state, and two tensors for each observed layer; and init/."""
     per_sequence = 0
     with suppress(Exception):  # a user's layer that needs values cannot be run dry
         per_sequence = sum(math.prod(shape) for unit in one_sequence(job) for shape in unit.observed)
-    values = 4 * job.model.size + 2 * job.global_batch * per_sequence
+    values = 2 * job.global_batch * per_sequence
+    for name, shape in tensor_shapes(job.model.specs).items():
+        values += math.prod(shape) * (1 if job.groups.is_frozen(name) else 2 + len(job.groups.state_of(name)))
     return steps * values * widened(job.dtype).itemsize + 4 * job.model.size
 
 
@@ -80,7 +81,7 @@ class PackWriter(Recorder):
             for old in self._old_files():
                 if old.parent == self.folder:  # init/ may be this run's --model, so its files are replaced one by one
                     old.unlink()
-        shards = trainer.optimizer.shards("master", once=True)
+        shards = [s._replace(data=trainer.ops.wide(s.data)) for s in trainer.optimizer.shards("master", once=True)]
         lossy = any(not np.array_equal(values := to_host(s.data), values.astype(np.float32)) for s in shards)
         lossy = trainer.world.host.all_reduce(np.array([lossy], np.int32), op="max", why="choose the type of init/")[0]
         dtype = np.dtype(np.float64 if lossy else np.float32)
@@ -99,8 +100,7 @@ class PackWriter(Recorder):
             (self.folder / MOMENTS_FILE).unlink(missing_ok=True)
 
     def _write_moments(self, trainer: Trainer) -> None:
-        shards = [shard for what in MOMENTS for shard in trainer.optimizer.shards(what, f"{what}/", once=True)]
-        moments = Collection(trainer.world.host, shards)
+        moments = Collection(trainer.world.host, trainer.optimizer.rule_state(once=True))
         infos = dict(sorted(moments.tensors.items()))
         _on_rank_0(moments, infos, lambda read: write_tensors(self.folder / MOMENTS_FILE, infos, read))
 
@@ -127,6 +127,7 @@ class PackWriter(Recorder):
                 "options": self.job.options.recorded(),
                 "layout": self.job.layout(),
                 "conventions": conventions,
+                **self.job.groups.record(),
             }
             if self.start:
                 run["start"] = {"step": self.start, "adam_updates": self.updates}
@@ -143,6 +144,12 @@ def _chosen(job: Job) -> dict[str, str]:
     if options.decay_tensors in ("linear", "all"):
         which = "all tensors" if options.decay_tensors == "all" else "matrices other than the embeddings"
         found["param"] = f"The weights after the step. Weight decay applies to {which}."
+    if job.groups.by_name:
+        found["update"] = (
+            "The manifest's `update` gives each tensor's rule. Its state is recorded after the step, from clipped "
+            "gradients. A frozen tensor has only `param`, and is no part of grad_norm. A rule for matrices takes each "
+            "projection by itself, as [outputs, inputs], even where a checkpoint fuses or transposes them."
+        )
     return found
 
 

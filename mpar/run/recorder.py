@@ -15,7 +15,6 @@ from mpar.job.job import Job
 from mpar.layout.blocks import Shard
 from mpar.layout.params import tensor_shapes
 from mpar.nn.observed import observed_layers
-from mpar.optim.bucket import MOMENTS
 from mpar.trainer import Observer, Trainer
 
 
@@ -27,9 +26,10 @@ def execution_order(job: Job, is_packed: bool) -> list[str]:
         *(f"act/{module}" for module in modules),
         "loss",
         *(f"dact/{module}" for module in reversed(modules)),
-        *(f"grad/{name}" for name in reversed(weights)),
+        *(f"grad/{name}" for name in reversed(weights) if not job.groups.is_frozen(name)),
         "grad_norm",
-        *(f"{kind}/{name}" for kind in (*MOMENTS, "param") for name in weights),
+        *job.groups.state_keys(weights),
+        *(f"param/{name}" for name in weights),
     ]
 
 
@@ -58,7 +58,8 @@ class Recorder(Observer):
     def step_finished(self, trainer: Trainer, metrics: dict[str, Any]) -> None:
         shards, self._shards = self._shards, []
         shards += [Shard(key, (), (), np.array(metrics[key], np.float64)) for key in ("loss", "grad_norm")]
-        shards += trainer.optimizer.state("param/", once=True)
+        for shard in trainer.optimizer.state("param/", once=True):  # a frozen weight has no wide copy
+            shards.append(shard._replace(data=trainer.ops.wide(shard.data)))
         self.take(trainer, metrics, Collection(trainer.world.host, shards))
 
 

@@ -1,6 +1,7 @@
 """Continuing from a checkpoint: the options it supplies, what has changed since, and its state."""
 
 import secrets
+import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
@@ -15,8 +16,9 @@ from mpar.errors import UsageError, some
 from mpar.files.text import user_path
 from mpar.job.flags import FIELDS
 from mpar.job.job import Job
+from mpar.layout.params import tensor_shapes
 from mpar.nn import Model
-from mpar.optim.bucket import MOMENTS
+from mpar.optim.groups import Groups
 from mpar.optim.schedule import LossScale
 from mpar.sources.tokenizer import BYTES
 from mpar.trainer import Trainer
@@ -40,6 +42,7 @@ def run_record(trainer: Trainer, run_id: str, ancestors: Sequence[str], paths: M
         "layout": job.layout(),
         "model_config": job.model.config,
         "data_fingerprint": trainer.data.fingerprint,
+        **job.groups.record(),
     }
 
 
@@ -93,16 +96,37 @@ class Resume:
             notices.append(f"the model has changed since the checkpoint: {some(changes)}")
         return model
 
+    @cached_property
+    def groups(self) -> Groups:
+        return Groups.recorded_in(self.index.run)
+
+    def _change_of_rule(self, job: Job) -> str | None:
+        return job.groups.first_change(self.groups, tensor_shapes(job.model.specs))
+
+    def check_rules(self, job: Job) -> None:
+        """One rule's state means nothing to another. A run that only evaluates needs none."""
+        change = self._change_of_rule(job)
+        if not change or job.options.ignore_load_lr_and_optim or not job.options.max_steps:
+            return
+        way = "Leave --optim, --freeze and --train_only as they were"
+        if self.groups.file and not job.options.optim:
+            way = f"mpar runs only code that you name: if you trust it, add --optim {shlex.quote(self.groups.file)}"
+        raise UsageError(
+            f"{self.folder}: {change}. {way}; or add --ignore_load_lr_and_optim, to drop the state and start at step 1"
+        )
+
     def changes(self, job: Job, fingerprint: str) -> list[str]:
         now, notices = asdict(job.options), []
         if fingerprint != self.index.run["data_fingerprint"]:
             notices.append("the data has changed since the checkpoint; its place in the sample order is kept")
-        paths = ("model", "data", "tokenizer", "eval_data")
+        paths = ("model", "data", "tokenizer", "eval_data", "weights")
         if not job.options.max_steps:  # it only evaluates
             return notices
         changed = [name for name, value in self.saved.items() if name not in paths and now[name] != value]
         if now["dataloader_drop_last"] is not None and "dataloader_drop_last" not in self.saved:
             notices.append("the samples differ from the checkpoint's run, whose batches went on across an epoch's end")
+        if job.groups.sha256 != self.groups.sha256:
+            notices.append(f"the rules' file, {job.groups.file or self.groups.file}, has changed since the checkpoint")
         if changed:
             words = ", ".join(f"{name} {self.saved[name]} -> {now[name]}" for name in changed)
             notices.append(f"options have changed since the checkpoint: {words}")
@@ -110,7 +134,8 @@ class Resume:
 
     def restore(self, trainer: Trainer) -> None:
         run, weights_only = self.index.run, trainer.job.options.ignore_load_lr_and_optim
-        load_state(trainer.optimizer, self.folder, self.index, moments=() if weights_only else MOMENTS)
+        with_state = not weights_only and not self._change_of_rule(trainer.job)
+        load_state(trainer.optimizer, self.folder, self.index, moments=None if with_state else ())
         if weights_only:
             return
         trainer.progress.step, trainer.progress.samples = run["step"], run["samples"]

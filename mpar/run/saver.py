@@ -102,8 +102,10 @@ def _refuse_diverged_weights(trainer: Trainer) -> None:
     trainer.world.monitor.drain()
     with together(trainer.world.host, "check that the weights are finite"):
         for bucket in trainer.optimizer.buckets:
-            if not is_finite(bucket.own_data):
-                name = next((s.name for s in bucket.shards("weights") if not is_finite(s.data)), "a weight")
+            if is_finite(bucket.own_data):
+                continue
+            # A user's rule may have spoiled only the padding.
+            if name := next((shard.name for shard in bucket.shards("weights") if not is_finite(shard.data)), None):
                 raise MparError(
                     f"step {trainer.progress.step} left {name} with values that are not finite in "
                     f"{bucket.own_data.dtype.name}, so it is not saved; lower --learning_rate"

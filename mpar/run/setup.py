@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from mpar.checkpoint.training import saved_config
 from mpar.comm.values import broadcast_json, together
 from mpar.errors import UsageError
 from mpar.files.text import user_path
@@ -22,6 +23,7 @@ from mpar.job.options import THOROUGH, Options
 from mpar.launch.world import World
 from mpar.models.source import RandomWeights
 from mpar.ops.exact import ExactOps
+from mpar.optim.weights import Weights
 from mpar.run.budget import ExactBudget
 from mpar.run.collectives import UncalledCollectives, use_own_collectives
 from mpar.run.inputs import read_inputs, with_steps
@@ -29,7 +31,7 @@ from mpar.run.memory import check_memory, refuse_hopeless
 from mpar.run.resume import Resume, new_run_id
 from mpar.sources.data import BUILT_IN
 from mpar.sources.hub import GENERATION_FILE
-from mpar.sources.models import ModelSource, StoredWeights, find_model
+from mpar.sources.models import ModelSource, StoredWeights, find_model, find_model_and_weights
 from mpar.sources.tokenizer import BYTES, Tokenizer, find_tokenizer
 from mpar.trainer import Trainer
 
@@ -67,6 +69,10 @@ def set_up(world: World, given: Given, start: Callable[[Trainer], None] | None =
     with together(everyone, "read the options"):
         defaults = {**given.defaults, **(THOROUGH if given.values.get("thorough") else {})}
         options = Options(**(resume.options(given.values) if resume else defaults | given.values))
+        if options.weights and not resume and "model" not in given.values:
+            raise UsageError(
+                f"--weights needs a --model to load into; to train it as it is, use --model {options.weights}"
+            )
     world.configure(device=options.device, comm=options.comm, hang_timeout=options.hang_timeout, check=options.check)
     if options.offload_optimizer and not world.device.is_gpu:
         notices.append("--offload_optimizer has no effect on the CPU")
@@ -79,12 +85,15 @@ def set_up(world: World, given: Given, start: Callable[[Trainer], None] | None =
                 source = _model(options, "model" in given.values, resume, notices)
                 tokenizer = find_tokenizer(options.tokenizer, source.folder)
     if not options.skip_memory_check:
-        refuse_hopeless(world, source.model)
+        refuse_hopeless(world, source.model, options)
     with together(everyone, "check the job and its data"):
         notices += source.notices
         job = _job(options, source, world.size, resume)
         work = " | ".join(" ".join(map(str, order)) for order in job.schedule.orders)  # which runs the checker
-        stored = StoredWeights(source.folder, job.model) if source.folder and not resume else None
+        if resume:
+            resume.check_rules(job)
+        else:
+            weights = _initial_weights(job, source.folder)
         inputs = read_inputs(job, tokenizer, has_weights=bool(source.folder))
         data, eval_data = inputs.data, inputs.eval_data
         job = with_steps(job, len(data))
@@ -95,6 +104,7 @@ def set_up(world: World, given: Given, start: Callable[[Trainer], None] | None =
         fingerprints[f"{options.eval_data} is not the same data"] = eval_data.fingerprint
     fingerprints[f"{options.model} is not the same model"] = json.dumps(job.model.config, sort_keys=True)
     fingerprints[f"{job.schedule.name} is not the same schedule"] = hashlib.sha256(work.encode()).hexdigest()
+    fingerprints[f"{options.optim} is not the same rule"] = str(job.groups.sha256)
     mine = list(fingerprints.values())
     new_id, *first = broadcast_json(everyone, [new_run_id(), *mine], 0, why="name the run and compare the input")
     with together(everyone, "compare the input"):
@@ -118,13 +128,24 @@ def set_up(world: World, given: Given, start: Callable[[Trainer], None] | None =
             notices.append(f"accumulating {job.micro_batches} micro-batches, to keep the checkpoint's global batch")
         notices += resume.changes(job, data.fingerprint) if trainer.progress.step else []
     else:
-        specs = [replace(spec, std=spec.std or 0.1) if options.thorough else spec for spec in job.model.specs]
-        trainer.optimizer.load_weights(stored or RandomWeights(specs, options.seed))
+        trainer.optimizer.load_weights(weights)
         if start:
             start(trainer)
     run_id = resume.index.run["run_id"] if resume and trainer.progress.step else new_id
     is_picked = not fit.layout_is_given(options) and not job.schedule.name.lower().endswith(".csv")
-    return Run(trainer, tokenizer, resume, run_id, is_picked, [*job.notices, *notices], inputs.details, companions)
+    run = Run(trainer, tokenizer, resume, run_id, is_picked, [*job.notices, *notices], inputs.details, companions)
+    if not resume and options.weights and isinstance(weights, StoredWeights):
+        run.summary["weights"] = {"loaded": weights.loaded, "new": weights.new, "unused": weights.unused}
+    return run
+
+
+def _initial_weights(job: Job, folder: Path | None) -> Weights:
+    options = job.options
+    specs = [replace(spec, std=spec.std or 0.1) if options.thorough else spec for spec in job.model.specs]
+    random = RandomWeights(specs, options.seed)
+    if folder is None:
+        return random
+    return StoredWeights(folder, job.model, rest=random if options.weights else None)
 
 
 def _generation_settings(folder: Path | None) -> dict[str, bytes]:
@@ -136,11 +157,14 @@ def _generation_settings(folder: Path | None) -> dict[str, bytes]:
 
 def _model(options: Options, is_given: bool, resume: Resume | None, notices: list[str]) -> ModelSource:
     if not resume:
-        return find_model(options.model)
+        return find_model_and_weights(options.model, options.weights)
+    if options.weights != resume.saved.get("weights"):
+        notices.append("--weights has no effect on a resume, which takes the checkpoint's")
     # A resume never takes a model's name from the checkpoint, as a name can be code. Nor does it need the files of
     # one that the user names again, if they have gone.
     is_gone = options.model == resume.saved["model"] and not user_path(options.model).exists()
-    named = find_model(options.model, weights=False).model if is_given and not is_gone else None
+    config = saved_config(resume.index, resume.folder)
+    named = find_model(options.model, weights=False, weights_config=config).model if is_given and not is_gone else None
     return ModelSource(resume.model(named, notices))
 
 

@@ -3,6 +3,7 @@
 Checkpoints and packs record which file they need, but a record is never run. Code runs only when the user names it.
 """
 
+import copy
 import hashlib
 import json
 from collections.abc import Mapping
@@ -11,20 +12,30 @@ from pathlib import Path
 from typing import Any
 
 from mpar.errors import UsageError
-from mpar.models.families import model_from_config
-from mpar.nn import Context, Layer, Model
+from mpar.models.families import HuggingFaceModel, model_from_config
+from mpar.nn import Context, Layer, Model, edited
 from mpar.sources.user_code import run_file
 
 MODEL_TYPE = "user"
 
 
-def load_model(path: Path) -> Model:
-    """Run the file, which must leave an `nn.Model` in the variable `model`."""
+def load_model(path: Path, weights_config: Mapping[str, Any] | None = None) -> Model:
+    """Run the file. Its `model` is an `nn.Model`, or a function that makes one from its weights' config.json."""
     source = path.read_bytes()
     module = run_file(path, source, "mpar_user_model")
+    record: dict[str, Any] = {"model_type": MODEL_TYPE, "file": path.name, "sha256": hashlib.sha256(source).hexdigest()}
     model = getattr(module, "model", None)
+    if callable(model):
+        if weights_config and is_users(weights_config):  # they are from a run of such a file
+            weights_config = weights_config.get("base_config")
+        record["base_config"] = weights_config
+        model = model(copy.deepcopy(weights_config))
+    if isinstance(model, HuggingFaceModel):  # whose config is about to become a user's
+        model = edited(model, lambda ctx, layer: layer)
     if not isinstance(model, Model):
-        raise UsageError(f"{path} must set `model` to an mpar.nn.Model, as examples/custom_model.py does")
+        raise UsageError(
+            f"{path} must set `model` to an mpar.nn.Model as examples/custom_model.py does, or to a function"
+        )
     for name, count in {"vocab": model.vocab, "positions": model.positions, **model.tp_divides}.items():
         if type(count) is not int or count < 1:
             raise UsageError(f"{path}: {name} must be a whole number, at least 1, not {count!r}")
@@ -35,7 +46,6 @@ def load_model(path: Path) -> Model:
         config = json.loads(json.dumps(dict(model.config)))
     except (TypeError, ValueError) as error:
         raise UsageError(f"{path}: the model's config must be JSON ({error})") from None
-    record = {"model_type": MODEL_TYPE, "file": path.name, "sha256": hashlib.sha256(source).hexdigest()}
     return replace(model, config=config | record)
 
 

@@ -21,6 +21,7 @@ from tests.support.runs import run_all
 
 TP, PP, SHARD = "tensor_parallel_config", "pipeline_parallel_config", "sharding_parallel_config"
 SYNC = "sync_param sync_grad sync_moment"
+SIXTEEN = {"global_batch_size": 16}
 LAYOUTS = [
     ("gpt2", {"ranks": 1}),
     ("gpt2", {"ranks": 8}),
@@ -65,9 +66,13 @@ LAYOUTS = [
     ("gpt2", {"ranks": 4, "pp": 2, "shard": 2, "zero": 2, "virtual_pp_degree": 2, SHARD: "enable_stage2_overlap"}),
     ("example", {"ranks": 4, "tp": 2, "zero": 3, "dtype": "bfloat16", "recompute": True, TP: SYNC}),
     ("mixtral", {"ranks": 8, "cp": 2, "ep": 2, "zero": 3, "router_aux_loss_coef": 0.01, "global_batch_size": 16}),
+    ("gpt2", {"ranks": 8, "tp": 2, "shard": 2, "optim": "muon", "dtype": "bfloat16", "freeze": "*.wte.*", **SIXTEEN}),
+    ("llama", {"ranks": 4, "tp": 2, "zero": 3, "optim": "muon", "freeze": "*.k_proj.*", "sequence_parallel": True}),
+    ("mixtral", {"ranks": 4, "ep": 2, "shard": 2, "optim": "muon", **SIXTEEN}),
+    ("llama", {"ranks": 4, "pp": 2, "zero": 2, "optim": launch.ROOT / "examples/lion.py", "train_only": "*.v_proj.*"}),
     ("gpt2", {"ranks": 8, "pp": 2, "tp": 2, "zero": 3, "schedule": "dualpipe-v", "sequence_parallel": True}),
 ]
-LONG = set(range(len(LAYOUTS))) - {0, 1, 3, 20}
+LONG = set(range(len(LAYOUTS))) - {0, 1, 3, len(LAYOUTS) - 1}
 
 
 @pytest.fixture(scope="module")

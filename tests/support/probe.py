@@ -68,20 +68,21 @@ class Probe(Observer):
                 *b.state.values(),
                 *[b.master] * b.has_master,
             )
-            for b in trainer.optimizer.buckets
+            for b in trainer.optimizer.all_buckets
         ]
-        self.seen["persistent_bytes"] = sum(array.nbytes for bucket in arrays for array in bucket)
+        self.seen["persistent_bytes"] = sum(array.nbytes for bucket in arrays for array in bucket if array is not None)
         if step == self.first_step:
             self._keep(trainer.optimizer.shards("grad", "grad/", once=True), 1 / batches[0].grad_scale)
 
     def run_finished(self, trainer):
         optimizer = trainer.optimizer
-        for what, prefix in (("master", "param/"), ("exp_avg", "exp_avg/"), ("exp_avg_sq", "exp_avg_sq/")):
+        for what, prefix in (("master", "param/"), *((kind, f"{kind}/") for kind in trainer.job.groups.kinds)):
             self._keep(optimizer.shards(what, prefix, once=True))
             self.seen[what] = {(s.name, s.box): checksum(to_host(s.data)) for s in optimizer.shards(what)}
         self.seen["data"] = {(s.name, s.box): checksum(to_host(s.data)) for s in optimizer.shards("data")}
-        self.seen["state_on_host"] = all(isinstance(b.state["exp_avg"], np.ndarray) for b in optimizer.buckets)
+        self.seen["state_on_host"] = all(isinstance(a, np.ndarray) for b in optimizer.buckets for a in b.state.values())
         self.seen["notices"] = trainer.ops.notices
+        self.seen["matrices"] = optimizer.matrices and sum(bool(each.worked) for each in optimizer.matrices.rounds)
         self.seen["updates"] = optimizer.updates
         self.seen["padding_is_zero"] = all(
             np.count_nonzero(to_host(b.state[name])) == sum(np.count_nonzero(to_host(s.data)) for s in b.shards(name))

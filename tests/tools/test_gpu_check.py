@@ -28,7 +28,7 @@ def check(*words, env=None, status=0):
 @pytest.mark.long
 def test_every_row_passes():
     results = [result for result, _ in check("--rehearsal").values()]
-    assert results.count("ok") == len(results) - 1 == 37
+    assert results.count("ok") == len(results) - 1 == 38
 
 
 @pytest.mark.long

@@ -8,7 +8,7 @@ from mpar.errors import UsageError
 from mpar.job.flags import typed
 from mpar.job.make import make_job
 from mpar.job.options import Options
-from mpar.sources.models import find_model
+from mpar.sources.models import find_model_and_weights
 from tests.support.launch import ROOT
 from tests.support.runs import run_all
 
@@ -50,10 +50,10 @@ def options_of(base, model):
     return base(known, exact=True, max_steps=2, global_batch_size=12, **MODELS[model]) | path
 
 
-def draw_layout(rng, options):
-    model = find_model(str(options["model"]), weights=False).model
+def draw_layout(rng, options, choices):
+    model = find_model_and_weights(str(options["model"]), options.get("weights"), weights=False).model
     while True:
-        layout = {name: rng.choice(values) for name, values in CHOICES.items()}
+        layout = {name: rng.choice(values) for name, values in choices.items()}
         ranks = layout["tp"] * layout["cp"] * layout["pp"] * layout["shard"] * rng.choice((1, 1, 2, 3))
         if not 2 <= ranks <= 12:
             continue
@@ -64,13 +64,13 @@ def draw_layout(rng, options):
         return layout | {"ranks": ranks}
 
 
-def check_pairs(base, folder, numbers):
+def check_pairs(options_by_model, folder, numbers, choices=CHOICES):
     runs, pairs = {}, {}
     for number in numbers:
-        rng, model = random.Random(number), list(MODELS)[number % len(MODELS)]
-        options, stopped = options_of(base, model), folder / f"stopped-{number}"
+        rng, model = random.Random(number), list(options_by_model)[number % len(options_by_model)]
+        options, stopped = options_by_model[model], folder / f"stopped-{number}"
         runs[model] = options | {"ranks": 1}
-        first, second = draw_layout(rng, options), draw_layout(rng, options)
+        first, second = draw_layout(rng, options, choices), draw_layout(rng, options, choices)
         runs[f"{number} first"] = options | first | {"output_dir": stopped, "stop_after": 1, "save_steps": 1}
         runs[number] = options | second | {"resume": stopped}
         pairs[number] = (model, first, second)
@@ -81,9 +81,41 @@ def check_pairs(base, folder, numbers):
 
 
 def test_a_few_layouts(base, tmp_path):
-    check_pairs(base, tmp_path, range(QUICK))
+    check_pairs({model: options_of(base, model) for model in MODELS}, tmp_path, range(QUICK))
 
 
 @pytest.mark.long
 def test_many_more_layouts(base, tmp_path):
-    check_pairs(base, tmp_path, range(QUICK, ALL))
+    check_pairs({model: options_of(base, model) for model in MODELS}, tmp_path, range(QUICK, ALL))
+
+
+@pytest.fixture(scope="module")
+def ideas(base, models):
+    def run(model, file=None, **options):
+        own = {"model": ROOT / "examples" / file, "weights": str(models[model])} if file else {}
+        return base(model, exact=True, max_steps=2, global_batch_size=12, dropout=0.1) | own | options
+
+    lion = ROOT / "examples/lion.py"
+    return {
+        "Muon on GPT-2": run("gpt2", optim="muon"),
+        "LoRA": run("llama-two-keys", "lora.py"),
+        "Lion": run("llama-tied", optim=lion, freeze="*.k_proj.* *.norm.*"),
+        "Muon on experts": run("mixtral", optim="muon", freeze="*.w1.* *.experts.0.*"),
+        "Muon on Pythia": run("neox", optim="muon"),
+        "LoRA under Muon": run("llama-tied", "lora.py", optim="muon"),
+        "Lion on experts": run("mixtral", optim=lion, train_only="*.experts.1.*"),
+        "a delta-net": run("qwen3", "gated_delta.py", optim="muon"),
+        "z-loss": run("gpt2", "z_loss.py", freeze="*.wte.*"),
+    }
+
+
+WITH_SPLIT_BACKWARD = CHOICES | {"schedule": ("1f1b", "interleaved", "zb-h1", "zb-v")}
+
+
+def test_muon_and_lora_on_a_few_layouts(ideas, tmp_path):
+    check_pairs(ideas, tmp_path, range(2), WITH_SPLIT_BACKWARD)
+
+
+@pytest.mark.long
+def test_rules_and_edited_models_on_many_layouts(ideas, tmp_path):
+    check_pairs(ideas, tmp_path, range(2, 2 * len(ideas)), WITH_SPLIT_BACKWARD)

@@ -30,7 +30,7 @@ def test_the_default_job_learns_english_on_8_ranks(tmp_path):
         ({"max_stepz": 3}, "did you mean --max_steps"),
         ({"data": "absent.txt"}, "absent.txt does not exist"),
         ({"data": "ids.jsonl"}, "ids.jsonl, line 2: token 3 has id 256, outside the model's vocabulary of 256"),
-        ({"model": "llama3-70b", "seq_len": 8192, "tp": 1}, "of memory, and it has"),
+        ({"model": "llama3-70b", "seq_len": 8192, "tp": 1}, "of memory or more for 70.6B parameters"),
     ],
 )
 def test_bad_input_gets_one_message_and_status_2(tmp_path, options, message):

@@ -200,12 +200,12 @@ def check_repeats(model: str, flags: str) -> str:
     return require(not differing, f"{len(differing)} of {len(first)} tensors differ between two runs")
 
 
-def check_digest(first_leg: tuple[int, str], second_leg: tuple[int, str]) -> str:
+def check_digest(first_leg: tuple[int, str], second_leg: tuple[int, str], rule: str = "") -> str:
     """A save after step 1 and a resume, under --exact. A leg is its ranks and flags."""
-    out, exact = new_folder(), "--exact --device cuda --save_steps 1"
+    out, exact = new_folder(), f"--exact --device cuda --save_steps 1 {rule}"
     train(first_leg[0], "llama", f"{exact} {first_leg[1]} --stop_after 1", out)
     gpu = train(second_leg[0], "llama", f"{exact} {second_leg[1]} --resume", out)["digest"]
-    cpu = train(1, "llama", "--exact --device cpu")["digest"]
+    cpu = train(1, "llama", f"--exact --device cpu {rule}")["digest"]
     return require(cpu == gpu, f"CPU {cpu[:16]}, GPU {gpu[:16]}")
 
 
@@ -297,6 +297,8 @@ def all_rows() -> dict[str, tuple[str, Callable[[], str]]]:
     rows["exact digest: save and resume on 1 rank"] = ("", partial(check_digest, (1, ""), (1, "")))
     legs = (4, "--tp 2 --shard 2 --comm nccl --use_async_save"), (2, "--pp 2 --comm nccl")
     rows["exact digest: save on 4 ranks, resume on 2"] = ("mpi", partial(check_digest, *legs))
+    muon = partial(check_digest, *legs, "--optim muon --freeze *.k_proj.*")
+    rows["exact digest: the same under Muon, with frozen keys"] = ("mpi", muon)
     hang = partial(check_report, 2, "hang", "--tp 2 --comm nccl --hang_timeout 15", "rank 0 waits for rank 1")
     rows["a hang is reported"] = ("mpi", hang)
     rows["a device error is reported"] = ("real GPU", partial(check_report, 1, "trap", "", "the GPU failed"))

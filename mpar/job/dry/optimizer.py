@@ -2,9 +2,11 @@
 
 from collections import Counter
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 from itertools import groupby
 from typing import NamedTuple
 
+from mpar.arrays import Array
 from mpar.comm.axes import Axes
 from mpar.job.dry.arrays import Memory
 from mpar.job.dry.ops import dry_ops
@@ -14,6 +16,8 @@ from mpar.job.job import Job
 from mpar.layout.buckets import BucketLayout
 from mpar.layout.params import PerAxis
 from mpar.nn import Layer, MicroBatch, Parameter
+from mpar.optim import MatrixRule, ParamGroup, Step
+from mpar.optim.rule import Rule
 from mpar.optim.zero import ZeroAdamW
 from mpar.pipeline import runner
 
@@ -21,7 +25,7 @@ from mpar.pipeline import runner
 class OptimizerCost(NamedTuple):
     weights: int  # bytes
     gradients: int
-    state: int  # the moments, and any master weights
+    state: int  # the rules' state, and any master weights
     messages: list[Message]  # of a whole step
 
 
@@ -62,7 +66,8 @@ def optimizer_cost(job: Job, at: PerAxis, known: dict[Hashable, BucketCost]) -> 
         copies = layout.copies
         groups = (copies.axes, copies.summed, copies.shards, copies.spread and job.spread)
         ends_broadcast = layout.owner == (copies.shard_of(at) + 1) % copies.shards  # and so passes nothing on
-        kind = (layout.size, groups, layout.owner is None, layout.zero, len(layout.owned(at)), ends_broadcast)
+        arrays = (layout.is_frozen, len(job.groups.state_of(layout.specs[0].name)))
+        kind = (layout.size, groups, layout.owner is None, layout.zero, len(layout.owned(at)), ends_broadcast, arrays)
         layouts.setdefault(kind, layout)
         counts[kind] += 1
         if layout.units:
@@ -80,13 +85,43 @@ def optimizer_cost(job: Job, at: PerAxis, known: dict[Hashable, BucketCost]) -> 
         state += count * once.state
         messages += [message.times(passes[kind_of_bucket] * job.micro_batches) for message in each_pass]
         messages += [message.times(count) for message in once.messages]
-    return OptimizerCost(weights, gradients, state, merged(messages))
+    return OptimizerCost(weights, gradients, state, merged([*messages, *_matrix_messages(job, at)]))
+
+
+def _matrix_messages(job: Job, at: PerAxis) -> list[Message]:
+    """The rounds of optim/matrices.py go across buckets."""
+    layouts = [layout for layout in job.buckets(at) if isinstance(layout.group.rule, MatrixRule)]
+    if not layouts:
+        return []
+    dry = _DryOptimizer([layouts], job, at, _IdleOnMatrices)
+    dry.optimizer.allocate_grads()
+    dry.one_pass()
+    dry.world.tally.take()
+    assert dry.optimizer.matrices
+    dry.optimizer.matrices.update(lambda bucket: Step(bucket.update_ops, 0.0, 0.0, 1), grad_factor=1.0)
+    return dry.world.tally.take()
+
+
+class _Idle(Rule):
+    """A rule sends nothing itself, so one with as much state stands for it."""
+
+    def __init__(self, state: tuple[str, ...]) -> None:
+        self.state = state
+
+    def update(self, weights: Array, grad: Array, state: dict[str, Array], step: Step) -> Array:
+        return weights
+
+
+class _IdleOnMatrices(_Idle, MatrixRule):
+    pass
 
 
 class _DryOptimizer:
     """The real optimizer, for units that do nothing but hold the given buckets."""
 
-    def __init__(self, units: Sequence[Sequence[BucketLayout]], job: Job, at: PerAxis) -> None:
+    def __init__(
+        self, units: Sequence[Sequence[BucketLayout]], job: Job, at: PerAxis, rule: type[_Idle] = _Idle
+    ) -> None:
         self.world, ops = dry_rank(job, at), dry_ops(job, on_gpu=True)  # a GPU's ops take a bucket in one piece
         self.memory = ops.xp
         layouts = list({id(layout): layout for unit in units for layout in unit}.values())
@@ -99,6 +134,9 @@ class _DryOptimizer:
         for unit in units:
             names = [spec.name for layout in unit for spec in layout.specs]
             self.units.append(_Holder([parameters[name] for name in names], self.memory))
+        for index, layout in enumerate(layouts):
+            if layout.group.rule:
+                layouts[index] = replace(layout, group=ParamGroup((), rule(layout.group.rule.state)))
         axes = Axes(self.world, job.mesh)
         self.optimizer = ZeroAdamW(self.units, layouts, job.model.size, axes, ops, job.features.optimizer)
 
@@ -117,13 +155,13 @@ def _run(layout: BucketLayout, job: Job, at: PerAxis) -> BucketCost:
     each_pass = dry.world.tally.take()
     dry.optimizer.reduce()
     dry.optimizer.update(learning_rate=0.0, norm=0.0)
-    (bucket,) = dry.optimizer.buckets
+    (bucket,) = dry.optimizer.all_buckets
     state = sum(moment.nbytes for moment in bucket.state.values())
     if bucket.has_master:
         state += bucket.master.nbytes
     weights = bucket.own_data if bucket.data is None else bucket.data
     gradients = bucket.own_grad if bucket.grad is None else bucket.grad
-    once = OptimizerCost(weights.nbytes, gradients.nbytes, state, dry.world.tally.take())
+    once = OptimizerCost(weights.nbytes, gradients.nbytes if bucket.rule else 0, state, dry.world.tally.take())
     return BucketCost(once, each_pass)
 
 
@@ -137,7 +175,8 @@ def passing_bytes(job: Job, at: PerAxis, units: range) -> list[Passing]:
         return [Passing()] * len(units)
 
     stand_in: dict[int, int] = {}
-    for _, alike in groupby(units, key=lambda unit: [(layout.size, len(layout.units)) for layout in layouts_of[unit]]):
+    kinds = {unit: [(b.size, len(b.units), b.is_frozen) for b in layouts_of[unit]] for unit in units}
+    for _, alike in groupby(units, key=kinds.__getitem__):
         row = list(alike)
         stand_in |= {unit: unit if unit in (row[0], row[-1]) else row[1] for unit in row}
     kept = sorted(set(stand_in.values()))

@@ -86,14 +86,15 @@ def _naming_the_users_line() -> Iterator[None]:
 def _structure(unit: Layer) -> Hashable:
     """Its layers' classes and their whole-number settings, and its parameters' shapes. Not names or scales."""
     layers = [(type(x), *(v for v in vars(x).values() if isinstance(v, int))) for x in unit.layers_within()]
-    return tuple(layers), tuple(parameter.shape for parameter in unit.parameters())
+    return tuple(layers), tuple((parameter.shape, parameter.is_frozen) for parameter in unit.parameters())
 
 
 def _run(unit: Layer, arriving: TensorInfo | None, job: Job, ctx: Context, world: DryWorld, split: bool) -> UnitCost:
     ops, memory, observed = ctx.ops, ctx.ops.xp, []
     for parameter in unit.parameters():
         parameter.data = memory.empty(parameter.shape, job.dtype)
-        parameter.grad = memory.empty(parameter.shape, job.grad_dtype)
+        if not parameter.is_frozen:
+            parameter.grad = memory.empty(parameter.shape, job.grad_dtype)
     # The tokens are real, and spread over the vocabulary.
     tokens = np.arange(job.micro_batch * job.seq_len).reshape(job.micro_batch, -1) * 7919 % job.model.vocab
     batch = ctx.cut(MicroBatch(tokens, tokens, tokens.size, memory.empty(1), global_rows=job.global_batch))

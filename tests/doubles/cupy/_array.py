@@ -18,6 +18,7 @@ UFUNCS = (
     "maximum",
     "multiply",
     "rint",
+    "sign",
     "sqrt",
     "subtract",
 )

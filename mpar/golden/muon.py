@@ -1,0 +1,203 @@
+"""What did a candidate's Muon orthogonalise, and in what precision?
+
+A Muon that takes shards, or a fused QKV, has right gradients and right momentum. Only its weights show the fault. So
+the orthogonalised matrix is read back from the weights, and set beside those that each way of cutting would give.
+"""
+
+import math
+import re
+from collections.abc import Iterator, Sequence
+from itertools import product
+from typing import NamedTuple
+
+import numpy as np
+
+from mpar.arrays import Array, dtype_named
+from mpar.errors import some
+from mpar.golden.comparison import Comparison
+from mpar.golden.replay import Replayer, Values
+from mpar.golden.tolerance import distance
+from mpar.layout.blocks import shard_range
+from mpar.layout.params import ParamSpec
+from mpar.ops import Ops
+from mpar.optim.muon import COEFFICIENTS, ITERATIONS, MOMENTUM, SMALLEST_NORM, Muon, orthogonalised, size_factor
+
+SHARD_COUNTS = (2, 3, 4, 6, 8)
+BFLOAT16_MARGIN = 2.0  # two iterations in bfloat16 lie about equally far from the true one
+WEIGHT_ROUNDING = 8 * 2.0**-24  # relative, of float32 weights through one update
+MOST_UNEXPLAINED = 1 / 3  # of an update, by a cause that is named, however large the rounding
+SAME_FACTOR = 0.03  # bfloat16 alone moves an update's size by less
+
+
+class Update(NamedTuple):
+    """One projection's, as [outputs, inputs]."""
+
+    name: str
+    direction: Array  # what is to be orthogonalised
+    change: Array  # that the candidate made to the weights, less the decay, at a rate of 1
+    rounding: float  # how far the weights' own rounding can have moved `change`
+    tolerance: float  # the pack's for the weights, in the same units
+
+
+def _updates(comparison: Comparison, replayer: Replayer, spec: ParamSpec, own_state: Values) -> list[Update]:
+    """For those of the parameter's projections that Muon has moved, and the candidate has."""
+    step, found = comparison.step, []
+    for part in spec.parts:
+        keys = weights, momentum = f"param/{part.name}", f"momentum_buffer/{part.name}"
+        told = replayer.step_of(replayer.own, step, part.name)
+        is_muons = type(replayer.groups.of(part.name).rule) is Muon
+        if not is_muons or weights not in comparison.candidate.keys or not told.rate:
+            continue
+        before = {key: own_state[key] if key in own_state else replayer.read(step - 1, key) for key in keys}
+        after = comparison.retaken[momentum] if momentum in comparison.retaken else replayer.read(step, momentum)
+        direction = after + MOMENTUM * (after - before[momentum])  # Nesterov's, without the need of a gradient
+        change = ((1 - told.rate * told.decay) * before[weights] - comparison.all_found([weights])[weights]) / told.rate
+        rounding = WEIGHT_ROUNDING * distance(before[weights]) / told.rate
+        tolerance = comparison.figures(comparison.dtype, step)[weights]["tolerance"] / told.rate
+        for pair in zip(*(spec.matrices_in(array[part.box.slices]) for array in (direction, change)), strict=True):
+            flat = [matrix.reshape(-1, matrix.shape[-1]) for matrix in pair]
+            found.append(Update(part.name, flat[0], flat[1], rounding, tolerance))
+    return found
+
+
+def _bfloat16(x: Array) -> Array:
+    return x.astype(dtype_named("bfloat16")).astype(np.float64)
+
+
+def _bfloat16_error(direction: Array, true: Array) -> float:
+    """How far from the `true` orthogonalised matrix PyTorch's rounding ends."""
+    is_tall = direction.shape[0] > direction.shape[1]
+    x = _bfloat16(direction.T if is_tall else direction)
+    x = _bfloat16(x / max(_bfloat16(np.array(distance(x))), SMALLEST_NORM))
+    a, b, c = COEFFICIENTS
+    for _ in range(ITERATIONS):
+        gram = _bfloat16(x @ x.T)
+        x = _bfloat16(a * x + _bfloat16(b * gram + c * gram @ gram) @ x)
+    return distance(x.T if is_tall else x, true)
+
+
+class Cut(NamedTuple):
+    """A way to make other matrices from a parameter's projections: fuse them, cut them, or both in either order."""
+
+    shards: int = 1
+    axis: int = 0
+    fused: str = "never"  # or "first", before the cut; or "last", as the projections of one tp rank are
+
+    def blocks(self, matrices: Sequence[Array]) -> Iterator[Array]:
+        if self.fused == "first":
+            matrices = [np.concatenate(matrices)]
+        for index in range(self.shards):
+            shards = [m.take(shard_range(m.shape[self.axis], self.shards, index), self.axis) for m in matrices]
+            yield from [np.concatenate(shards)] if self.fused == "last" else shards
+
+
+class Block(NamedTuple):
+    direction: Array
+    change: Array
+    true: Array  # the direction, orthogonalised
+    factor: float  # that brings `true` nearest to `change`
+
+
+class Fit(NamedTuple):
+    cut: Cut
+    blocks: list[Block]
+
+    @property
+    def residual(self) -> float:
+        return math.hypot(*(distance(block.change, block.factor * block.true) for block in self.blocks))
+
+    def is_within_rounding(self, tolerance: float) -> bool:
+        errors = (abs(block.factor) * _bfloat16_error(block.direction, block.true) for block in self.blocks)
+        allowed = max(BFLOAT16_MARGIN * math.hypot(*errors), tolerance)
+        whole = math.hypot(*(distance(block.change) for block in self.blocks))
+        return self.residual <= min(allowed, MOST_UNEXPLAINED * whole)
+
+
+def _fit(cut: Cut, updates: Sequence[Update]) -> Fit:
+    directions, changes = cut.blocks([each.direction for each in updates]), cut.blocks([e.change for e in updates])
+    blocks = []
+    for direction, change in zip(directions, changes, strict=True):
+        true = orthogonalised(direction, Ops("float64")) if direction.size else direction
+        factor = float(np.vdot(true, change) / np.vdot(true, true)) if true.any() else 0.0
+        blocks.append(Block(direction, change, true, factor))
+    return Fit(cut, [block for block in blocks if block.direction.size])
+
+
+class Search:
+    """For the cut that fits a parameter best. Of those that are alike but for their layer, only the first tries all."""
+
+    def __init__(self, shard_counts: Sequence[int]) -> None:
+        self.cuts = [Cut(), Cut(fused="first")]
+        self.cuts += [Cut(*way) for way in product(shard_counts, (0, 1), ("never", "last", "first"))]
+        self.found: dict[str, Cut] = {}
+
+    def best(self, updates: Sequence[Update]) -> Fit | None:
+        kind = re.sub(r"\d+", "", updates[0].name)
+        every = [cut for cut in self.cuts if len(updates) > 1 or cut.fused == "never"]
+        for cuts in ([Cut(), self.found[kind]], every) if kind in self.found else (every,):
+            best = min((_fit(cut, updates) for cut in dict.fromkeys(cuts)), key=lambda fit: fit.residual)
+            if best.is_within_rounding(max(each.tolerance for each in updates)):
+                self.found[kind] = best.cut
+                return best
+        return None
+
+
+def iterated_in_bfloat16(comparison: Comparison, replayer: Replayer, own_state: Values) -> Values:
+    """The candidate's weights under Muon, if all are shown to come from an honest iteration in bfloat16.
+
+    The matrix that is read back must consist of bfloat16 numbers, which a wrong rate, decay or factor would spoil.
+    """
+    names, search = set(), Search(SHARD_COUNTS[:1])
+    for spec in replayer.model.specs if replayer.model else ():
+        updates = _updates(comparison, replayer, spec, own_state)
+        for update in updates:
+            factor = size_factor(update.change.shape)
+            read_back, slack = update.change / factor, update.rounding / factor
+            if distance(read_back, _bfloat16(read_back)) > slack:
+                return {}
+            true = orthogonalised(update.direction, Ops("float64"))
+            if distance(read_back, true) > BFLOAT16_MARGIN * _bfloat16_error(update.direction, true) + slack:
+                return {}
+            names.add(update.name)
+        if updates and (fit := search.best(updates)) and fit.cut != Cut():
+            return {}
+    return comparison.all_found([f"param/{name}" for name in sorted(names)])
+
+
+def other_matrices(comparison: Comparison, replayer: Replayer, differing: Sequence[str]) -> dict[str, str]:
+    """A cause, if it accounts for every tensor that differs."""
+    unexplained, search = {key.removeprefix("param/") for key in differing}, Search(SHARD_COUNTS)
+    if not all(type(replayer.groups.of(name).rule) is Muon for name in unexplained):
+        return {}
+    found: dict[Cut, list[str]] = {}
+    scaled: dict[str, float] = {}
+    for spec in replayer.model.specs if replayer.model else ():
+        if not any(part.name in unexplained for part in spec.parts):
+            continue
+        updates = _updates(comparison, replayer, spec, {})
+        if not updates or not (fit := search.best(updates)):
+            return {}
+        names = list(dict.fromkeys(update.name for update in updates))
+        unexplained -= set(names)
+        if fit.cut != Cut():
+            found.setdefault(fit.cut._replace(fused="never") if fit.cut.shards > 1 else fit.cut, []).extend(names)
+            continue
+        for update, block in zip(updates, fit.blocks, strict=True):
+            ratio = block.factor / size_factor(block.change.shape)
+            if block.true.any() and abs(ratio - 1) > SAME_FACTOR:
+                scaled[update.name] = ratio
+    if unexplained:
+        return {}
+
+    if sharded := [(cut, names) for cut, names in found.items() if cut.shards > 1]:
+        ways = [
+            f"{some(names, 1)} in {cut.shards} along the {('outputs', 'inputs')[cut.axis]}" for cut, names in sharded
+        ]
+        return {"muon_shards": f"its Muon orthogonalises shards, and not whole matrices: it cuts {some(ways, 2)}"}
+    if found:
+        names = [name for each in found.values() for name in each]
+        return {"muon_fused": f"its Muon orthogonalises fused projections as one matrix: {some(names, 3)}"}
+    if scaled:
+        ways = [f"{factor:.3g} for {name}" for name, factor in scaled.items()]
+        return {"muon_scale": f"its Muon's updates are the pack's times {some(ways, 2)}, as from another shape or rate"}
+    return {}
