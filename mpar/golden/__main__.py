@@ -1,7 +1,9 @@
-"""Write a golden pack, compare another stack's tensors with one, or try a job of your own on every axis.
+"""Referee another stack, by a golden pack or by a recording of its script; or try a job of your own on every axis.
 
 python -m mpar.golden write pack --thorough --model tiny-llama
 python -m mpar.golden compare pack candidate.safetensors
+python -m mpar.golden record recording train.py
+python -m mpar.golden compare recording
 python -m mpar.golden layouts --model my_model.py --optim muon
 """
 
@@ -9,8 +11,12 @@ import argparse
 import json
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from mpar.errors import MparError, UsageError, printable
 from mpar.files.text import read_json, user_path
@@ -19,6 +25,9 @@ from mpar.job.options import DTYPES
 from mpar.launch.start import join, launched_as
 from mpar.terminal.cli import Parser, run_command, wants_help
 from mpar.train import hang_timeout_in, train
+
+if TYPE_CHECKING:  # NumPy may load only after `join` has shared out the cores, hence the late imports
+    from mpar.golden.verdict import Verdict
 
 
 def _step(word: str) -> int | str:
@@ -35,20 +44,27 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     write.could_be_value["--tolerances"] = DTYPES.__contains__
     add_options(write)
     compare = parser.command("compare", "name the first tensor that rounding cannot explain")
-    compare.add_argument("pack", type=Path, metavar="PACK")
+    compare.add_argument("pack", type=Path, metavar="PACK|RECORDING")
     compare.add_argument(
         "candidate",
         type=Path,
-        nargs="+",
+        nargs="*",
         metavar="CANDIDATE",
-        help="a file for each step, a dump, a pack or a checkpoint",
+        help="a file for each step, a dump, a pack or a checkpoint; after a recording of one process, a parallel one",
     )
     compare.add_argument("--dtype", choices=DTYPES, help="the precision in which the candidate was computed")
     compare.add_argument("--step", type=_step, metavar="N|all", help="default: a dump's own steps, or else 1")
-    compare.add_argument("--model", metavar="FILE.py", help="a user's own model, if tolerances have to be measured")
+    compare.add_argument(
+        "--model", help="a model file, for a pack's steps to be run again; or a config, for a recording"
+    )
     compare.add_argument("--optim", metavar="FILE.py", help="a user's own rules, for the update to be made again")
     compare.add_argument("--strict", action="store_true", help="need every key of each kind that the candidate has")
+    compare.add_argument("--no_cause", action="store_true", help="give the verdict, and do not look for its cause")
     compare.add_argument("--json", action="store_true")
+    record = parser.command("record", "run a PyTorch script as it is, and keep what its first steps had and did")
+    record.add_argument("--steps", type=int, default=3, metavar="N", help="stop the script after these (default: 3)")
+    record.add_argument("folder", type=Path, metavar="OUT")
+    record.usage = "%(prog)s OUT [--steps N] (SCRIPT | -m MODULE) [ARGS ...]"
     layouts = parser.command("layouts", "run a job on each axis in turn, and compare each run with one rank's")
     layouts.add_argument("--json", action="store_true")
     add_options(layouts)
@@ -110,15 +126,52 @@ def _layouts(arguments: argparse.Namespace) -> int:
     return 1 if differs else 0
 
 
-def _compare(arguments: argparse.Namespace) -> int:
-    from mpar.golden.compare import compare
+def _record(argv: Sequence[str]) -> int:
+    """All from the script's name on is the script's own."""
+    count, has_folder = 1, False
+    while count < len(argv) and argv[count] != "-m" and (argv[count].startswith("-") or not has_folder):
+        has_folder |= not argv[count].startswith("-")
+        count += 2 if argv[count] == "--steps" else 1
+    arguments = _parse(argv[:count])
+    if arguments.steps < 1:
+        raise UsageError(f"--steps must be at least 1, not {arguments.steps}")
+    if not find_spec("torch"):
+        raise UsageError("record runs a PyTorch script, so install mpar beside that script's torch")
+    return int(import_module("mpar.pytorch.record").record(arguments.folder, arguments.steps, argv[count:]))
+
+
+def _compare_recording(arguments: argparse.Namespace) -> int:
+    from mpar.golden.recording.judge import compare_recording
     from mpar.sources.models import find_model
 
+    paths: list[Path] = [arguments.pack, *arguments.candidate]
+    *reference, path = paths
+    if len(reference) > 1:
+        raise UsageError("give one recording, or two: that of one process, and then the parallel one")
+    for flag in ("step", "strict", "optim", *(["model"] if reference else [])):
+        if getattr(arguments, flag):
+            raise UsageError(f"--{flag} has no meaning for {'two recordings' if reference else 'a recording'}")
+    model = find_model(arguments.model, weights=False).model if arguments.model else None
+    return _report(partial(compare_recording, path, *reference, model=model, dtype=arguments.dtype), arguments)
+
+
+def _compare(arguments: argparse.Namespace) -> int:
+    from mpar.golden.compare import compare
+    from mpar.golden.recording.store import is_recording
+    from mpar.sources.models import find_model
+
+    if is_recording(arguments.pack):
+        return _compare_recording(arguments)
+    if not arguments.candidate:
+        raise UsageError(f"{arguments.pack} is not a recording; a pack needs a CANDIDATE to compare with it")
+    if is_recording(arguments.candidate[0]):
+        raise UsageError(f"{arguments.candidate[0]} is a recording, which needs no pack; name it alone")
     model = None
     if arguments.model:
         config = arguments.pack / "init/config.json"
         model = find_model(arguments.model, False, read_json(config) if config.exists() else None).model
-    verdict = compare(
+    judge = partial(
+        compare,
         arguments.pack,
         arguments.candidate,
         dtype=arguments.dtype,
@@ -127,7 +180,30 @@ def _compare(arguments: argparse.Namespace) -> int:
         model=model,
         optim=arguments.optim,
     )
-    print(json.dumps(verdict.json(), indent=1) if arguments.json else printable(verdict.text()))
+    return _report(judge, arguments)
+
+
+def _report(judge: "Callable[..., Verdict]", arguments: argparse.Namespace) -> int:
+    """A verdict is shown before the search for its cause, which Ctrl-C may cut short."""
+    shown: list[Verdict] = []
+
+    def before_the_search(verdict: "Verdict") -> bool:
+        if not arguments.no_cause:
+            shown.append(verdict)
+            print(printable(verdict.text()), file=sys.stderr if arguments.json else sys.stdout, flush=True)
+        return not arguments.no_cause
+
+    try:
+        verdict = judge(before_the_search=before_the_search)
+    except KeyboardInterrupt:
+        if not shown:
+            raise
+        verdict = shown[0]
+        verdict.explanation = "one that the search had not reached when it was interrupted"
+    if arguments.json:
+        print(json.dumps(verdict.json(), indent=1))
+    else:
+        print(printable(verdict.cause_text() if shown else verdict.text()))
     return 0 if verdict.ok else 1
 
 
@@ -135,6 +211,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     if list(argv[:1]) == ["write"] and not wants_help(argv):
         return _write(argv)
+    if list(argv[:1]) == ["record"]:
+        return _record(argv)
     arguments = _parse(argv)
     return _layouts(arguments) if arguments.command == "layouts" else _compare(arguments)
 

@@ -1,12 +1,13 @@
 """The ways in which stacks get a gradient's norm wrong: tensors left out of it, or counted more than once."""
 
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import combinations_with_replacement
 
-from mpar.golden.replay import Replayer, Squares, block_of
+from mpar.golden.keys import block_of
+from mpar.golden.recipe import Norms, Squares
+from mpar.layout.blocks import Shape
 
-Norms = Callable[[Squares], Mapping[str, float]]
 MOST_COPIES = 8
 
 
@@ -28,9 +29,10 @@ def _apart(stage_of: Mapping[str, int]) -> Norms:
     return norms
 
 
-def ways_to_count(replayer: Replayer) -> Iterator[tuple[str, Norms]]:
-    """Each in words, and as a function. The likeliest come first."""
-    names, table = replayer.names, replayer.tied
+def ways_to_count(
+    shapes: Mapping[str, Shape], names: Sequence[str], table: str | None, decayed: Collection[str]
+) -> Iterator[tuple[str, Norms]]:
+    """Each in words, and as a function. The likeliest come first. `names` are trained, and `table` is a tied one."""
     last = max((block for name in names if (block := block_of(name)) is not None), default=0)
     first_in_a_block = next((n for n, name in enumerate(names) if block_of(name) is not None), 0)
     # The embedding goes with the first block, and the head with the last.
@@ -55,8 +57,8 @@ def ways_to_count(replayer: Replayer) -> Iterator[tuple[str, Norms]]:
         if table and high == last:
             yield f"that of {layers} with the tied head alone", _counting({*stage, table}, 1, others=0)
     groups = {
-        "the gains and biases": {name for name in names if len(replayer.shapes[name]) == 1},
-        "the gains": {name for name in names if len(replayer.shapes[name]) == 1 and not name.endswith("bias")},
+        "the gains and biases": {name for name in names if len(shapes[name]) == 1},
+        "the gains": {name for name in names if len(shapes[name]) == 1 and not name.endswith("bias")},
         "the experts": {name for name in names if ".experts." in name},
     }
     for what, group in groups.items():
@@ -73,4 +75,5 @@ def ways_to_count(replayer: Replayer) -> Iterator[tuple[str, Norms]]:
     for stages in range(2, min(last + 1, MOST_COPIES) + 1):
         stage_of = {name: place[name] * stages // (last + 1) for name in names}
         yield f"each of {stages} stages by its own norm", _apart(stage_of)
+    yield "the tensors that decay and the rest each by its own norm", _apart({n: n in decayed for n in names})
     yield "each tensor by its own norm", _apart({name: number for number, name in enumerate(names)})

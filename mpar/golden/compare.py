@@ -1,6 +1,7 @@
 """Comparing a candidate with a pack, step by step, until one fails."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Literal
@@ -9,13 +10,15 @@ from mpar.arrays import is_half
 from mpar.errors import UsageError, some
 from mpar.files.pack import MANIFEST, Pack
 from mpar.files.tensors import Tensors
-from mpar.golden.blame import name_the_cause
+from mpar.golden.blame import name_the_causes
 from mpar.golden.blind_spots import blind_spots
 from mpar.golden.candidates import open_candidate, steps_in
-from mpar.golden.comparison import Comparison
+from mpar.golden.comparison import CACHE_BYTES, Comparison
 from mpar.golden.keys import kind_of
+from mpar.golden.memory import Cache
+from mpar.golden.replay import PackCase
 from mpar.golden.rerun import start_of
-from mpar.golden.second_look import second_look
+from mpar.golden.second_look import SecondLook
 from mpar.golden.verdict import Verdict as Verdict
 from mpar.nn import Model
 
@@ -39,12 +42,14 @@ def compare(
     strict: bool = False,
     model: Model | None = None,
     optim: str | Path | None = None,
+    before_the_search: Callable[[Verdict], bool] | None = None,
 ) -> Verdict:
     """The verdict on the first step that fails, or else on the last.
 
     Several paths are steps in a row. A folder that numbers its steps has all of them compared, and a file is step 1.
     Without `dtype`: a pack's own precision, or the 16-bit type among a file's tensors, or float32.
     `model` and `optim` are a user's own, without which the pack's steps cannot be run again.
+    `before_the_search` is shown a verdict that has a difference, and says whether to look for its cause.
     """
     pack = Pack(Path(pack_path), str(optim) if optim else None)
     paths = [Path(candidate_path)] if isinstance(candidate_path, str | Path) else list(map(Path, candidate_path))
@@ -53,26 +58,41 @@ def compare(
         other = Pack(paths[0])
         dtype = dtype or ("float32" if other.options["exact"] and not pack.options["exact"] else other.options["dtype"])
         counts = _counts(other)
-    done: list[int] = []
-    previous: Comparison | None = None
-    for number, open_file in sorted(steps.items()):
-        file = open_file()
+    cache = Cache(CACHE_BYTES)
+    comparisons: dict[int, Comparison] = {}
+
+    def opened(number: int) -> Comparison:
+        nonlocal dtype
+        file = steps[number]()
         dtype = dtype or next((i.dtype.name for i in file.tensors.values() if is_half(i.dtype)), "float32")
-        comparison = Comparison(pack, file, number, dtype, model)
-        judge = partial(comparison.verdict, strict, counts)
-        verdict = judge()
-        if verdict.first_difference:
-            previous = previous or _step_before(comparison, paths[0])
-            verdict = second_look(comparison, previous, judge) or verdict
-        if verdict.first_difference:
-            name_the_cause(comparison, verdict, after=done[-1] if done else 0)
-        done.append(number)
-        previous = comparison
+        return Comparison(pack, file, number, dtype, model, cache)
+
+    for number in sorted(steps):
+        comparisons[number] = opened(number)
+        verdict = comparisons[number].verdict(strict, counts, _second_look(comparisons, number, paths[0]))
         if not verdict.ok:
             break
-    verdict.steps = done
-    verdict.blind_spots = blind_spots(pack, done, set(map(kind_of, verdict.tensors)))
+    verdict.steps = [number for number in sorted(steps) if number <= verdict.step]
+    verdict.blind_spots = blind_spots(pack, verdict.steps, set(map(kind_of, verdict.tensors)))
+    if verdict.first_difference and (before_the_search is None or before_the_search(verdict)):
+        with suppress(UsageError):  # a later step's files may be incomplete, since no verdict needed them
+            for number in sorted(steps.keys() - comparisons.keys()):
+                comparisons[number] = opened(number)
+        name_the_causes(dict(sorted(comparisons.items())), verdict)
     return verdict
+
+
+def _second_look(comparisons: dict[int, Comparison], step: int, path: Path) -> SecondLook | None:
+    """It adds the step before to `comparisons`, if it comes to need that."""
+    current = comparisons[step]
+
+    def case() -> PackCase:
+        if step - 1 not in comparisons and (before := _step_before(current, path)):
+            comparisons[step - 1] = before
+        found = {number: comparisons[number].as_found() for number in sorted(comparisons)}
+        return PackCase(current.pack, current.rerunnable_model(), found)
+
+    return SecondLook(case, step, partial(current.figures, current.dtype)) if current.pack.init.is_dir() else None
 
 
 def _step_before(comparison: Comparison, path: Path) -> Comparison | None:
@@ -85,7 +105,7 @@ def _step_before(comparison: Comparison, path: Path) -> Comparison | None:
     if number < 1 or not open_file:
         return None
     try:
-        before = Comparison(pack, open_file(), number, comparison.dtype, comparison.model)
+        before = Comparison(pack, open_file(), number, comparison.dtype, comparison.model, comparison.cache)
         return before if before.verdict(strict=False, counts={}).ok else None
     except UsageError:  # that step was not asked for, so its files may be incomplete
         return None

@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -13,27 +13,33 @@ from mpar.files.pack import MANIFEST, Pack
 from mpar.files.tensors import Tensors
 from mpar.files.text import read_json
 from mpar.golden.diagnose import diagnose
+from mpar.golden.evidence import Found
 from mpar.golden.keys import Candidate, kind_of
+from mpar.golden.memory import Cache
+from mpar.golden.second_look import SecondLook
 from mpar.golden.shapes import readings
 from mpar.golden.tolerance import distance, measure
-from mpar.golden.verdict import Verdict
+from mpar.golden.verdict import Verdict, ratio
 from mpar.nn import Model
 from mpar.sources.models import find_model
 from mpar.sources.user_model import is_users
 from mpar.terminal.progress import progress
 
 FIGURES = ("norm", "error", "tolerance")
+CACHE_BYTES = 2**28
 
 
 class Comparison:
-    def __init__(self, pack: Pack, file: Tensors, step: int, dtype: str, model: Model | None) -> None:
+    def __init__(
+        self, pack: Pack, file: Tensors, step: int, dtype: str, model: Model | None, cache: Cache | None = None
+    ) -> None:
+        self.cache = cache or Cache(CACHE_BYTES)  # of the candidate's tensors, which several steps may share
         self.pack = pack
         self.file = file
         self.step = step
         self.dtype = dtype
         self.model = model
         self.infos = pack.step(step).tensors
-        self.retaken: dict[str, Array] = {}  # in place of the pack's tensors: see golden/second_look.py
         if lacking := [key for key in pack.keys if key not in self.infos]:
             raise UsageError(f"{pack.step(step).path} is damaged: it lacks {lacking[0]}")
         self.candidate = Candidate(file, {key: self.infos[key].shape for key in pack.keys})
@@ -63,7 +69,19 @@ class Comparison:
         ways = readings(stored, key, expected.shape, self.vocab) or [stored]
         return min(ways, key=lambda way: distance(way, expected)) if len(ways) > 1 else ways[0]
 
-    def verdict(self, strict: bool, counts: Mapping[str, int]) -> Verdict:
+    def as_found(self) -> Found:
+        """For replays."""
+
+        def in_packs_shape(key: str) -> Array:
+            is_activation = kind_of(key) in ("act", "dact")  # whose axes only the values can tell
+            return self.found(key, self.pack.read(self.step, key) if is_activation else np.broadcast_to(0, shapes[key]))
+
+        shapes = {key: self.infos[key].shape for key in self.candidate.keys}
+        sizes = {key: math.prod(shape) for key, shape in shapes.items()}
+        figures = self.figures(self.dtype, self.step)
+        return Found(sizes, lambda key: self.cache.get((self, key), lambda: in_packs_shape(key)), figures)
+
+    def verdict(self, strict: bool, counts: Mapping[str, int], second_look: SecondLook | None = None) -> Verdict:
         candidate, pack, step = self.candidate, self.pack, self.step
         verdict = Verdict(
             self.dtype, step, candidate.absent, candidate.unknown, strays=candidate.strays(), strict=strict
@@ -71,29 +89,31 @@ class Comparison:
         verdict.hint = nearest((verdict.strays or verdict.unknown)[0], verdict.absent) if verdict.unknown else ""
         if not candidate.keys:
             return verdict
-        figures = self.figures(self.dtype, step)
+        figures, batch = self.figures(self.dtype, step), pack.options["global_batch_size"]
         with progress("comparing", sum(self.infos[key].nbytes for key in candidate.keys)) as advance:
             for key in candidate.keys:
                 norm, tolerance = figures[key]["norm"], figures[key]["tolerance"]
-                expected = self.retaken[key] if key in self.retaken else pack.read(step, key)
+                expected = pack.read(step, key)
                 found = self.found(key, expected)
                 if found.shape != expected.shape and not distance(found.T, expected) <= tolerance:
                     raise UsageError(
                         f"{self.file.path}: {key} has shape {list(found.shape)}, not {list(expected.shape)}"
                     )
                 error = distance(found, expected) if found.shape == expected.shape else math.inf
-                share = _ratio(error, tolerance)
-                verdict.tensors[key] = {
-                    "relative_error": _ratio(error, norm),
-                    "relative_tolerance": _ratio(tolerance, norm),
-                    "share": share,
-                }
-                if not share <= 1 and not verdict.first_difference:
+                if second_look and tolerance < error < math.inf and not verdict.first_difference:
+                    for reference, source in second_look.references(key):
+                        if (again := distance(found, reference)) <= tolerance:
+                            error = again
+                            setattr(verdict, source, True)
+                            break
+                if not verdict.measure(key, error, norm, tolerance) and not verdict.first_difference:
                     twin = _twin(pack, step, key, found, figures)
                     verdict.first_difference = key
-                    verdict.looks_like = f"the pack's {twin}" if twin else diagnose(expected, found, tolerance, counts)
+                    verdict.looks_like = (
+                        f"the pack's {twin}" if twin else diagnose(expected, found, tolerance, counts, batch)
+                    )
                 if gap := getattr(self.file, "gaps", {}).get(candidate.sources[key].key):
-                    verdict.replicas[key] = {"ranks": gap[1:], "share": min(_ratio(gap[0], tolerance), 1e300)}
+                    verdict.replicas[key] = {"ranks": gap[1:], "share": min(ratio(gap[0], tolerance), 1e300)}
                 advance(expected.nbytes)
                 del expected, found
         return verdict
@@ -104,16 +124,6 @@ class Comparison:
         if self.model or is_users(read_json(init / "config.json")):
             return self.model
         return find_model(str(init)).model
-
-    def all_found(self, keys: Sequence[str]) -> dict[str, Array]:
-        return {key: self.found(key, self.pack.read(self.step, key)) for key in keys}
-
-
-def _ratio(part: float, whole: float) -> float:
-    """Nothing out of nothing is 0, and anything more out of nothing is infinite."""
-    if whole:
-        return part / whole
-    return math.inf if part else 0.0
 
 
 def _twin(pack: Pack, step: int, key: str, found: Any, figures: dict[str, dict[str, float]]) -> str | None:

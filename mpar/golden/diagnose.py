@@ -11,23 +11,26 @@ from mpar.errors import some
 from mpar.golden.tolerance import distance
 from mpar.layout.blocks import shard_range
 
+TELLING = 4  # tolerances, for values to be large enough that their agreement means something
+
 
 class Pair(NamedTuple):
     expected: Array
     found: Array
     tolerance: float
     counts: Mapping[str, int]  # what a factor might equal, such as {"the dp degree": 2}
+    samples: int  # in the step's batch, which any count of replicas or micro-batches divides
 
     def explains(self, guess: Array, scale: float = 1.0) -> bool:
         return distance(self.found, guess) <= self.tolerance * max(scale, 1.0)
 
 
-def diagnose(expected: Array, found: Array, tolerance: float, counts: Mapping[str, int]) -> str:
+def diagnose(expected: Array, found: Array, tolerance: float, counts: Mapping[str, int], samples: int) -> str:
     if found.shape != expected.shape:
         return f"a transpose: its shape is {list(found.shape)}, not {list(expected.shape)}"
     if expected.dtype.kind == "i":
         return _other_tokens(expected, found)
-    pair = Pair(expected.astype(np.float64), found.astype(np.float64), tolerance, counts)
+    pair = Pair(expected.astype(np.float64), found.astype(np.float64), tolerance, counts, samples)
     patterns = (_not_finite, _zeros, _factor, _transpose, _permuted, _displaced, _one_range, _offset, _row_factors)
     fallback = "no simple pattern: the fault is in what computes this tensor, or in an input that was not compared"
     return next(filter(None, (pattern(pair) for pattern in patterns)), fallback)
@@ -69,7 +72,10 @@ def _factor(pair: Pair) -> str | None:
     ):
         if (count := round(ratio)) > 1 and abs(ratio / count - 1) <= 2 * slack:
             names = " and ".join(name for name, value in pair.counts.items() if value == count)
-            return f"a constant factor of {factor:.6g}, which is {form}{names or f'a degree of {count}'}: {cause}?"
+            if not names and not pair.counts and pair.samples % count == 0:
+                names = f"a degree of {count}"
+            if names:
+                return f"a constant factor of {factor:.6g}, which is {form}{names}: {cause}?"
     if not pair.expected.ndim:
         return f"{float(pair.found):.9g} where the pack has {float(pair.expected):.9g}, a factor of {factor:.6g}"
     return f"a constant factor of {factor:.6g}"
@@ -123,7 +129,10 @@ def _one_range(pair: Pair) -> str | None:
         allowed = pair.tolerance**2 / 2
         start = int(np.searchsorted(np.cumsum(squares), allowed, "right"))
         stop = length - int(np.searchsorted(np.cumsum(squares[::-1]), allowed, "right"))
-        if 0 < (share := (stop - start) / length) <= 0.75 and (best is None or share < best[0]):
+        # An error may stay within some rows only because no others have values, as with a batch's own tokens.
+        sizes = np.square(_by_axis(pair.expected, axis)).sum(axis=1)
+        is_telling = sizes[:start].sum() + sizes[stop:].sum() > (TELLING * pair.tolerance) ** 2
+        if 0 < (share := (stop - start) / length) <= 0.75 and is_telling and (best is None or share < best[0]):
             best = (share, axis, range(start, stop))
     if best is None:
         return None

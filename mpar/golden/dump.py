@@ -63,8 +63,8 @@ class Dump:
 
     def __init__(self, folder: str | Path, rank: int | None = None, ranks: int | None = None) -> None:
         self.folder = Path(folder)
-        self.rank = _from_launcher(RANK_VARIABLES, 0) if rank is None else rank
-        self.ranks = ranks or _from_launcher(SIZE_VARIABLES, 1)
+        self.rank = from_launcher(RANK_VARIABLES, 0) if rank is None else rank
+        self.ranks = ranks or from_launcher(SIZE_VARIABLES, 1)
         self._arrays: dict[str, Any] = {}
         self._pieces: list[dict[str, Any]] = []
 
@@ -74,7 +74,7 @@ class Dump:
         With `partial`, it is a term of a sum over all that add it. Otherwise copies of one part are expected to agree.
         """
         cuts = [split] if split and isinstance(split[0], int | np.integer) else list(split)
-        for array, own_cuts in _local_parts(tensor):
+        for array, own_cuts in local_parts(tensor):
             self._arrays[str(len(self._pieces))] = array
             every_cut = [list(map(int, cut)) for cut in (*cuts, *own_cuts)]
             self._pieces.append({"key": key, "cuts": every_cut, "partial": partial})
@@ -105,11 +105,11 @@ class Dump:
         self._arrays, self._pieces = {}, []
 
 
-def _from_launcher(names: Sequence[str], default: int) -> int:
+def from_launcher(names: Sequence[str], default: int) -> int:
     return next((int(os.environ[name]) for name in names if name in os.environ), default)
 
 
-def _local_parts(tensor: Any) -> Iterator[tuple[Any, list[Cut]]]:
+def local_parts(tensor: Any) -> Iterator[tuple[Any, list[Cut]]]:
     """What this process holds of a tensor that may know its own split."""
     if hasattr(tensor, "addressable_shards"):  # JAX
         for shard in tensor.addressable_shards:

@@ -48,12 +48,12 @@ class Candidate:
         self.absent = [key for key in pack if key not in self.sources]
 
     def _meanings(self, key: str, info: TensorInfo) -> dict[str, Source]:
-        for meaning in (key, _unwrapped(key)):  # such as `module.loss`
+        for meaning in (key, unwrapped(key)):  # such as `module.loss`
             if meaning in self.pack:
                 return {meaning: Source(key, info.shape)}
         kind, _, name = _with_kind(key).partition("/")
         found = {}
-        for meaning, place in checkpoint_tensors(f"{kind}/{_unwrapped(name)}", info.shape, self.pack).items():
+        for meaning, place in checkpoint_tensors(f"{kind}/{unwrapped(name)}", info.shape, self.pack).items():
             rows = slice(place.first_row, place.first_row + place.shape[0]) if place.shape else slice(None)
             found[meaning] = Source(key, place.shape, None if place.expert is None else (place.expert, rows))
         return found
@@ -84,7 +84,7 @@ class Candidate:
             kind, _, name = _with_kind(key).partition("/")
             shape = self.file.tensors[key].shape
             is_weight_name = "." in key and shape != ()
-            if _unwrapped(name) == TIED_HEAD and kind in kinds:
+            if unwrapped(name) == TIED_HEAD and kind in kinds:
                 is_stray = any(f"{kind}/{embedding}" in self.absent for embedding in EMBEDDINGS)
             elif kind in kinds and ("/" in key or is_weight_name):
                 is_stray = kind in absent_kinds or self._is_decorated_name(key, absent_tensors)
@@ -99,7 +99,7 @@ class Candidate:
         return "/" not in key and any(each.partition("/")[2] in key for each in absent)
 
 
-def _unwrapped(name: str) -> str:
+def unwrapped(name: str) -> str:
     return ".".join(word for word in name.split(".") if word not in WRAPPERS)
 
 
@@ -117,3 +117,8 @@ def count_by_kind(keys: Sequence[str], among: Sequence[str]) -> dict[str, tuple[
     """For each kind in `among`: how many of `keys` it has, and how many there are."""
     mine, every = list(map(kind_of, keys)), list(map(kind_of, among))
     return {kind: (mine.count(kind), every.count(kind)) for kind in dict.fromkeys(every)}
+
+
+def block_of(name: str) -> int | None:
+    """The first number among the words of a weight's name."""
+    return next((int(word) for word in name.split(".") if word.isdecimal()), None)

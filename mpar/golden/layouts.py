@@ -164,10 +164,18 @@ class Layouts:
 
     def _judge(self, trial: Trial, reference: Pack, files: Sequence[Path], first_step: int) -> Finding:
         optim = self.options.get("optim")
-        verdict = compare(reference.folder, files, dtype=self.dtype, step=first_step, model=self.model, optim=optim)
+        verdict = compare(
+            reference.folder,
+            files,
+            dtype=self.dtype,
+            step=first_step,
+            model=self.model,
+            optim=optim,
+            before_the_search=lambda verdict: False,  # the causes that mpar knows are faults of other stacks
+        )
         if not verdict.ok:
-            detail = verdict.explanation if verdict.cause else verdict.looks_like
-            return Finding(trial.name, trial.ranks, "differs", verdict.first_difference, verdict.step, detail or "")
+            detail = verdict.looks_like or ""
+            return Finding(trial.name, trial.ranks, "differs", verdict.first_difference, verdict.step, detail)
         if self._is_exact(trial):
             own_steps = Pack(files[0].parent).manifest["steps"].values()
             for step, own in enumerate(own_steps, start=first_step):

@@ -6,7 +6,7 @@ the orthogonalised matrix is read back from the weights, and set beside those th
 
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import product
 from typing import NamedTuple
 
@@ -14,10 +14,9 @@ import numpy as np
 
 from mpar.arrays import Array, dtype_named
 from mpar.errors import some
-from mpar.golden.comparison import Comparison
-from mpar.golden.replay import Replayer, Values
+from mpar.golden.replay import Replay
 from mpar.golden.tolerance import distance
-from mpar.layout.blocks import shard_range
+from mpar.layout.blocks import Shape, shard_range
 from mpar.layout.params import ParamSpec
 from mpar.ops import Ops
 from mpar.optim.muon import COEFFICIENTS, ITERATIONS, MOMENTUM, SMALLEST_NORM, Muon, orthogonalised, size_factor
@@ -39,25 +38,26 @@ class Update(NamedTuple):
     tolerance: float  # the pack's for the weights, in the same units
 
 
-def _updates(comparison: Comparison, replayer: Replayer, spec: ParamSpec, own_state: Values) -> list[Update]:
+def _updates(replay: Replay, spec: ParamSpec) -> list[Update]:
     """For those of the parameter's projections that Muon has moved, and the candidate has."""
-    step, found = comparison.step, []
+    candidate, found = replay.case.found[replay.step], []
     for part in spec.parts:
-        keys = weights, momentum = f"param/{part.name}", f"momentum_buffer/{part.name}"
-        told = replayer.step_of(replayer.own, step, part.name)
-        is_muons = type(replayer.groups.of(part.name).rule) is Muon
-        if not is_muons or weights not in comparison.candidate.keys or not told.rate:
+        weights, momentum, told = f"param/{part.name}", f"momentum_buffer/{part.name}", replay.told(part.name)
+        if not _is_muons(replay, part.name) or weights not in candidate.sizes or not told.rate:
             continue
-        before = {key: own_state[key] if key in own_state else replayer.read(step - 1, key) for key in keys}
-        after = comparison.retaken[momentum] if momentum in comparison.retaken else replayer.read(step, momentum)
-        direction = after + MOMENTUM * (after - before[momentum])  # Nesterov's, without the need of a gradient
-        change = ((1 - told.rate * told.decay) * before[weights] - comparison.all_found([weights])[weights]) / told.rate
-        rounding = WEIGHT_ROUNDING * distance(before[weights]) / told.rate
-        tolerance = comparison.figures(comparison.dtype, step)[weights]["tolerance"] / told.rate
+        before, after = replay.before.state(weights), replay.state(momentum)
+        direction = after + MOMENTUM * (after - replay.before.state(momentum))  # Nesterov's, with no need of a gradient
+        change = ((1 - told.rate * told.decay) * before - candidate.read(weights)) / told.rate
+        rounding = WEIGHT_ROUNDING * distance(before) / told.rate
+        tolerance = candidate.figures[weights]["tolerance"] / told.rate
         for pair in zip(*(spec.matrices_in(array[part.box.slices]) for array in (direction, change)), strict=True):
             flat = [matrix.reshape(-1, matrix.shape[-1]) for matrix in pair]
             found.append(Update(part.name, flat[0], flat[1], rounding, tolerance))
     return found
+
+
+def _is_muons(replay: Replay, name: str) -> bool:
+    return type(replay.case.groups.of(name).rule) is Muon
 
 
 def _bfloat16(x: Array) -> Array:
@@ -142,52 +142,69 @@ class Search:
         return None
 
 
-def iterated_in_bfloat16(comparison: Comparison, replayer: Replayer, own_state: Values) -> Values:
-    """The candidate's weights under Muon, if all are shown to come from an honest iteration in bfloat16.
+def with_bfloat16_error(direction: Array) -> tuple[Array, float]:
+    true = orthogonalised(direction, Ops("float64"))
+    return true, _bfloat16_error(direction, true)
+
+
+def is_whole(updates: Sequence[Update]) -> bool:
+    """Do a parameter's whole matrices fit its updates no worse than their halves do?"""
+    if any(update.rounding > MOST_UNEXPLAINED * distance(update.change) / 10 for update in updates):
+        return True  # the weights are too coarse to tell one cut from another
+    fit = Search(SHARD_COUNTS[:1]).best(updates)
+    return not fit or fit.cut == Cut()
+
+
+def _is_honest_in_bfloat16(updates: Sequence[Update]) -> bool:
+    """Are a parameter's updates shown to come from the whole matrices, by an iteration in bfloat16?
 
     The matrix that is read back must consist of bfloat16 numbers, which a wrong rate, decay or factor would spoil.
     """
-    names, search = set(), Search(SHARD_COUNTS[:1])
-    for spec in replayer.model.specs if replayer.model else ():
-        updates = _updates(comparison, replayer, spec, own_state)
-        for update in updates:
-            factor = size_factor(update.change.shape)
-            read_back, slack = update.change / factor, update.rounding / factor
-            if distance(read_back, _bfloat16(read_back)) > slack:
-                return {}
-            true = orthogonalised(update.direction, Ops("float64"))
-            if distance(read_back, true) > BFLOAT16_MARGIN * _bfloat16_error(update.direction, true) + slack:
-                return {}
-            names.add(update.name)
-        if updates and (fit := search.best(updates)) and fit.cut != Cut():
-            return {}
-    return comparison.all_found([f"param/{name}" for name in sorted(names)])
+    for update in updates:
+        factor = size_factor(update.change.shape)
+        read_back, slack = update.change / factor, update.rounding / factor
+        if distance(read_back, _bfloat16(read_back)) > slack:
+            return False
+        true, error = with_bfloat16_error(update.direction)
+        if distance(read_back, true) > BFLOAT16_MARGIN * error + slack:
+            return False
+    return is_whole(updates)
 
 
-def other_matrices(comparison: Comparison, replayer: Replayer, differing: Sequence[str]) -> dict[str, str]:
+def is_iterated_in_bfloat16(replay: Replay, key: str) -> bool:
+    kind, _, name = key.partition("/")
+    if kind != "param" or not _is_muons(replay, name):
+        return False
+    updates = [_updates(replay, spec) for spec in dict.fromkeys(spec for spec, _ in replay.case.parts_of[name])]
+    return bool(updates) and all(each and _is_honest_in_bfloat16(each) for each in updates)
+
+
+def other_matrices(replay: Replay, differing: Sequence[str]) -> dict[str, str]:
     """A cause, if it accounts for every tensor that differs."""
-    unexplained, search = {key.removeprefix("param/") for key in differing}, Search(SHARD_COUNTS)
-    if not all(type(replayer.groups.of(name).rule) is Muon for name in unexplained):
+    names = {key.removeprefix("param/") for key in differing}
+    if not replay.case.declared or not all(_is_muons(replay, name) for name in names):
         return {}
+    specs = [spec for spec in replay.case.declared.specs if any(part.name in names for part in spec.parts)]
+    return cause_of(_updates(replay, spec) for spec in specs)
+
+
+def cause_of(
+    by_parameter: Iterable[Sequence[Update]], factor_of: Callable[[Shape], float] = size_factor
+) -> dict[str, str]:
+    search = Search(SHARD_COUNTS)
     found: dict[Cut, list[str]] = {}
     scaled: dict[str, float] = {}
-    for spec in replayer.model.specs if replayer.model else ():
-        if not any(part.name in unexplained for part in spec.parts):
-            continue
-        updates = _updates(comparison, replayer, spec, {})
+    for updates in by_parameter:
         if not updates or not (fit := search.best(updates)):
             return {}
         names = list(dict.fromkeys(update.name for update in updates))
-        unexplained -= set(names)
         if fit.cut != Cut():
             found.setdefault(fit.cut._replace(fused="never") if fit.cut.shards > 1 else fit.cut, []).extend(names)
             continue
         for update, block in zip(updates, fit.blocks, strict=True):
-            ratio = block.factor / size_factor(block.change.shape)
+            ratio = block.factor / factor_of(block.change.shape)
             if block.true.any() and abs(ratio - 1) > SAME_FACTOR:
                 scaled[update.name] = ratio
-    if unexplained:
-        return {}
 
     if sharded := [(cut, names) for cut, names in found.items() if cut.shards > 1]:
         ways = [
@@ -199,5 +216,7 @@ def other_matrices(comparison: Comparison, replayer: Replayer, differing: Sequen
         return {"muon_fused": f"its Muon orthogonalises fused projections as one matrix: {some(names, 3)}"}
     if scaled:
         ways = [f"{factor:.3g} for {name}" for name, factor in scaled.items()]
-        return {"muon_scale": f"its Muon's updates are the pack's times {some(ways, 2)}, as from another shape or rate"}
+        return {
+            "muon_scale": f"its Muon's updates are the right ones times {some(ways, 2)}, as from another shape or rate"
+        }
     return {}

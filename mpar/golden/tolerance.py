@@ -10,7 +10,9 @@ import numpy as np
 
 from mpar.arrays import SIGNIFICANT_BITS, Array
 from mpar.comm.move import Collection
+from mpar.errors import UsageError
 from mpar.files.pack import TOKEN_KEYS, Pack
+from mpar.golden.memory import BYTES_FOR_A_RUN, lack_of_memory
 from mpar.golden.rerun import start_of, trainer_for
 from mpar.job.options import Options
 from mpar.nn import Model
@@ -102,6 +104,8 @@ def _replay(pack: Pack, model: Model, dtype: str, micro_batch: int, figures: Fig
 def measure(pack: Pack, dtype: str, model: Model | None = None) -> dict[str, Any]:
     """The manifest's entry for one precision. A pack of a user's own model needs that `model`."""
     model = model or find_model(str(pack.init)).model
+    if lack := lack_of_memory(model.size, BYTES_FOR_A_RUN):
+        raise UsageError(f"to measure the tolerances of {dtype} needs {lack}")
     figures: Figures = {}
     batch = pack.options["global_batch_size"]
     is_plain_float64 = pack.options["dtype"] == "float64" and not pack.options["exact"]
@@ -118,11 +122,11 @@ def measure(pack: Pack, dtype: str, model: Model | None = None) -> dict[str, Any
         slip = abs(float(np.float32(beta)) - beta) / (1 - beta) if dtype != "float64" else 0.0
         for found in (found for step in figures.values() for key, found in step.items() if key.startswith(moment)):
             found["error"] = max(found["error"], slip * found["norm"])
-    steps = {step: _tolerances(found, roundoff, MARGINS[dtype], adam) for step, found in figures.items()}
+    steps = {step: tolerances_of(found, roundoff, MARGINS[dtype], adam) for step, found in figures.items()}
     return {"method": METHOD, "margin": MARGINS[dtype], "steps": steps}
 
 
-def _tolerances(
+def tolerances_of(
     figures: dict[str, dict[str, float]], roundoff: float, margin: float, adam: dict[str, float]
 ) -> dict[str, dict[str, float]]:
     """`adam` carries each weight's bound from one step to the next."""

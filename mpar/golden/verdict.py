@@ -10,6 +10,13 @@ from mpar.errors import some
 from mpar.golden.keys import count_by_kind, kind_of
 
 
+def ratio(part: float, whole: float) -> float:
+    """Nothing out of nothing is 0, and anything more out of nothing is infinite."""
+    if whole:
+        return part / whole
+    return math.inf if part else 0.0
+
+
 @dataclass
 class Verdict:
     dtype: str
@@ -32,6 +39,20 @@ class Verdict:
     # For each key whose copies are not the same bits: two of the ranks, and their distance as a share of the tolerance.
     replicas: dict[str, dict[str, Any]] = field(default_factory=dict)
     bfloat16_muon: bool = False  # its Muon agrees if that is taken to iterate in bfloat16, and not otherwise
+    causes: list[str] = field(default_factory=list)  # `cause`, and those of any further differences
+    # Only a recording has these.
+    conventions: list[str] = field(default_factory=list)  # its choices among ways that are all right
+    unchecked: list[str] = field(default_factory=list)  # what could not be judged, and why
+
+    def measure(self, key: str, error: float, norm: float, tolerance: float) -> bool:
+        """Take one tensor into the verdict. Does it agree?"""
+        share = ratio(error, tolerance)
+        self.tensors[key] = {
+            "relative_error": ratio(error, norm),
+            "relative_tolerance": ratio(tolerance, norm),
+            "share": share,
+        }
+        return share <= 1
 
     @property
     def drifted(self) -> list[str]:
@@ -92,6 +113,7 @@ class Verdict:
             details = self._difference(self.first_difference) | {"in all": f"{len(self.differing)} of {count} differ"}
         elif self.drifted:
             headline, details = f"FAIL: replicas differ, though the first copies of {count} agree", {}
+            details = {"cause": str(self.explanation)} if self.cause else {}
         elif self.strays:
             headline = f"FAIL: {len(self.strays)} of the candidate's tensors were not compared, though {count} agree"
             details = {"because": f"the pack has no {some(self.strays, 2)}; use its names, or leave these out"}
@@ -111,7 +133,7 @@ class Verdict:
         if self.restarted:
             details["taken from"] = f"the candidate's own state after step {self.step - 1}"
         if self.own_update:
-            details["weights"] = "are those that the candidate's own gradients or moments give"
+            details["weights"] = "and their state are those that the candidate's own gradients or moments give"
         if self.bfloat16_muon:
             details["Muon"] = "iterates in bfloat16, as PyTorch's does; its updates are judged to that precision"
         if self.tensors and self.absent:
@@ -121,9 +143,20 @@ class Verdict:
         if self.unknown:
             details["unknown"] = f"{len(self.unknown)} of the candidate's keys: {some(self.unknown, 4)}{self.hint}"
         lines = [headline, *(f"  {label:12}{line}" for label, line in details.items())]
-        for number, spot in enumerate(self.blind_spots if self.ok else ()):
-            lines.append(f"  {'' if number else 'blind to':12}{spot}")
+        lists = {
+            "convention": self.conventions,
+            "unchecked": self.unchecked,
+            "blind to": self.blind_spots if self.ok else [],
+        }
+        for label, items in lists.items():
+            lines += [f"  {'' if number else label:12}{item}" for number, item in enumerate(items)]
         return "\n".join(lines)
+
+    def cause_text(self) -> str:
+        """To follow a `text` that was printed before the search."""
+        if self.cause:
+            return f"  {'cause':12}{self.explanation}"
+        return f"  {'cause':12}none found" + (f"\n  {'or':12}{self.explanation}" if self.explanation else "")
 
     def _difference(self, key: str) -> dict[str, str]:
         found, keys = self.tensors[key], list(self.tensors)

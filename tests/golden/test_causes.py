@@ -1,16 +1,22 @@
 """Planted faults get the right cause or none, and honest runs raise no alarm."""
 
 import json
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 from safetensors.numpy import load_file, save_file
 
+from mpar.errors import UsageError
 from mpar.files.pack import Pack
+from mpar.golden.__main__ import main as golden_main
 from mpar.golden.compare import compare
-from mpar.golden.replay import Replayer
+from mpar.golden.evidence import Found
+from mpar.golden.passes import Passes, Settings
+from mpar.golden.replay import PackCase
 from mpar.sources.models import find_model
+from mpar.terminal.cli import run_command
 from tests.support import faulty_torch, launch
 from tests.support.models import CONFIGS
 
@@ -40,6 +46,7 @@ def in_layers(*layers):
     return lambda name, p: "embed" in name or any(f"layers.{layer}." in name for layer in layers)
 
 
+NADAM = partial(torch.optim.NAdam, decoupled_weight_decay=True)  # which no hypothesis has
 FAULTS = [
     ({"scale": 4}, "gradient_scale", "4 times too large"),
     ({"scale": 0.5}, "gradient_scale", "2 times too small"),
@@ -69,6 +76,26 @@ FAULTS = [
     ({"config": {"rms_norm_eps": 1e-5}}, "norm_epsilon", "1e-05"),
     ({"rounds": torch.bfloat16}, "rounded_weights", "weights rounded to bfloat16"),
     ({"autocast": torch.bfloat16}, "precision", "--dtype bfloat16"),
+    ({"no_zero_grad": True}, "no_zero_grad", "added to the last one's"),
+    ({"accumulates": 2, "loses": 3}, "lost_micro_batch", "sample(s) 6, 7 of 8"),
+    ({"micro_batch": 4, "loses": 0}, "lost_micro_batch", "sample(s) 0, 1, 2, 3 of 8"),
+    ({"resumes_at": 2}, "state_lost", "zero again at step 2"),
+    ({"unscales_late": 1024}, "clip_before_unscale", "still 1024 times too large"),
+    ({"accumulates": 4, "clips_each": True}, "clip_each_micro_batch", "each micro-batch of 4"),
+    ({"by_group": True}, "clip_norm", "the tensors that decay and the rest each"),
+    ({"schedules": lambda p: p.ndim > 1}, "learning_rate", "do not decay keep the rate 0.003"),
+    ({"rate": lambda step: step.learning_rate**2 / 0.003}, "learning_rate", "its rate is 0.001333"),
+    ({"accumulates": 2, "sums": torch.bfloat16}, "gradient_precision", "summed or sent in bfloat16"),
+    ({"moments": torch.bfloat16}, "state_precision", "exp_avg and exp_avg_sq in bfloat16"),
+    ({"config": {"rope_parameters": {"rope_type": "default", "rope_theta": 110.0}}}, "rotary_base", "base is 110,"),
+    ({"config": {"rope_parameters": {"rope_type": "default", "rope_theta": 5e5}}}, "rotary_base", "base is 5e+05"),
+    ({"z_loss": 1e-4}, "z_loss", "z-loss of 0.0001"),
+    ({"smoothing": 0.1}, "label_smoothing", "smoothing of 0.1"),
+    ({"records_late": True}, "recorded_after_clip", "recorded after the clip"),
+    ({"steady_decay": True}, "weight_decay", "does not follow the schedule"),
+    ({"early_epsilon": True}, "epsilon_place", "before the bias correction"),
+    ({"eps": 1e-15}, "adam_epsilon", "much smaller epsilon"),
+    ({"scale": 1024}, "gradient_scale", "as a loss scale is"),
 ]
 
 
@@ -89,14 +116,88 @@ def test_fewer_tensors_never_give_a_wrong_cause(pack, tmp_path, fault, cause):
 @pytest.mark.parametrize(
     "fault",
     [
-        {"config": {"rope_parameters": {"rope_type": "default", "rope_theta": 110.0}}},
         {"config": {"hidden_act": "gelu"}},
-        {"scale": 2, "betas": (0.8, 0.999)},
+        {"optimizer": NADAM},
     ],
 )
 def test_a_fault_that_no_hypothesis_replays_gets_no_cause(pack, tmp_path, fault):
     verdict = compare(pack, faulty_torch.run(pack, tmp_path, **fault))
     assert not verdict.ok and verdict.cause is None and "looks like" in verdict.text(), verdict.text()
+
+
+@pytest.mark.parametrize(
+    ("fault", "causes"),
+    [
+        ({"scale": 2, "betas": (0.8, 0.999)}, ["gradient_scale", "adam_beta1"]),
+        ({"micro_batch": 2, "decays": lambda name, p: True}, ["mean_of_means", "weight_decay"]),
+        ({"betas": (0.9, 0.95), "rate": lambda step: 0.003}, ["adam_beta2", "learning_rate"]),
+        ({"micro_batch": 2, "optimizer": NADAM}, ["mean_of_means"]),
+    ],
+)
+def test_two_differences_are_found_one_after_the_other(pack, tmp_path, fault, causes):
+    verdict = compare(pack, faulty_torch.run(pack, tmp_path, **fault))
+    assert (verdict.cause, verdict.causes) == (causes[0], causes), verdict.text()
+    assert ("something else differs too" in verdict.explanation) == (len(causes) == 1)
+
+
+def test_the_verdict_comes_before_the_search_which_can_be_skipped(pack, tmp_path, capsys, monkeypatch):
+    words, printed_first = ["compare", str(pack), str(faulty_torch.run(pack, tmp_path, scale=4))], []
+    assert run_command(golden_main, words) == 1
+    assert capsys.readouterr().out.splitlines()[-1].startswith("  cause       its gradients are 4 times too large")
+
+    def interrupted(*_):
+        printed_first.append(capsys.readouterr().out)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("mpar.golden.compare.name_the_causes", interrupted)
+    assert run_command(golden_main, words) == 1
+    assert printed_first[0].startswith("FAIL: grad/") and "interrupted" in capsys.readouterr().out
+    assert run_command(golden_main, [*words, "--no_cause"]) == 1 and len(printed_first) == 1
+
+
+def test_work_that_would_not_fit_in_memory_is_not_begun(pack, tmp_path, monkeypatch):
+    monkeypatch.setattr("mpar.golden.memory.host_limits", lambda: {"host": 2**30})
+    monkeypatch.setattr(Passes, "__init__", None)
+    assert "to run them needs about" in compare(pack, faulty_torch.run(pack, tmp_path / "a", micro_batch=2)).explanation
+    assert compare(pack, faulty_torch.run(pack, tmp_path / "b", decay=0.01)).cause == "weight_decay"
+    with pytest.raises(UsageError, match="to measure the tolerances of float64 needs"):
+        compare(pack, tmp_path / "b", dtype="float64")
+
+
+def test_a_hint_is_given_only_if_it_can_be_true(tmp_path):
+    pack = write(tmp_path, "mistral", "--seq_len", 2, "--global_batch_size", 2)
+    key = "grad/model.embed_tokens.weight"
+    grad = Pack(pack).read(1, key)
+    for values, wrong_hint in ((1024 * grad, "degree"), (grad * np.linspace(1, 2, grad.shape[1]) ** 2, "only rows")):
+        np.savez(tmp_path / "a.npz", **{key: values})
+        assert wrong_hint not in compare(pack, tmp_path / "a.npz", before_the_search=lambda _: False).looks_like
+
+
+def test_another_gelu_is_named(tmp_path):
+    pack = write(tmp_path, "gpt2")
+    assert (
+        compare(pack, faulty_torch.run(pack, tmp_path / "a", config={"activation_function": "gelu"})).cause
+        == "activation"
+    )
+
+
+def test_a_later_step_alone_is_taken_from_the_weights_that_it_implies(pack, tmp_path):
+    """The first update has moved each weight as far as rounding may, the way that the next step feels most."""
+    golden, model = Pack(pack), find_model(str(pack / "init")).model
+    figures, case = golden.manifest["tolerances"]["float32"]["steps"]["1"], PackCase(golden, model, {})
+    state = {key: golden.read(1, key) for key in golden.keys if key.startswith("param/")}
+    for key in state:
+        uphill = golden.read(2, key.replace("param/", "grad/"))
+        state[key] = state[key] + 0.9 * figures[key]["tolerance"] * uphill / np.linalg.norm(uphill)
+    case.found[1] = Found(dict.fromkeys(state, 1), state.__getitem__, figures)
+    replay = case.replay(case.own, 2)
+    second = {key: replay.state(key) for key in golden.keys if key.startswith("exp_avg")}
+    second |= {key: next(replay.alternatives(key)) for key in state}
+    np.savez(tmp_path / "alone.npz", **second, loss=replay.computed.read("loss"))
+    verdict = compare(pack, tmp_path / "alone.npz", step=2)
+    assert verdict.ok and verdict.restarted, verdict.text()
+    np.savez(tmp_path / "alone.npz", loss=replay.computed.read("loss"))
+    assert "give step 1's weights" in compare(pack, tmp_path / "alone.npz", step=2).text()
 
 
 @pytest.mark.long
@@ -116,9 +217,11 @@ def test_a_step_picked_from_a_folder_is_taken_from_the_candidates_own_weights(pa
     for key in (key for key in state if key.startswith("param/")):
         uphill = golden.read(2, key.replace("param/", "grad/"))
         state[key] = state[key] + 0.9 * figures[key]["tolerance"] * uphill / np.linalg.norm(uphill)
-    replayer = Replayer(golden, find_model(str(golden.init)).model)
+    model = find_model(str(golden.init)).model
+    case = PackCase(golden, model, {})
+    passes = Passes(model, lambda name: state[f"param/{name}"], case.batch(case.own, 2), case.own, Settings())
     np.savez(tmp_path / "step-1.npz", **state)
-    np.savez(tmp_path / "step-2.npz", loss=replayer.replay(replayer.own, range(2, 3), state)["loss"])
+    np.savez(tmp_path / "step-2.npz", loss=passes.compute().read("loss"))
     assert not compare(pack, tmp_path / "step-2.npz", step=2).ok
     verdict = compare(pack, tmp_path, step=2)
     assert verdict.ok and verdict.restarted and verdict.steps == [2], verdict.text()

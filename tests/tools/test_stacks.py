@@ -18,6 +18,9 @@ LAYOUTS = [
     ("pytorch", "ZB-V"),
     ("pytorch", "ZB-V x DDP"),
     ("trainer", "DDP, accumulation 2, tied"),
+    ("trainer", "FSDP2, accumulation 2, tied"),
+    ("trainer", "TRL 1.20.0, packing, balance loss, DDP, accumulation 4"),
+    ("trainer", "TRL 1.20.0, FSDP2 with the head as its own unit"),
 ]
 
 
@@ -72,7 +75,7 @@ def test_every_fault_has_a_script_without_mpar_and_every_script_has_a_row() -> N
     scripts = set(HERE.resolve().glob("*/fault_*.py"))
     links = [re.fullmatch(r"\[\w+\]\((.+)\)", row["Script"])[1] for row in table_rows("Faults")]
     assert {(PAGE.parent / link).resolve() for link in links} == scripts
-    for script in scripts:
+    for script in [*scripts, *HERE.glob("*/script.py")]:
         assert not re.search(r"^\s*(from|import) mpar", script.read_text(), re.M)
 
 

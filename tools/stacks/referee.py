@@ -1,4 +1,4 @@
-"""One layout's trial: write a pack, take it through the stack, and hold the verdict to what the layout expects."""
+"""One layout's trial: record the stack or take a pack through it, and hold the verdict to what the layout expects."""
 
 import shlex
 import subprocess
@@ -8,7 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mpar.golden.compare import compare
+from mpar.golden.recording.judge import compare_recording
+from mpar.golden.recording.reader import Recording
 from mpar.golden.verdict import Verdict
+from mpar.sources.models import find_model
 from tools.stacks.stack import HERE, Layout, Stack
 
 PACK_FLAGS = "--thorough --data synthetic --seq_len 16"
@@ -23,9 +26,10 @@ class Trial:
 
     @property
     def as_expected(self) -> bool:
-        if self.layout.fault or self.layout.convention:
+        if self.layout.fault or (self.layout.convention and not self.layout.recorded):
             return not self.verdict.ok and self.verdict.cause == self.layout.cause
-        return self.verdict.ok
+        has_convention = bool(self.verdict.conventions)
+        return self.verdict.ok and not self.verdict.unchecked and has_convention == bool(self.layout.convention)
 
     def row(self) -> str:
         layout, verdict = self.layout, self.verdict
@@ -33,7 +37,7 @@ class Trial:
         if not self.as_expected:
             words = "**unexpected pass**" if verdict.ok else "**unexpected failure**"
         elif verdict.ok:
-            words = "pass"
+            words = f"pass, with a convention: {layout.convention}" if layout.convention else "pass"
             closest = f"{max(found['share'] for found in verdict.tensors.values()):.0%}"
         else:
             words = f"**fault:** {layout.fault}" if layout.fault else f"convention: {layout.convention}"
@@ -47,10 +51,17 @@ def referee(stack: Stack, layout: Layout, python: Path, folder: Path, round_numb
     """Every layout and every round has a seed of its own, for the weights and the data."""
     folder = folder.absolute()
     folder.mkdir(parents=True)
-    pack, dump = folder / "pack", folder / "dump"
     seed = zlib.crc32(f"{stack.folder.name} {layout.name} {round_number}".encode()) % 10_000
-    write = [sys.executable, "-m", "mpar.golden", "write", pack, "--model", HERE / "models" / f"{layout.model}.json"]
+    config = HERE / "models" / f"{layout.model}.json"
+    if layout.recorded:
+        recording, script = folder / "recording", [stack.folder / "script.py", config, "--seed", str(seed)]
+        stack.run(python, layout, ["-m", "mpar.golden", "record", recording, *script], folder)
+        model = None if Recording(recording).config else find_model(str(config), weights=False).model
+        return Trial(stack, layout, compare_recording(recording, model=model))
+
+    pack, dump = folder / "pack", folder / "dump"
+    write = [sys.executable, "-m", "mpar.golden", "write", pack, "--model", config]
     write += shlex.split(f"{PACK_FLAGS} --seed {seed} --tolerances {layout.dtype} {layout.pack}")
     subprocess.run(write, cwd=HERE, stdout=subprocess.DEVNULL, check=True)
-    stack.run(python, layout, pack, dump)
+    stack.run(python, layout, [stack.folder / "driver.py", pack, dump], folder)
     return Trial(stack, layout, compare(pack, dump, dtype=layout.dtype, strict=True))

@@ -4,6 +4,7 @@ import os
 import shlex
 import subprocess
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -14,7 +15,7 @@ else:
 
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
-TIME_LIMIT = 600  # seconds, for one run of a driver
+TIME_LIMIT = 600  # seconds, for one run of a stack
 
 # Nothing is reported anywhere, and the ranks meet on the loopback interface.
 ENVIRONMENT = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"}
@@ -24,12 +25,12 @@ ENVIRONMENT = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLI
 class Layout:
     name: str
     ranks: int = 1
-    flags: str = ""  # for the driver, after PACK and DUMP
-    driver: str = "driver.py"
+    recorded: bool = False  # script.py runs under `golden record`. Otherwise driver.py takes a pack and writes a dump
+    flags: str = ""  # for the script, after CONFIG; or for the driver, after PACK and DUMP
     model: str = "llama"  # a file in models/
     pack: str = ""  # more flags for `mpar golden write --thorough`
     dtype: str = "float32"
-    # A layout that is known to differ from its pack says why, in one of these two.
+    # A layout that is known to differ from its pack says why, in one of these two. A recording's convention passes.
     fault: str = ""
     convention: str = ""
     cause: str | None = None  # what `compare` then names
@@ -63,16 +64,16 @@ class Stack:
         stamp.write_text(repr(self.install))
         return python
 
-    def run(self, python: Path, layout: Layout, pack: Path, dump: Path) -> None:
-        """Take the pack through the layout. The stack's own output goes to a log beside the dump."""
+    def run(self, python: Path, layout: Layout, words: Sequence[str | Path], folder: Path) -> None:
+        """Run a program on the layout's ranks, with the layout's flags. Its own output goes to a log in `folder`."""
         launcher = shlex.split(self.launcher.format(ranks=layout.ranks))
-        command = [python, *launcher, self.folder / layout.driver, pack, dump, *shlex.split(layout.flags)]
+        command = [python, *launcher, *words, *shlex.split(layout.flags)]
         environment = os.environ | ENVIRONMENT | self.environment
         environment["PATH"] = f"{python.parent}{os.pathsep}{environment['PATH']}"
-        with open(dump.with_suffix(".log"), "w") as log:
+        with open(folder / "stack.log", "w") as log:
             # `timeout` signals the whole process group, so no rank outlives it.
             limited = ["timeout", "--kill-after=10", str(TIME_LIMIT), *command]
-            subprocess.run(limited, env=environment, cwd=dump.parent, stdout=log, stderr=log, check=True)
+            subprocess.run(limited, env=environment, cwd=folder, stdout=log, stderr=log, check=True)
 
 
 def all_names() -> list[str]:

@@ -2,11 +2,18 @@
 
 from typing import Any
 
+import numpy as np
 from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_grad, safe_get_full_optimizer_state
-from recording import Recorder
+from transformers import Trainer, TrainerCallback
+
+from mpar.golden import Dump
 
 
-class EngineRecorder(Recorder):
+class Recorder(TrainerCallback):
+    def __init__(self, trainer: Trainer, dump: Dump) -> None:
+        self.trainer = trainer
+        self.dump = dump
+
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         engine = self.trainer.model_wrapped
         step = engine.step
@@ -17,6 +24,14 @@ class EngineRecorder(Recorder):
             step()
 
         engine.step = record_and_step
+
+    def on_log(self, _: Any, state: Any, __: Any, logs: dict[str, float], **___: Any) -> None:
+        if "loss" not in logs:  # the summary after the last step
+            return
+        self.dump.add("loss", np.float32(logs["loss"]))
+        self.dump.add("grad_norm", np.float32(logs["grad_norm"]))
+        self.record_state()
+        self.dump.save(state.global_step)
 
     def record_state(self) -> None:
         optimizer = self.trainer.model_wrapped.optimizer
