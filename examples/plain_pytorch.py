@@ -5,13 +5,13 @@ python -m mpar.golden compare recording
 """
 
 import torch
-from transformers import AutoModelForCausalLM, LlamaConfig
+from transformers import LlamaConfig, LlamaForCausalLM
 
 MICRO_BATCHES = 2
 
 torch.manual_seed(0)
 config = LlamaConfig(vocab_size=256, hidden_size=64, intermediate_size=96, num_hidden_layers=2, num_attention_heads=4)
-model = AutoModelForCausalLM.from_config(config)
+model = LlamaForCausalLM(config)  # type: ignore[no-untyped-call]
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
 
 for step in range(100):

@@ -89,7 +89,7 @@ def _pass(replica: int, turn: int, record: Json, store: Store, vocab: int) -> Pa
 
     is_plain = (moved(places) == np.arange(tokens.shape[1]))[moved(is_real)].all()
     rows = Rows(moved(tokens), moved(targets), is_real.sum(axis=1), None if is_plain else moved(places), None)
-    labels = int((given.get("labels", targets) != IGNORE).sum())
+    labels = int(np.count_nonzero(given.get("labels", targets) != IGNORE))
     smoothing = max((loss["smoothing"] for loss in record["losses"]), default=0.0)
     losses = None if losses is None else moved(losses * (targets != IGNORE))
     return Pass(replica, turn, rows, losses, labels, positions, smoothing)
