@@ -11,7 +11,7 @@ MICRO_BATCHES = 2
 
 torch.manual_seed(0)
 config = LlamaConfig(vocab_size=256, hidden_size=64, intermediate_size=96, num_hidden_layers=2, num_attention_heads=4)
-model = LlamaForCausalLM(config)  # type: ignore[no-untyped-call]
+model = LlamaForCausalLM(config)
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
 
 for step in range(100):
