@@ -17,6 +17,7 @@ def intercept(owners: list[Any], name: str, handler: Callable[..., Any], is_off:
             return original(*args, **kwargs)
         return handler(original, *args, **kwargs)
 
+    vars(stand_in)["__prepare_scriptable__"] = lambda: original  # for torch.jit
     for owner in owners:
         setattr(owner, name, stand_in)
 

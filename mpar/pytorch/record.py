@@ -33,7 +33,7 @@ def record(folder: Path, steps: int, script: Sequence[str]) -> int:
         return 1
     if not recorder.steps:
         raise UsageError(
-            "the script has ended with no step of a torch.optim.Optimizer in this process, so nothing is recorded. "
+            "the script has ended with no step in this process: a call of an nn.Module, and then an optimizer's step. "
             "If it starts processes of its own, launch them with torchrun instead"
         )
     recorder.say(f"recorded {len(recorder.steps)} step(s) in {folder}")

@@ -1,4 +1,4 @@
-"""Observing a script's steps. Every hook here only reads.
+"""Observing a script's steps. No hook here changes a tensor of the script's.
 
 A step is the forward passes up to an optimizer's update. It ends when the next forward pass begins.
 """
@@ -24,6 +24,7 @@ from mpar.golden.dump import RANK_VARIABLES, SIZE_VARIABLES, from_launcher, loca
 from mpar.golden.keys import unwrapped
 from mpar.golden.recording.store import FORMAT, FORMAT_VERSION, Store
 from mpar.pytorch.patching import intercept, tensors_in
+from mpar.pytorch.terms import has_other_terms, mark_known
 from mpar.pytorch.twin import Call, Twin
 from mpar.terminal.tables import size_text
 
@@ -64,7 +65,7 @@ class Recorder:
 
     def install(self) -> None:
         def is_off() -> bool:
-            return self.is_busy or os.getpid() != self.pid
+            return self.is_busy or os.getpid() != self.pid or torch._C._are_functorch_transforms_active()
 
         clips = [torch.nn.utils, torch.nn.utils.clip_grad]
         for owners, name, handler in (
@@ -72,6 +73,8 @@ class Recorder:
             ([functional], "cross_entropy", self._loss),
             ([functional], "nll_loss", self._loss),
             ([torch.autograd], "backward", self._backward),
+            ([torch.nn.Module], "zero_grad", self._zero_grad),
+            ([torch.optim.Optimizer], "zero_grad", self._zero_grad),
             (clips, "clip_grad_norm_", self._clip),
             (clips[:1], "clip_grads_with_norm_", self._clip),
             (clips, "clip_grad_value_", self._clip),
@@ -127,9 +130,11 @@ class Recorder:
                     dist.barrier()  # so that no rank leaves while another still needs it
                 raise Stop
         self._meet(module)
-        if self.step is None or not any(each["has_backward"] for each in self.step["passes"]):
+        if self.step is None:
             self._begin_step()
         assert self.step
+        if not any(each["has_backward"] for each in self.step["passes"]):
+            self._keep_the_start()
         given = dict(tensors_in({**dict(enumerate(args)), **kwargs}))
         self.forward = {
             "inputs": {path: self._put(tensor)[0] for path, tensor in given.items() if not tensor.requires_grad},
@@ -143,12 +148,16 @@ class Recorder:
         self.calls.append(Call(args, kwargs, is_kept=self.twin is not None))
 
     def _begin_step(self) -> None:
-        """Passes that no backward has followed, such as an evaluation's, are no part of it."""
         if not self.steps:
             self._check_disk()
         self.step = {"tensors": {}, "passes": [], "clips": [], "optimizers": [], "loss_scale": 1.0, "rounding": {}}
         self.calls, self.has_gradients = [], False
         self.unscaled.clear()
+
+    def _keep_the_start(self) -> None:
+        """Again for each pass until one has had a backward, since those before may have been an evaluation's."""
+        assert self.step
+        self.step["frozen"] = [name for weight, name in self.names.items() if not weight.requires_grad]
         self._keep("before", self.names, lambda weight: weight)
         if not self.steps and self.place[1] == 1:
             self.twin = self._with_twin(lambda: Twin(self.roots, self.names))
@@ -158,6 +167,8 @@ class Recorder:
         if id(module) in self.known_modules:
             return
         self.known_modules |= {id(each) for each in module.modules()}
+        if any(map(torch.nn.parameter.is_lazy, module.parameters())):
+            raise Stop(UsageError("the model has lazy weights; call it once under torch.no_grad() before it trains"))
         if all(weight in self.names for weight in module.parameters()):  # a wrapper of one that is known
             return
         prefix = f"{type(module).__name__}{len(self.roots)}." if self.roots else ""
@@ -172,8 +183,7 @@ class Recorder:
 
     def _name(self, weight: torch.Tensor, name: str, holder: object = None) -> None:
         self.names[weight] = name
-        classes = [kind.__name__ for kind in type(holder).__mro__] if holder is not None else []
-        self.weights[name] = {"shape": list(weight.shape), "module": classes, "requires_grad": weight.requires_grad}
+        self.weights[name] = {"shape": list(weight.shape), "module": _classes(holder)}
 
     def _note_precision(self, tensor: torch.Tensor) -> None:
         assert self.forward
@@ -194,7 +204,11 @@ class Recorder:
             forward["used_outputs"].append(path)
             call.note_gradient(path, gradient)
 
+        # The script's own loss starts from its cross-entropy, or from a sum that transformers has made of that.
+        is_transformers = _transformers_module(self.roots[0]) is not None
         for path, tensor in outputs:
+            if not forward["losses"] or (tensor.ndim == 0 and is_transformers):
+                mark_known(tensor, is_loss=bool(forward["losses"]))
             tensor.register_hook(lambda gradient, path=path: arrived(path, gradient))  # type: ignore[no-untyped-call]
 
     def _loss(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -209,11 +223,18 @@ class Recorder:
                     wide = scores.to(torch.promote_types(scores.dtype, torch.float32))
                     entry["token_losses"] = self._put(wide.logsumexp(dim=1) - picked)[0]
             self.forward["losses"].append(entry)
+            losses = function(*args, **kwargs)
+            mark_known(losses, is_loss=True)
+            if losses.ndim and "token_losses" in entry:  # the script will weigh them itself, perhaps by a mask
+                losses.register_hook(lambda weights: entry.update(token_weights=self._put(weights)[0]))
+            return losses
         return function(*args, **kwargs)
 
     def _backward(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """A module that is called in here is being recomputed."""
         self.has_gradients = False
+        if self.step and self.depth == 0 and has_other_terms([tensor for _, tensor in tensors_in(args[:1])]):
+            self.step["has_other_terms"] = True
         forward, self.forward = self.forward, None
         self.depth += 1
         try:
@@ -221,6 +242,14 @@ class Recorder:
         finally:
             self.depth -= 1
             self.forward = forward
+
+    def _zero_grad(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+        function(*args, **kwargs)
+        if self.step and not self.step["optimizers"] and "updating" not in self.step:
+            gradients = (weight.grad for weight in self.names if weight.grad is not None)
+            if not any(array.any() for gradient in gradients for array, _ in local_parts(gradient.to_dense())):
+                for each in self.step["passes"]:
+                    each["is_cleared"] = each["has_backward"]
 
     # The loss scaler and the clip.
 
@@ -246,7 +275,11 @@ class Recorder:
         weights = given["parameters"]
         weights = given["parameters"] = [weights] if isinstance(weights, torch.Tensor) else list(weights)
         scale = self.step["loss_scale"]
-        self._keep_gradients(weights, lambda weight: 1.0 if weight in self.unscaled else scale)
+
+        def scale_of(weight: torch.Tensor) -> float:
+            return 1.0 if weight in self.unscaled else float(scale)
+
+        self._keep_gradients(weights, scale_of)
         clip = {
             "limit": float(given["max_norm" if "max_norm" in given else "clip_value"]),
             "norm_type": float(given.get("norm_type", 2)) if "max_norm" in given else None,
@@ -255,6 +288,7 @@ class Recorder:
             "scale": 1.0 if self.unscaled.issuperset(weights) else scale,
         }
         result = function(**given)
+        self._keep("clipped", weights, lambda weight: _unscaled(weight.grad, scale_of(weight)))
         norm = given.get("total_norm", result)
         self.step["clips"].append(clip | {"norm": float(norm) if type(norm) is torch.Tensor else None})
         return result
@@ -290,7 +324,8 @@ class Recorder:
         weights, scale = _weights_of(optimizer), getattr(optimizer, "grad_scale", None)
         scale = 1.0 if scale is None else float(scale)  # and it unscales the gradients itself
         self._keep_gradients(weights, lambda weight: scale)
-        self._keep("clipped", weights, lambda weight: _unscaled(weight.grad, scale))
+        self._keep("used", weights, lambda weight: _unscaled(weight.grad, scale))
+        self._keep("old", weights, lambda weight: weight)
         self._keep_state("before_", optimizer)
         entry = {
             "classes": [f"{kind.__module__}.{kind.__qualname__}" for kind in type(optimizer).__mro__],
@@ -375,7 +410,7 @@ class Recorder:
 
     def _write(self) -> None:
         rank, ranks = self.place
-        config, classes = _transformers_model(self.roots[0]) if self.roots else (None, [])
+        model = _transformers_module(self.roots[0])
         document = {
             "format": FORMAT,
             "format_version": FORMAT_VERSION,
@@ -385,8 +420,8 @@ class Recorder:
             "ranks": ranks,
             "roots": [type(root).__name__ for root in self.roots],
             "has_order": 2 * len(self.order_of_use) > len(self.weights),  # which torch.compile hides
-            "config": config,
-            "classes": classes,
+            "config": None if model is None else json.loads(model.config.to_json_string(use_diff=False)),
+            "classes": _classes(model),
             "weights": {name: self.weights[name] for name in {**self.order_of_use, **self.weights}},
             "skipped": self.skipped,
             "steps": [
@@ -435,10 +470,11 @@ def _plain(settings: Json) -> Json:
     return {str(key): plain(value) for key, value in settings.items() if key not in ("params", "param_names")}
 
 
-def _transformers_model(root: torch.nn.Module) -> tuple[Json | None, list[str]]:
-    """The config and the classes of the model within any wrappers, if it is one of that library's."""
-    for path, module in root.named_modules():
-        classes = [kind.__name__ for kind in type(module).__mro__]
-        if not unwrapped(path) and "PreTrainedModel" in classes:
-            return json.loads(module.config.to_json_string(use_diff=False)), classes
-    return None, []
+def _transformers_module(root: torch.nn.Module) -> Any:
+    """The model within any wrappers, if it is one of that library's."""
+    outermost = (module for path, module in root.named_modules() if not unwrapped(path))
+    return next((module for module in outermost if "PreTrainedModel" in _classes(module)), None)
+
+
+def _classes(value: object) -> list[str]:
+    return [] if value is None else [kind.__name__ for kind in type(value).__mro__]

@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_map_only
 from mpar.arrays import Array
 from mpar.golden.memory import lack_of_memory
 from mpar.pytorch.patching import tensors_in
+from mpar.pytorch.terms import nodes_below
 
 NARROW = (torch.float32, torch.bfloat16, torch.float16)
 BYTES_EACH = 64  # a parameter: the copy's weight, gradient and moments, and the script's own
@@ -65,6 +66,8 @@ class Twin:
         self.names = names
         root = getattr(roots[0], "_orig_mod", roots[0])  # torch.compile's wrapper
         root = root.module if isinstance(root, torch.nn.parallel.DistributedDataParallel) else root
+        if any(each._forward_hooks or each._forward_pre_hooks or each._backward_hooks for each in root.modules()):
+            raise ValueError("its modules have hooks, which a copy would call a second time")
         self.module = copy.deepcopy(root).double()
         self.copies = dict(zip(root.parameters(), self.module.parameters(), strict=True))
         self.optimizers: dict[int, Any] = {}
@@ -77,7 +80,7 @@ class Twin:
             self._gradients(calls, step, read)
             calls.clear()
         for weight in (weight for group in optimizer.param_groups for weight in group["params"]):
-            before, after = (read(f"{kind}/{self.names[weight]}") for kind in ("grad", "clipped"))
+            before, after = (read(f"{kind}/{self.names[weight]}") for kind in ("grad", "used"))
             grad = self.copies[weight].grad
             if grad is not None and before is not None and after is not None and before.any():
                 grad *= float(_tensor(after).norm() / _tensor(before).norm())  # the script's clip
@@ -90,11 +93,14 @@ class Twin:
         drifts = [float((own.detach() - weight.detach()).norm()) for weight, own in self.copies.items()]
         step["drift"] = math.hypot(*drifts)
         self.module.zero_grad()
+        trained = [own for weight, own in self.copies.items() if own.requires_grad_(weight.requires_grad).requires_grad]
         for call in (call for call in calls if call.gradients):
             with torch.enable_grad(), InFloat64():
                 outputs = dict(tensors_in(self.module(*call.arguments[0], **call.arguments[1])))
                 paths = _outermost({path: outputs[path] for path in call.gradients})
-                torch.autograd.backward([outputs[path] for path in paths], [call.gradients[path] for path in paths])
+                gradients = [call.gradients[path] for path in paths]
+                # With `inputs`, no gradient can reach a weight of the script's.
+                torch.autograd.backward([outputs[path] for path in paths], gradients, inputs=trained)
 
         pairs = {}
         for weight, own in self.copies.items():
@@ -141,10 +147,6 @@ def _tensor(array: Array) -> torch.Tensor:
 
 def _outermost(outputs: Mapping[str, torch.Tensor]) -> list[str]:
     """Those that no other is made from. A model's logits get their gradient from its own loss, if it has one."""
-    within: set[Any] = set()
-    waiting = [node for tensor in outputs.values() if tensor.grad_fn for node, _ in tensor.grad_fn.next_functions]
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in within:
-            within.add(node)
-            waiting += [earlier for earlier, _ in node.next_functions]
+    inputs = [node for tensor in outputs.values() if tensor.grad_fn for node, _ in tensor.grad_fn.next_functions]
+    within = set(nodes_below(inputs, lambda _: False))
     return [path for path, tensor in outputs.items() if tensor.grad_fn not in within]

@@ -113,6 +113,35 @@ def test_an_accelerate_loop_names_its_own_family(tmp_path, fault, cause):
 
 
 @pytest.mark.long
+@pytest.mark.parametrize(
+    ("habit", "unchecked"),
+    [
+        *((habit, None) for habit in ("time_first", "mask", "freeze", "one_backward", "evaluation")),
+        *((habit, "terms beside the cross-entropy") for habit in ("weight_penalty", "logit_penalty", "hooks")),
+        ("token_weights", "tokens unequally"),
+        ("warm_up", "cleared with no update"),
+        ("edited_gradient", "between the clip and the update"),
+        ("own_decay", "between a forward pass and its update"),
+    ],
+)
+def test_other_honest_habits_raise_no_alarm(tmp_path, habit, unchecked):
+    verdict = judge(record(tmp_path / "recording", habit, script=SCRIPTS / "habits.py"))
+    assert verdict.ok and [unchecked in each for each in verdict.unchecked] == [True] * bool(unchecked), verdict.text()
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("habit", "key"), [("unfreeze", "grad/places.weight"), ("cleared", "used/words.weight")])
+def test_a_fault_does_not_hide_behind_a_habit(tmp_path, habit, key):
+    assert judge(record(tmp_path / "recording", habit, script=SCRIPTS / "habits.py")).first_difference == key
+
+
+@pytest.mark.long
+def test_lazy_weights_are_refused(tmp_path):
+    done = launch.python(None, "-m", "mpar.golden", "record", tmp_path, SCRIPTS / "habits.py", "lazy", status=2)
+    assert "lazy weights" in done.stderr
+
+
+@pytest.mark.long
 def test_a_recurrent_model_is_judged_against_one_process(tmp_path):
     one = record(tmp_path / "one", "--model recurrent")
 

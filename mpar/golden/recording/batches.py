@@ -101,13 +101,23 @@ def _targets(tokens: Array, given: Json, calls: Sequence[Json], store: Store) ->
     pieces = [store.get(call["targets"]) for call in calls]
     if pieces and all(piece.dtype.kind in "iu" for piece in pieces):
         pieces = [np.where(p == call["ignore_index"], IGNORE, p) for p, call in zip(pieces, calls, strict=True)]
-        has_losses = all("token_losses" in call for call in calls)
-        for way in (_by_rows, _by_columns):
-            targets = way(pieces, batch, length)
-            # One call can be read in only one way. Several must show which by predicting the next token.
-            if targets is not None and (len(calls) == 1 or _are_next_tokens(tokens, targets)):
-                losses = way([store.get(call["token_losses"]) for call in calls], batch, length) if has_losses else None
-                return targets, losses, sum(piece.size for piece in pieces)
+        if all("token_weights" in call for call in calls):
+            weights = [store.get(call["token_weights"]) for call in calls]
+            pieces = [np.where(weight == 0, IGNORE, piece) for piece, weight in zip(pieces, weights, strict=True)]
+        readings = [(way, way(pieces, batch, length)) for way in (_by_rows, _by_columns, _by_time)]
+        readings = [(way, targets) for way, targets in readings if targets is not None]
+        # The right one predicts the next tokens. If none does, one call is read as it most often lies.
+        likely = [(way, targets) for way, targets in readings if _are_next_tokens(tokens, targets)]
+        for way, targets in likely or (readings if len(calls) == 1 else []):
+            laid_out = {
+                key: way([store.get(call[key]) for call in calls], batch, length)
+                for key in ("token_losses", "token_weights")
+                if all(key in call for call in calls)
+            }
+            for weights_of_row, has_target in zip(laid_out.get("token_weights", ()), targets != IGNORE, strict=False):
+                if len(set(weights_of_row[has_target])) > 1:
+                    raise Unjudged("its loss weighs one sample's tokens unequally")
+            return targets, laid_out.get("token_losses"), sum(piece.size for piece in pieces)
     if "shift_labels" in given and given["shift_labels"].shape == tokens.shape:
         return given["shift_labels"], None, tokens.size
     if "labels" in given and given["labels"].shape == tokens.shape:
@@ -138,6 +148,11 @@ def _by_columns(pieces: Sequence[Array], batch: int, length: int) -> Array:
     if any(piece.size % batch for piece in pieces):
         return None
     return _padded(np.concatenate([piece.reshape(batch, -1) for piece in pieces], axis=1), length)
+
+
+def _by_time(pieces: Sequence[Array], batch: int, length: int) -> Array:
+    flat = np.concatenate([piece.ravel() for piece in pieces])
+    return None if flat.size % batch else _padded(flat.reshape(-1, batch).T, length)
 
 
 def _are_next_tokens(tokens: Array, targets: Array) -> bool:

@@ -50,8 +50,9 @@ class RecordedCase(Case):
 
     def trained(self, step: int) -> list[str]:
         """Last first, as backward meets them."""
-        weights, settings = self.recording.weights, self.recording.steps[step].settings
-        return [name for name in reversed(weights) if name in settings and weights[name]["requires_grad"]]
+        recorded = self.recording.steps[step]
+        trained = recorded.settings.keys() - recorded.frozen
+        return [name for name in reversed(self.recording.weights) if name in trained]
 
     def read(self, step: int, key: str) -> Array:
         recorded = self.recording.steps[step]
@@ -99,7 +100,7 @@ class Replayed:
         if recipe.limit:  # the script's own code has clipped it
             grad *= clip_factor(recipe.scale * math.sqrt(sum(computed.squares.values())), recipe.limit, CLIP_EPSILON)
         if recipe.carried and self.step > 1:
-            kind = "clipped" if recipe.carried == "clipped" else "grad"
+            kind = "used" if recipe.carried == "clipped" else "grad"
             grad += self.case.recording.steps[self.step - 1].read(key.replace("grad", kind, 1))
         yield grad
 
@@ -116,7 +117,7 @@ class ModelCase(RecordedCase):
     def __init__(self, recording: Recording, dtype: str, named: Model | None) -> None:
         super().__init__(recording, dtype)
         if not recording.has_one_model:
-            raise Unjudged("no one module of the script is the whole model, as in a pipeline")
+            raise Unjudged("no one module of the script is the whole model, as in a pipeline or if it calls forward()")
         self.model, self.names = _model_and_names(recording, named)
         self._is_order_guessed = not recording.has_order and not names.by_name(self.model, recording.shapes)
         if lack := lack_of_memory(self.model.size, BYTES_FOR_PASSES):
@@ -227,10 +228,8 @@ class ModelCase(RecordedCase):
         self.own = min(recipes, key=partial(self._misfit, step))  # which a search for a cause then starts from
         fitting = next((recipe for recipe in chain(recipes, self._further(step)) if self.fits(recipe)), None)
         self.own = fitting or self.own
-        if not fitting and step == 1 and self._is_order_guessed:
-            has_losses = TOKEN_LOSS in self.found[step].sizes
-            if not has_losses or any(self.unexplained(self.own, step, [TOKEN_LOSS])):
-                raise Unjudged(NO_ORDER)
+        if not fitting and (doubt := self._doubt(step)):
+            raise Unjudged(doubt)
         name, words = str(self.own.mean).removesuffix(batches.BY_TARGETS), list(self._own_words)
         if fitting:
             words += filter(None, [batches.MEANS[name]])
@@ -240,6 +239,24 @@ class ModelCase(RecordedCase):
             words += [f"its loss has a z-loss of {fitting.z_loss:g} x log(Z)^2"] * bool(fitting.z_loss)
             words += [f"its loss has a label smoothing of {fitting.smoothing:g}"] * bool(fitting.smoothing)
         self.conventions = list(dict.fromkeys(words))
+
+    def _doubt(self, step: int) -> str | None:
+        """What an honest script may have done, that the replay cannot."""
+        recorded = self.recording.steps[step]
+        has_forward_right = TOKEN_LOSS in self.found[step].sizes and not any(
+            self.unexplained(self.own, step, [TOKEN_LOSS])
+        )
+        if recorded.has_other_terms:
+            return "its loss has terms beside the cross-entropy, which mpar cannot reproduce"
+        if has_forward_right:
+            return None
+        if step == 1 and self._is_order_guessed:
+            return NO_ORDER
+        if changed := recorded.changed("before", "old"):
+            return f"its forward pass may change {some(changed, 2)}"
+        if not batches.predicts_next_tokens(self.passes[step]):
+            return "its targets are not each the next token of [batch, seq], so mpar may have misread its inputs"
+        return None
 
     def _misfit(self, step: int, recipe: Recipe) -> tuple[int, float]:
         """The gradients that it leaves unexplained. If that is all of them, it may still be right but for a factor."""

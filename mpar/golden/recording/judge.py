@@ -1,5 +1,6 @@
 """`compare RECORDING`: each step's gradients, clip, update and replicas, until one differs."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
@@ -55,11 +56,10 @@ class Judge:
         self.dtype = dtype or recording.dtype.replace("float64", "float32")
         self.unchecked: dict[str, None] = {}
         self.conventions: dict[str, None] = {}
+        self.changed: dict[str, dict[str, None]] = defaultdict(dict)  # by when the script's own code changes them
         self.case: RecordedCase | None = None
         first = recording.steps[1]
-        split = [
-            name for name in first.settings if _differ(first, f"before/{name}") and _differ(first, f"clipped/{name}")
-        ]
+        split = [name for name in first.settings if _differ(first, f"before/{name}") and _differ(first, f"used/{name}")]
         if split and not any(piece.cuts for piece in first.tensors.pieces[f"before/{split[0]}"]):
             raise UsageError(
                 f"the ranks have different values and gradients under the name {split[0]}, from the start. mpar cannot "
@@ -74,6 +74,11 @@ class Judge:
                 self.case = ModelCase(recording, self.dtype, model)
         except Unjudged as reason:
             self.unchecked[f"the gradients were not checked: {reason}"] = None
+        updated = {name for step in recording.steps.values() for name in step.settings}
+        if idle := [name for name in recording.weights if name not in updated and name not in first.frozen]:
+            self.unchecked[f"{some(idle, 2)}, which no optimizer was seen to update"] = None
+        if recording.has_dropped_passes:
+            self.unchecked["passes whose gradients the script cleared with no update"] = None
         if skipped := recording.skipped:
             self.unchecked[f"{skipped} step(s) that the loss scaler skipped"] = None
 
@@ -81,6 +86,7 @@ class Judge:
         verdict = Verdict(self.dtype, step.number, [], [], steps=list(range(1, step.number + 1)))
         is_reduced_late = self._is_reduced_late(step)
         self._note_conventions(step)
+        self._note_changes(step)
         if self.case:
             self.case.is_reduced_late = is_reduced_late
             try:
@@ -92,12 +98,12 @@ class Judge:
             self._take(verdict, step, update.Clip(step).checks())
         except Unjudged as reason:
             self.unchecked[f"the clip was not checked: {reason}"] = None
+        self._cleared(step, verdict)
         self._update(step, verdict)
-        self._replicas(
-            step, verdict, ("before", "param") if is_reduced_late else ("before", "grad", "clipped", "param")
-        )
+        self._replicas(step, verdict, ("before", "param") if is_reduced_late else ("before", "grad", "used", "param"))
         verdict.conventions = [*(self.case.conventions if self.case else []), *self.conventions]
-        verdict.unchecked = list(self.unchecked)
+        changes = [f"what changes {some(names, 2)} {when}" for when, names in self.changed.items() if names]
+        verdict.unchecked = [*self.unchecked, *changes]
         return verdict
 
     def _is_reduced_late(self, step: Step) -> bool:
@@ -110,23 +116,28 @@ class Judge:
         return not any(_differ(step, f"param/{name}") for name in names)
 
     def _note_conventions(self, step: Step) -> None:
-        weights, previous = self.recording.weights, self.recording.steps.get(step.number - 1)
-        if idle := [name for name in weights if weights[name]["requires_grad"] and name not in step.settings]:
-            self.unchecked[f"{some(idle, 2)}, which no optimizer was seen to update"] = None
         is_split = any(piece.cuts for pieces in step.tensors.pieces.values() for piece in pieces)
         if len(replicas_of(step)) < self.recording.ranks and not is_split:
             self.conventions["some ranks have the very same samples, which mpar has counted once"] = None
         clipped = {name for call in step.clips for name in call["names"]}
         if clipped and (spared := [name for name in step.settings if name not in clipped and step.has(f"grad/{name}")]):
             self.conventions[f"its clip leaves out {some(spared, 2)}"] = None
-        if previous:
-            moved = [
-                n
-                for n in previous.settings
-                if not np.array_equal(previous.read(f"param/{n}"), step.read(f"before/{n}"))
-            ]
-            if moved:
-                self.unchecked[f"what changes {some(moved, 2)} between an update and the next forward pass"] = None
+
+    def _note_changes(self, step: Step) -> None:
+        gradients = [f"the gradient of {name}" for name in step.changed("clipped", "used")]
+        self.changed["between the clip and the update"] |= dict.fromkeys(gradients)
+        self.changed["between a forward pass and its update"] |= dict.fromkeys(step.changed("before", "old"))
+        if previous := self.recording.steps.get(step.number - 1):
+            for name in previous.settings:
+                if not np.array_equal(previous.read(f"param/{name}"), step.read(f"before/{name}")):
+                    self.changed["between an update and the next forward pass"][name] = None
+
+    def _cleared(self, step: Step, verdict: Verdict) -> None:
+        """The clip has seen gradients, and the optimizer none."""
+        names = [name for name in step.changed("clipped", "used") if step.read(f"clipped/{name}").any()]
+        if names and not verdict.first_difference and not any(step.read(f"used/{n}").any() for n in step.settings):
+            self._take(verdict, step, [update.Check(f"used/{names[0]}", step.read(f"clipped/{names[0]}"), 0.0)])
+            verdict.cause, verdict.explanation = "not_updated", "its gradients are cleared before the optimizer's step"
 
     def _take(self, verdict: Verdict, step: Step, checks: Iterable[update.Check]) -> None:
         for key, expected, tolerance in checks:
@@ -264,12 +275,12 @@ def _unreduced(step: Step, verdict: Verdict) -> dict[str, str]:
     """Replicas that start alike have different gradients."""
     drifted = {
         kind: [key.partition("/")[2] for key in verdict.drifted if kind_of(key) == kind]
-        for kind in ("before", "grad", "clipped")
+        for kind in ("before", "grad", "used")
     }
     if drifted["before"]:
         return {"replicas": f"the ranks start the step with different copies of {some(drifted['before'], 2)}"}
     if drifted["grad"]:
-        when = "at the update" if drifted["clipped"] else "at the clip, which comes before the reduction"
+        when = "at the update" if drifted["used"] else "at the clip, which comes before the reduction"
         return {"unreduced_gradient": f"each rank still has its own gradient of {some(drifted['grad'], 2)} {when}"}
     return {}
 

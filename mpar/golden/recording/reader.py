@@ -39,6 +39,8 @@ class Step:
             for group in optimizer["groups"]
             for name in group["names"]
         }
+        self.frozen = {name for record in by_rank for name in record["frozen"]}
+        self.has_other_terms = any(record.get("has_other_terms") for record in by_rank)
         self.clips = [call for record in by_rank for call in record["clips"]]
         self.passes = [each for record in by_rank for each in record["passes"]]
         self.dtype = min((each["dtype"] for each in self.passes), key=SIGNIFICANT_BITS.__getitem__, default="float32")
@@ -55,6 +57,11 @@ class Step:
     def roundoff(self, key: str) -> float:
         """Of the type in which the script kept the tensor."""
         return 2.0 ** -SIGNIFICANT_BITS[self.tensors.tensors[key].dtype.name if self.has(key) else "float32"]
+
+    def changed(self, first: str, then: str) -> list[str]:
+        """The updated weights whose tensors of these two kinds are not the same."""
+        kept = [name for name in self.settings if self.has(f"{first}/{name}")]
+        return [name for name in kept if self.files(f"{first}/{name}") != self.files(f"{then}/{name}")]
 
     def files(self, key: str) -> set[str]:
         """These are the same only for the same values."""
@@ -85,6 +92,15 @@ class Recording:
         @cache
         def reader(file: str) -> Callable[[], Array]:
             return partial(self.store.get, {"file": file})
+
+        # Passes whose gradients are cleared are a warm-up or a skipped batch. In every step, they are a fault.
+        records = [record for each in documents for record in each["steps"]]
+        is_cleared = [any(each.get("is_cleared") for each in record["passes"]) for record in records]
+        self.has_dropped_passes = any(is_cleared) and not all(is_cleared)
+        for record in records if self.has_dropped_passes else ():
+            dropped = sum(bool(each.get("is_cleared")) for each in record["passes"])
+            record["passes"] = record["passes"][dropped:]
+            record["clips"] = [c | {"passes": c["passes"] - dropped} for c in record["clips"] if c["passes"] > dropped]
 
         self.steps: dict[int, Step] = {}
         for number, by_rank in enumerate(zip(*(each["steps"] for each in documents), strict=False), start=1):

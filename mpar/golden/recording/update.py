@@ -42,6 +42,7 @@ class Clip:
         self.calls = [
             call for record in step.by_rank for call in record["clips"] if call["passes"] == len(record["passes"])
         ]
+        self.calls = [call for call in self.calls if call["limit"] < math.inf]  # the others only take the norm
         settings: set[tuple[float, float | None, float]]
         settings = {(call["limit"], call["norm_type"], call["scale"]) for call in self.calls}
         if len(settings) > 1:
@@ -110,8 +111,8 @@ def _slip(beta: float) -> float:
 
 def _gradient(step: Step, name: str, group: Json, is_decay_coupled: bool) -> tuple[Array, Array]:
     """With the sizes of its terms, which its rounding goes by."""
-    grad = step.read(f"clipped/{name}") * (-1 if group.get("maximize") else 1)
-    decay = group["weight_decay"] * step.read(f"before/{name}") if is_decay_coupled else 0.0
+    grad = step.read(f"used/{name}") * (-1 if group.get("maximize") else 1)
+    decay = group["weight_decay"] * step.read(f"old/{name}") if is_decay_coupled else 0.0
     return grad + decay, abs(grad) + abs(decay)
 
 
@@ -130,7 +131,7 @@ def _adam(step: Step, name: str, setting: Setting) -> Iterator[Check]:
         square = np.maximum(square, step.read(f"before_max_exp_avg_sq/{name}"))
     change = step.read(f"exp_avg/{name}") * (group["lr"] / (1 - beta1**number))
     change /= np.sqrt(square / (1 - beta2**number)) + group["eps"]
-    weights = step.read(f"before/{name}") * (1 - group["lr"] * group["weight_decay"] * bool(is_decoupled))
+    weights = step.read(f"old/{name}") * (1 - group["lr"] * group["weight_decay"] * bool(is_decoupled))
     tolerance = _rounding(step.roundoff(f"param/{name}"), weights, change)
     tolerance += (_slip(beta1) + _slip(beta2)) * distance(change)
     yield Check(f"param/{name}", weights - change, tolerance)
@@ -144,7 +145,7 @@ def _sgd(step: Step, name: str, setting: Setting) -> Iterator[Check]:
         buffer = momentum * before + (1 - group["dampening"]) * grad if step.has(f"before_{key}") else grad
         yield Check(key, buffer, _rounding(step.roundoff(key), before, size))
         grad, size = grad + momentum * buffer if group["nesterov"] else buffer, size + abs(before)
-    weights = step.read(f"before/{name}")
+    weights = step.read(f"old/{name}")
     tolerance = _rounding(step.roundoff(f"param/{name}"), weights, group["lr"] * size)
     yield Check(f"param/{name}", weights - group["lr"] * grad, tolerance)
 
@@ -154,9 +155,9 @@ def _muons_factor(group: Json) -> Callable[[Shape], float]:
 
 
 def _muons_update(step: Step, name: str, group: Json) -> muon.Update:
-    beta, grad, momentum = group["momentum"], step.read(f"clipped/{name}"), step.read(f"momentum_buffer/{name}")
+    beta, grad, momentum = group["momentum"], step.read(f"used/{name}"), step.read(f"momentum_buffer/{name}")
     direction = beta * momentum + (1 - beta) * grad if group["nesterov"] else momentum
-    before, rate = step.read(f"before/{name}"), group["lr"]
+    before, rate = step.read(f"old/{name}"), group["lr"]
     change = (before * (1 - rate * group["weight_decay"]) - step.read(f"param/{name}")) / rate
     rounding = _rounding(step.roundoff(f"param/{name}"), before) / rate
     return muon.Update(name, direction, change, rounding, rounding)
@@ -167,10 +168,10 @@ def _muon(step: Step, name: str, setting: Setting) -> Iterator[Check]:
     iteration = (tuple(group["ns_coefficients"]), group["ns_steps"], group["adjust_lr_fn"] or "original")
     if iteration not in ((COEFFICIENTS, ITERATIONS, "original"), (COEFFICIENTS, ITERATIONS, "match_rms_adamw")):
         raise Unjudged("its Muon has an iteration of its own")
-    beta, before, grad = group["momentum"], step.read(f"before_{key}"), step.read(f"clipped/{name}")
+    beta, before, grad = group["momentum"], step.read(f"before_{key}"), step.read(f"used/{name}")
     tolerance = _rounding(step.roundoff(key), before, grad) + _slip(beta) * (1 - beta) * distance(grad)
     yield Check(key, beta * before + (1 - beta) * grad, tolerance)
-    weights = step.read(f"before/{name}") * (1 - group["lr"] * group["weight_decay"])
+    weights = step.read(f"old/{name}") * (1 - group["lr"] * group["weight_decay"])
     tolerance = _rounding(step.roundoff(f"param/{name}"), weights)
     if group["lr"]:
         update, size = _muons_update(step, name, group), group["lr"] * _muons_factor(group)(weights.shape)
@@ -200,7 +201,7 @@ def has_formula(setting: Setting) -> bool:
 def update_checks(step: Step, name: str, previous: Step | None) -> Iterator[Check]:
     """An optimizer passes over a weight that has no gradient."""
     setting = step.settings[name]
-    if not step.has(f"clipped/{name}"):
+    if not step.has(f"used/{name}"):
         return
     for key in (f"{kind}/{name}" for kind in ("exp_avg", "exp_avg_sq", "momentum_buffer")):
         if previous and previous.has(key) and previous.files(key) != step.files(f"before_{key}"):

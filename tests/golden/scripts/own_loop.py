@@ -6,12 +6,13 @@ import os
 
 import torch
 import torch.distributed as dist
+from own_models import GPT, SEQ, VOCAB, Recurrent
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn import functional
 
-VOCAB, WIDTH, HEADS, SEQ, BATCH = 96, 32, 4, 16, 8
+BATCH = 8
 
 parser = argparse.ArgumentParser()
 parser.add_argument("--model", default="gpt", choices=["gpt", "recurrent"])
@@ -26,51 +27,6 @@ parser.add_argument("--data_seed", type=int, default=0)
 parser.add_argument("--iterations", type=int, default=5)
 parser.add_argument("--fault", default="")
 flags = parser.parse_args()
-
-
-class Block(nn.Module):
-    def __init__(self):
-        super().__init__()
-        # They are declared in another order than they are used in.
-        self.shrink = nn.Linear(4 * WIDTH, WIDTH, bias=False)
-        self.grow = nn.Linear(WIDTH, 4 * WIDTH, bias=False)
-        self.mix = nn.Linear(WIDTH, WIDTH, bias=False)
-        self.three = nn.Linear(WIDTH, 3 * WIDTH, bias=False)
-        self.second = nn.LayerNorm(WIDTH, bias=False)
-        self.first = nn.LayerNorm(WIDTH, bias=False)
-
-    def forward(self, x):
-        q, k, v = (each.unflatten(-1, (HEADS, -1)).transpose(1, 2) for each in self.three(self.first(x)).chunk(3, -1))
-        seen = functional.scaled_dot_product_attention(q, k, v, is_causal=flags.fault != "sees_ahead")
-        x = x + self.mix(seen.transpose(1, 2).flatten(2))
-        return x + functional.dropout(self.shrink(functional.gelu(self.grow(self.second(x)))), flags.dropout)
-
-
-class GPT(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.words, self.places = nn.Embedding(VOCAB, WIDTH), nn.Embedding(SEQ, WIDTH)
-        self.stack = nn.ModuleList([Block(), Block()])
-        self.last = nn.LayerNorm(WIDTH, bias=False)
-        for weight in self.parameters():
-            nn.init.normal_(weight, mean=float(weight.ndim == 1), std=0.15)
-
-    def forward(self, tokens):
-        x = self.words(tokens) + self.places(torch.arange(tokens.shape[1]))
-        for block in self.stack:
-            x = block(x)
-        table = self.words.weight
-        return self.last(x) @ (table.detach() if flags.fault == "tied_gradient" else table).T
-
-
-class Recurrent(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.words, self.out = nn.Embedding(VOCAB, WIDTH), nn.Linear(WIDTH, VOCAB)
-        self.stack = nn.ModuleList([nn.GRU(WIDTH, WIDTH, batch_first=True)])
-
-    def forward(self, tokens):
-        return self.out(self.stack[0](self.words(tokens))[0])
 
 
 class OwnMuon(torch.optim.Optimizer):
@@ -117,7 +73,7 @@ def clip(weights):
 
 rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 torch.manual_seed(flags.seed)
-model = wrapped = GPT() if flags.model == "gpt" else Recurrent()
+model = wrapped = GPT(flags.fault, flags.dropout) if flags.model == "gpt" else Recurrent()
 if ranks > 1:
     dist.init_process_group("gloo")
     if flags.fsdp:

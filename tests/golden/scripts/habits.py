@@ -1,0 +1,56 @@
+"""A short loop, written in one of the other ways that people write it. It knows nothing of mpar."""
+
+import sys
+
+import torch
+from own_models import GPT, SEQ, VOCAB
+from torch.nn import functional
+from torch.nn.utils import clip_grad_norm_
+
+habit = sys.argv[1]
+torch.manual_seed(0)
+model, activations = GPT(), []
+optimizer = torch.optim.AdamW(model.parameters())
+if habit == "hooks":
+    model.last.register_forward_hook(lambda _, __, output: activations.append(output))
+if habit == "lazy":
+    model.unused = torch.nn.LazyLinear(3)
+
+
+def loss_of_a_batch():
+    text = torch.randint(VOCAB, (4, SEQ + 1))
+    logits, targets = model(text[:, :-1]), text[:, 1:]
+    if habit == "time_first":
+        logits, targets = logits.transpose(0, 1), targets.T
+    if habit in ("mask", "token_weights"):
+        mask = torch.rand(targets.numel()) if habit == "token_weights" else torch.rand(targets.numel()) < 0.7
+        losses = functional.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="none")
+        return (losses * mask).sum() / mask.sum()
+    loss = functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
+    if habit == "weight_penalty":
+        return loss + 0.01 * model.last.weight.square().sum()
+    if habit == "logit_penalty":
+        return loss + 0.01 * logits.abs().mean()
+    return loss + activations.pop(0).abs().mean() if habit == "hooks" else loss
+
+
+if habit == "warm_up":
+    loss_of_a_batch().backward()
+for step in range(5):
+    optimizer.zero_grad()
+    model.places.requires_grad_({"freeze": step == 0, "unfreeze": step > 0}.get(habit, True))
+    loss = (loss_of_a_batch() + loss_of_a_batch()) / 2 if habit == "one_backward" else loss_of_a_batch()
+    if habit == "evaluation":
+        loss_of_a_batch()
+    loss.backward()
+    if habit == "unfreeze" and step:
+        model.places.weight.grad *= 7  # a fault, which only a weight that is known to train can show
+    clip_grad_norm_(model.parameters(), torch.inf)
+    clip_grad_norm_(model.parameters(), 0.1)
+    if habit == "edited_gradient":
+        model.places.weight.grad[:4] = 0
+    if habit == "own_decay":
+        model.last.weight.data *= 0.99
+    if habit == "cleared":
+        optimizer.zero_grad()
+    optimizer.step()
