@@ -9,6 +9,10 @@ from mpar.errors import some
 # What a rank tells the one that writes the report. A rank in a call gives its "call", "source" and "needs", and any
 # other says what it is doing "outside". Both give their "counters" of calls, and whether their "gpu_is_busy".
 Status: TypeAlias = dict[str, Any]
+CAUSES_OF_A_CYCLE = (
+    "One of them skipped a call, or they call their groups in different orders, "
+    "or they all send first or all receive first"
+)
 
 
 def explain(headline: str, statuses: Mapping[int, Status], asked: Iterable[int]) -> str:
@@ -25,20 +29,19 @@ def explain(headline: str, statuses: Mapping[int, Status], asked: Iterable[int])
     lines = [headline]
     for (call, source, awaited), ranks in waiting.items():
         verb = "waits" if len(ranks) == 1 else "wait"
-        whom = f" for {_ranks(list(awaited))}" if awaited else ""
-        lines.append(f"  {_ranks(ranks)} {verb}{whom} in {call} at {source}")
+        whom = f" for {ranks_text(list(awaited))}" if awaited else ""
+        lines.append(f"  {ranks_text(ranks)} {verb}{whom} in {call} at {source}")
     for doing, ranks in outside.items():
         absence = "did not answer the call, and " if waiting else ""
-        lines.append(f"  {_ranks(ranks)} {absence}{'is' if len(ranks) == 1 else 'are'} {doing}")
+        lines.append(f"  {ranks_text(ranks)} {absence}{'is' if len(ranks) == 1 else 'are'} {doing}")
     busy = [rank for rank, status in sorted(statuses.items()) if status.get("gpu_is_busy")]
     if busy:
-        lines.append(f"the GPU has unfinished work on {_ranks(busy)}")
+        lines.append(f"the GPU has unfinished work on {ranks_text(busy)}")
     if silent:
-        lines.append(f"{_ranks(silent)} did not answer: stopped, gone, or stuck in a library that holds the GIL")
-    elif cycle := _cycle(waits_for):
+        lines.append(f"{ranks_text(silent)} did not answer: stopped, gone, or stuck in a library that holds the GIL")
+    elif cycle := cycle_in(waits_for):
         path = " -> ".join(f"rank {rank}" for rank in cycle)
-        causes = "One of them skipped a call, or they call their groups in different orders"
-        lines.append(f"cycle: {path}. {causes}, or they all send first or all receive first")
+        lines.append(f"cycle: {path}. {CAUSES_OF_A_CYCLE}")
     elif not outside and not any(waits_for.values()):
         lines.append("every rank has reached its call, so a GPU or the network has stalled, or the calls do not match")
     return "\n".join(lines)
@@ -54,11 +57,11 @@ def _awaited(status: Status, statuses: Mapping[int, Status]) -> list[int]:
     return sorted(late)
 
 
-def _ranks(ranks: list[int]) -> str:
+def ranks_text(ranks: list[int]) -> str:
     return f"rank {ranks[0]}" if len(ranks) == 1 else f"ranks {some(ranks, 16)}"
 
 
-def _cycle(waits_for: Mapping[int, list[int]]) -> list[int]:
+def cycle_in(waits_for: Mapping[int, list[int]]) -> list[int]:
     """A closed path of waiting ranks, or nothing."""
     stuck = set(waits_for)
     while free := {rank for rank in stuck if not stuck.intersection(waits_for[rank])}:

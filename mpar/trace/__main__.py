@@ -1,15 +1,21 @@
-"""Show what `mpar train --trace DIR` recorded: by default, a table of one step's messages."""
+"""Show what `mpar train --trace DIR` recorded: by default, a table of one step's messages.
 
+If DIR holds the dumps of PyTorch's Flight Recorder, explain that job's hang.
+"""
+
+import argparse
 import json
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from mpar.errors import some
+from mpar.errors import UsageError, printable, some
 from mpar.files.durable import write_text
 from mpar.terminal.cli import Parser, run_command
 from mpar.terminal.tables import size_text
 from mpar.trace import figures, views
+from mpar.trace.flight_files import dump_files, read_dumps
+from mpar.trace.flight_hang import Job
 from mpar.trace.output import add_figure_flags, wants_every_figure, write_figures
 from mpar.trace.page import mesh_tables
 from mpar.trace.reader import read_trace
@@ -22,6 +28,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     add_figure_flags(parser)
     parser.add_argument("--perfetto", type=Path, metavar="FILE", help="write every event for ui.perfetto.dev")
     arguments = parser.parse(argv)
+    if not any(arguments.folder.glob("rank-*.jsonl")) and (files := dump_files(arguments.folder)):
+        return _explain_dumps(files, arguments)
     trace = read_trace(arguments.folder)
     summary = trace.summary()
     tables = views.tables(summary)
@@ -38,6 +46,20 @@ def main(argv: Sequence[str] | None = None) -> int:
     print(*tables, f"Wire bytes from each rank, if collectives go round a ring: {sent}", sep="\n\n")
     if summary["absent_ranks"]:
         print(f"The files of rank {some(summary['absent_ranks'])} are not here; copy them from their hosts")
+    return 0
+
+
+def _explain_dumps(files: dict[int, Path], arguments: argparse.Namespace) -> int:
+    if arguments.svg or arguments.perfetto or wants_every_figure(arguments):
+        raise UsageError(f"{arguments.folder} has Flight Recorder's dumps, and figures need a trace of mpar's")
+    job = Job(read_dumps(files))
+    hang = job.hang()
+    if arguments.json:
+        found = {"kind": hang.kind, "culprits": hang.culprits, "report": job.report(hang)} if hang else None
+        absent, damaged = sorted(job.absent), sorted(job.dumps.damaged)
+        print(json.dumps({"hang": found, "ranks": len(job.ranks), "absent_ranks": absent, "damaged_ranks": damaged}))
+    else:
+        print(printable(job.report(hang)))
     return 0
 
 

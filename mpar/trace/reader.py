@@ -122,7 +122,9 @@ def read_trace(folder: Path) -> Trace:
     trace = Trace()
     paths = {int(path.stem[5:]): path for path in folder.glob("rank-*.jsonl") if path.stem[5:].isdecimal()}
     if not paths:
-        raise UsageError(f"{folder} holds no trace; `mpar train --trace DIR` records one")
+        raise UsageError(
+            f"{folder} holds no trace, and no dumps of Flight Recorder; `mpar train --trace DIR` records one"
+        )
     for rank, path in sorted(paths.items()):
         try:
             header, *descriptions = map(json.loads, path.read_text().rpartition("\n")[0].split("\n"))
