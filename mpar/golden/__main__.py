@@ -190,7 +190,8 @@ def _report(judge: "Callable[..., Verdict]", arguments: argparse.Namespace) -> i
     def before_the_search(verdict: "Verdict") -> bool:
         if not arguments.no_cause:
             shown.append(verdict)
-            print(printable(verdict.text()), file=sys.stderr if arguments.json else sys.stdout, flush=True)
+            if not arguments.json:
+                print(printable(verdict.text()), flush=True)
         return not arguments.no_cause
 
     try:

@@ -237,6 +237,6 @@ def not_updated(evidence: Evidence) -> Iterator[Guess]:
 
 def rounded_weights(evidence: Evidence) -> Iterator[Guess]:
     if evidence.case.model and (evidence.step == 1 or evidence.case.is_chained(evidence.step)):
-        for dtype in () if evidence.agrees_in("grad") else ("bfloat16", "float16"):
+        for dtype in ("bfloat16", "float16"):
             words = f"it starts from weights rounded to {dtype}, as when master weights are copied from 16-bit ones"
             yield Guess("rounded_weights", words, {"start_dtype": dtype})
