@@ -110,7 +110,7 @@ class Recorder:
             output = call(module, *args, **kwargs)
         finally:
             self.depth -= 1
-        if self.forward and torch.is_grad_enabled() and (is_pass or self.holders.get(id(module))):
+        if self.forward and torch.is_grad_enabled() and (is_pass or self.depth):
             for _, tensor in tensors_in(output):
                 self._note_precision(tensor)
         if is_pass:

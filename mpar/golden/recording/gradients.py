@@ -25,7 +25,7 @@ from mpar.optim.zero import CLIP_EPSILON, clip_factor
 
 CACHE_BYTES = 2**28
 TOKEN_LOSS = "token_loss"
-NO_ORDER = "the order in which it uses its weights was not seen; if it is compiled, set TORCH_COMPILE_DISABLE=1"
+NO_ORDER = "its precision and the order in which it uses its weights were not seen; try TORCH_COMPILE_DISABLE=1"
 
 
 class RecordedCase(Case):
@@ -119,7 +119,6 @@ class ModelCase(RecordedCase):
         if not recording.has_one_model:
             raise Unjudged("no one module of the script is the whole model, as in a pipeline or if it calls forward()")
         self.model, self.names = _model_and_names(recording, named)
-        self._is_order_guessed = not recording.has_order and not names.by_name(self.model, recording.shapes)
         if lack := lack_of_memory(self.model.size, BYTES_FOR_PASSES):
             raise Unjudged(f"to take its steps again needs {lack}")
         self.passes = {
@@ -250,7 +249,7 @@ class ModelCase(RecordedCase):
             return "its loss has terms beside the cross-entropy, which mpar cannot reproduce"
         if has_forward_right:
             return None
-        if step == 1 and self._is_order_guessed:
+        if step == 1 and not self.recording.has_order:  # nor has an autocast within the compiled code been seen
             return NO_ORDER
         if changed := recorded.changed("before", "old"):
             return f"its forward pass may change {some(changed, 2)}"
