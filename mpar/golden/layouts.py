@@ -163,7 +163,8 @@ class Layouts:
         return bool(self.options.get("exact")) and trial.name != "ring" and not trial.is_packed
 
     def _judge(self, trial: Trial, reference: Pack, files: Sequence[Path], first_step: int) -> Finding:
-        optim = self.options.get("optim")
+        # A rule that hides state in itself is as new in a replay as in a resume, so a replay would excuse it.
+        optim = None if trial.name == "resume" and self.dtype == "float64" else self.options.get("optim")
         verdict = compare(
             reference.folder,
             files,
