@@ -72,6 +72,7 @@ def compare(
         verdict = comparisons[number].verdict(strict, counts, _second_look(comparisons, number, paths[0]))
         if not verdict.ok:
             break
+    verdict.bfloat16_muon &= not verdict.first_difference  # it says why a Muon has passed
     verdict.steps = [number for number in sorted(steps) if number <= verdict.step]
     verdict.blind_spots = blind_spots(pack, verdict.steps, set(map(kind_of, verdict.tensors)))
     if verdict.first_difference and (before_the_search is None or before_the_search(verdict)):

@@ -255,6 +255,9 @@ class Replay:
         if is_adams and mean is not None and square is not None:
             yield self._stepped(name, mean, square)
         yield self._updated(name, self.clipped(name))[key]
+        is_shown_raw = not (self.recipe.clip_each or self.recipe.shown_clipped)
+        if is_shown_raw and not self.has_own_gradients and (grad := self._own(f"grad/{name}")) is not None:
+            yield self._updated(name, grad * self.clip(name))[key]  # it has given only some of its gradients
         if is_adams and mean is not None and kind == "exp_avg_sq" and not self.has_own_gradients:
             beta = self.recipe.beta1  # the first moment tells what the gradient was
             yield self._updated(name, (mean - beta * self._before(f"exp_avg/{name}")) / (1 - beta))[key]
