@@ -43,6 +43,8 @@ def _search(case: Case, recipe: Recipe, tiers: Tiers, progress: Counting, taken:
         if not part.differing or len(part.differing) in sizes[:number]:
             continue
         always, so_far = _explanations(part, tiers, progress, taken)
+        if max(evidence.found.sizes.values()) == 1:  # two causes together can be made to fit any few numbers
+            so_far = []
         for guesses in [always] if always else [[guess] for guess in so_far[:MOST_BRANCHES]]:
             first = guesses[0]
             rest = _search(case, replace(recipe, **first.changes), tiers, progress, [*taken, first.cause])

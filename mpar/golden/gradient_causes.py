@@ -34,7 +34,8 @@ def gradient_scale(evidence: Evidence) -> Iterator[Guess]:
         return
     yield Guess("gradient_scale", "its gradients are all zero", {"scale": 0.0})
     found, near = evidence.found, None
-    for key in [key for key in evidence.differing if kind_of(key) == "grad" and found.figures[key]["norm"]][:1]:
+    scaled = [key for key in evidence.differing if kind_of(key) in ("grad", "grad_norm")]
+    for key in [key for key in scaled if found.figures[key]["norm"]][:1]:
         near = distance(found.read(key)) / found.figures[key]["norm"]
     for guess in evidence.solved("gradient_scale", 1.0, lambda scale: {"scale": scale}, say, near):
         if not guess.is_fitted:
@@ -153,8 +154,8 @@ def balance_loss(evidence: Evidence) -> Iterator[Guess]:
 
 
 def loss_terms(evidence: Evidence) -> Iterator[Guess]:
-    """Each is linear in its number, so two replays give that."""
-    if not evidence.case.model or not may_be_in_backward(evidence):
+    """Each is linear in its number, so two replays give that. It shows from the first step on."""
+    if not evidence.case.model or not may_be_in_backward(evidence) or evidence.step > min(evidence.case.found):
         return
     for cause, field, words in (
         ("z_loss", "z_loss", "its loss has a z-loss of {:.3g} x log(Z)^2"),
