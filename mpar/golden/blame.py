@@ -109,6 +109,8 @@ def _unreduced(comparison: Comparison, verdict: Verdict) -> dict[str, str]:
 def _precision(comparison: Comparison, every_step: Sequence[Comparison]) -> dict[str, str]:
     """A small fault passes in a lower precision too. So the errors must be of that rounding's size everywhere."""
     pack, step, found = comparison.pack, comparison.step, comparison.as_found()
+    if not {"act", "loss"} & set(map(kind_of, found.sizes)):
+        return {}  # without the forward pass, gradients that are only summed in 16 bits look the same
     errors = {key: distance(found.read(key), pack.read(step, key)) for key in found.sizes}
     for dtype in ("float32", "float16", "bfloat16"):
         if SIGNIFICANT_BITS[dtype] >= SIGNIFICANT_BITS[comparison.dtype] or dtype not in pack.manifest["tolerances"]:

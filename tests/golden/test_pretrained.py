@@ -39,7 +39,9 @@ def take_through_pytorch(pack, dump, precision):
     (step,) = pack.steps(torch.tensor)
     with torch.autocast("cpu", torch.bfloat16, enabled=precision == "bfloat16"):
         logits = model(**step.inputs, use_cache=False).logits
-    torch.nn.functional.cross_entropy(logits.float().flatten(0, 1), step.labels.flatten()).backward()
+    loss = torch.nn.functional.cross_entropy(logits.float().flatten(0, 1), step.labels.flatten())
+    loss.backward()
+    dump.add("loss", loss.detach())
     dump.add_gradients(model)
     torch.nn.utils.clip_grad_norm_(model.parameters(), pack.options["max_grad_norm"])
     for group in optimizer.param_groups:
