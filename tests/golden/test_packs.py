@@ -125,8 +125,10 @@ def test_the_first_difference_is_named_and_described(packs, tmp_path, tensors, c
     tensors[key] = np.array(change(tensors[key], tensors), order="C")
     tensors["param/transformer.ln_f.bias"] += 1  # a later difference does not get in the way
     save_file(tensors, tmp_path / "c.safetensors")
-    status, text = cli(capsys, "compare", packs / "gpt2", tmp_path / "c.safetensors", "--json")
-    verdict = json.loads(text)
+    status = run_command(main, ["compare", str(packs / "gpt2"), str(tmp_path / "c.safetensors"), "--json"])
+    printed = capsys.readouterr()
+    verdict = json.loads(printed.out)
+    assert all(line.endswith("guesses at the cause tried so far") for line in printed.err.splitlines())
     assert (status, verdict["ok"], verdict["first_difference"]) == (1, False, key) and words in verdict["looks_like"]
     assert words in cli(capsys, "compare", packs / "gpt2", tmp_path / "c.safetensors")[1]
 
