@@ -168,7 +168,10 @@ class DeltaRule(nn.Layer):
         dz, dout = dy * gain * out * gate_slope, through_out(dy * gain * gate)
 
         dq, dk = (xp.zeros((*out.shape[:-1], KEY_DIM), out.dtype) for _ in "qk")
-        dv, dbeta, dlog_decay, dmemory = xp.zeros_like(out), xp.zeros_like(beta), xp.zeros_like(beta), 0
+        dv = xp.zeros_like(out)
+        dbeta = xp.zeros_like(beta)
+        dlog_decay = xp.zeros_like(beta)
+        dmemory = 0
         for t, (kept, error, memory) in reversed(list(enumerate(steps))):
             dmemory = dmemory + dout[:, t, ..., None] * q[:, t, ..., None, :]
             dq[:, t] = self.times(memory.swapaxes(-1, -2), dout[:, t])

@@ -51,10 +51,9 @@ def name_the_causes(comparisons: Mapping[int, Comparison], verdict: Verdict) -> 
     if not failed.pack.init.is_dir():
         return
     case = PackCase(failed.pack, failed.rerunnable_model(), {step: c.as_found() for step, c in comparisons.items()})
-    for step in [step for step in case.found if step > verdict.step]:
-        if not case.can_replay_after_a_difference(step):
-            case.found = {earlier: found for earlier, found in case.found.items() if earlier < step}
-            break
+    later_steps = [step for step in case.found if step > verdict.step]
+    beyond_reach = next((step for step in later_steps if not case.can_replay_after_a_difference(step)), math.inf)
+    case.found = {step: found for step, found in case.found.items() if step < beyond_reach}
 
     causes = _one(_another_step(failed) or _unreduced(failed, verdict))
     if not causes.found and not case.lacking:

@@ -55,19 +55,6 @@ class Case(ABC):
     @abstractmethod
     def samples(self, step: int) -> int: ...
 
-    # Only a case that has a model needs these three.
-
-    def means(self) -> list[int | str | None]:
-        """The values that a recipe's `mean` can have."""
-        raise NotImplementedError
-
-    def batch(self, recipe: Recipe, step: int) -> list[Rows]:
-        raise NotImplementedError
-
-    def gradients_of(self, recipe: Recipe, step: int, parts: Sequence[Rows], keys: Sequence[str]) -> Array:
-        """[parts, elements]: those keys, end to end, for each part of the batch by itself."""
-        raise NotImplementedError
-
     def is_chained(self, step: int) -> bool:
         """Does a replay of this step start from replayed weights? Then any fault can show in every kind of tensor."""
         return False
@@ -93,6 +80,21 @@ class Case(ABC):
             if differing := list(self.unexplained(recipe, step, list(found.sizes))):
                 return Evidence(self, recipe, step, differing, set(map(kind_of, found.sizes)))
         return None
+
+
+class CaseWithBatches(Case):
+    """One whose samples mpar can take through its own model."""
+
+    @abstractmethod
+    def means(self) -> list[int | str | None]:
+        """The values that a recipe's `mean` can have."""
+
+    @abstractmethod
+    def batch(self, recipe: Recipe, step: int) -> list[Rows]: ...
+
+    @abstractmethod
+    def gradients_of(self, recipe: Recipe, step: int, parts: Sequence[Rows], keys: Sequence[str]) -> Array:
+        """[parts, elements]: those keys, end to end, for each part of the batch by itself."""
 
 
 class Guess(NamedTuple):

@@ -7,7 +7,7 @@ import numpy as np
 
 from mpar.arrays import SIGNIFICANT_BITS, dtype_named
 from mpar.errors import some
-from mpar.golden.evidence import OF_PASSES, Evidence, Guess
+from mpar.golden.evidence import OF_PASSES, CaseWithBatches, Evidence, Guess
 from mpar.golden.keys import kind_of
 from mpar.golden.tolerance import distance
 from mpar.job.fit import divisors
@@ -33,19 +33,18 @@ def gradient_scale(evidence: Evidence) -> Iterator[Guess]:
     if not may_be_in_backward(evidence):
         return
     yield Guess("gradient_scale", "its gradients are all zero", {"scale": 0.0})
-    found, near = evidence.found, None
+    found = evidence.found
     scaled = [key for key in evidence.differing if kind_of(key) in ("grad", "grad_norm")]
-    for key in [key for key in scaled if found.figures[key]["norm"]][:1]:
-        near = distance(found.read(key)) / found.figures[key]["norm"]
+    first = next((key for key in scaled if found.figures[key]["norm"]), None)
+    near = distance(found.read(first)) / found.figures[first]["norm"] if first else None
     for guess in evidence.solved("gradient_scale", 1.0, lambda scale: {"scale": scale}, say, near):
         if not guess.is_fitted:
             continue
         ratio = guess.changes["scale"]
         count, size = (round(ratio), "large") if ratio > 1 else (round(1 / ratio), "small")
         words = f"its gradients are {count} times too {size}"
-        if (
-            evidence.case.samples(evidence.step) % max(count, 1) == 0
-        ):  # so there can be that many ranks or micro-batches
+        may_count_ranks = evidence.case.samples(evidence.step) % max(count, 1) == 0  # or micro-batches
+        if may_count_ranks:
             words += {
                 "large": ": a sum over ranks or micro-batches, where a mean belongs",
                 "small": ": divided once too often by ranks or micro-batches",
@@ -112,7 +111,7 @@ def lost_samples(evidence: Evidence) -> Iterator[Guess]:
     """A gradient is a sum over the samples, so least squares gives each one's weight in the candidate's."""
     case, own = evidence.case, evidence.own
     keys = evidence.smallest([key for key in evidence.differing if kind_of(key) == "grad"])
-    if not case.model or not keys or not may_be_in_backward(evidence):
+    if not isinstance(case, CaseWithBatches) or not case.model or not keys or not may_be_in_backward(evidence):
         return
     samples = [part for rows in case.batch(own, evidence.step) for part in rows.parts(1)]
     found = np.concatenate([evidence.found.read(key).ravel() for key in keys]).astype(np.float64)

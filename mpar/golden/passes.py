@@ -122,7 +122,10 @@ class Passes:
     ) -> None:
         if recipe.config:
             model = model_from_config({**model.config, **dict(recipe.config)}, "the changed config")
-        self.model, self.batch, self.recipe, self.how = model, batch, recipe, how
+        self.model = model
+        self.batch = batch
+        self.recipe = recipe
+        self.how = how
         self.pool = _Pool() if any(rows.pooled for rows in batch) else None
         ctx = nn.Context(Ops(how.dtype), dropout=how.dropout, seed=how.seed, balance=0 if self.pool else recipe.balance)
         self.units = nn.edited(model, self._edit).units(ctx)

@@ -15,13 +15,14 @@ import numpy as np
 from mpar.arrays import Array, dtype_named
 from mpar.files.pack import MOMENTS_FILE, TOKEN_KEYS, Pack
 from mpar.files.tensors import TensorFile
-from mpar.golden.evidence import OF_PASSES, Case, Found
+from mpar.golden.evidence import OF_PASSES, CaseWithBatches, Found
 from mpar.golden.keys import block_of, kind_of
 from mpar.golden.memory import BYTES_FOR_PASSES, Cache, lack_of_memory
 from mpar.golden.passes import Computed, Passes, Rows, Settings, with_lost_samples
 from mpar.golden.recipe import Recipe
 from mpar.golden.rerun import pack_options, recorded_groups, runnable_groups, start_of
 from mpar.golden.tolerance import distance, update_error
+from mpar.job.features import clip_epsilon_of
 from mpar.job.fit import divisors
 from mpar.layout.params import ParamSpec, Part, tensor_shapes
 from mpar.nn import IGNORE, Model
@@ -30,13 +31,13 @@ from mpar.optim import MatrixRule, Step
 from mpar.optim.groups import RUNS_ADAMW
 from mpar.optim.matrices import update_part
 from mpar.optim.rule import apply_rule
-from mpar.optim.zero import CLIP_EPSILON, clip_factor
+from mpar.optim.zero import clip_factor
 
 MOST_TO_CHAIN = 2**23  # parameters, for replays that start from replayed weights
 CACHE_BYTES = 2**28
 
 
-class PackCase(Case):
+class PackCase(CaseWithBatches):
     """`model` is None for a user's own that has not been named."""
 
     def __init__(self, pack: Pack, model: Model | None, found: dict[int, Found]) -> None:
@@ -54,7 +55,7 @@ class PackCase(Case):
             mean=options.loss_group_size,
             balance=options.router_aux_loss_coef,
             limit=options.max_grad_norm,
-            clip_epsilon=CLIP_EPSILON if options.clip_epsilon is None else options.clip_epsilon,
+            clip_epsilon=clip_epsilon_of(options),
             beta1=options.adam_beta1,
             beta2=options.adam_beta2,
             epsilon=options.adam_epsilon,
@@ -134,15 +135,17 @@ class PackCase(Case):
     def has_all(self, kind: str, step: int) -> bool:
         return step in self.found and all(f"{kind}/{name}" in self.found[step].sizes for name in self.names)
 
+    @property
+    def _is_small(self) -> bool:
+        return self.model is not None and self.model.size <= MOST_TO_CHAIN
+
     def is_chained(self, step: int) -> bool:
-        is_small = self.model is not None and self.model.size <= MOST_TO_CHAIN
-        return step > 1 and is_small and not self.has_all("param", step - 1)
+        return step > 1 and self._is_small and not self.has_all("param", step - 1)
 
     def can_replay_after_a_difference(self, step: int) -> bool:
         """From then on the pack's own weights and gradients are no guide."""
         has_state = all(key in self.found[step].sizes for key in self.groups.state_keys(self.names))
-        is_small = self.model is not None and self.model.size <= MOST_TO_CHAIN
-        return is_small or (self.has_all("param", step - 1) and has_state and self.model is not None)
+        return self._is_small or (self.has_all("param", step - 1) and has_state and self.model is not None)
 
     # Replays.
 
@@ -209,7 +212,8 @@ class Replay:
 
     def __init__(self, case: PackCase, recipe: Recipe, step: int, before: "Replay | AsInPack") -> None:
         self.case, self.recipe, self.step, self.before = case, recipe, step, before
-        self.has_own_gradients = case.has_all("grad", step) and not (recipe.clip_each or recipe.shown_clipped)
+        self.shows_raw_gradients = not (recipe.clip_each or recipe.shown_clipped)
+        self.has_own_gradients = self.shows_raw_gradients and case.has_all("grad", step)
 
     def alternatives(self, key: str) -> Iterator[Array]:
         case, recipe, (kind, _, name) = self.case, self.recipe, key.partition("/")
@@ -255,8 +259,7 @@ class Replay:
         if is_adams and mean is not None and square is not None:
             yield self._stepped(name, mean, square)
         yield self._updated(name, self.clipped(name))[key]
-        is_shown_raw = not (self.recipe.clip_each or self.recipe.shown_clipped)
-        if is_shown_raw and not self.has_own_gradients and (grad := self._own(f"grad/{name}")) is not None:
+        if self.shows_raw_gradients and not self.has_own_gradients and (grad := self._own(f"grad/{name}")) is not None:
             yield self._updated(name, grad * self.clip(name))[key]  # it has given only some of its gradients
         if is_adams and mean is not None and kind == "exp_avg_sq" and not self.has_own_gradients:
             beta = self.recipe.beta1  # the first moment tells what the gradient was

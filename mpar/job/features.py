@@ -77,7 +77,7 @@ def choose_features(options: Options, degrees: Degrees, notices: list[str]) -> F
             eps=options.adam_epsilon,
             weight_decay=options.weight_decay,
             max_grad_norm=options.max_grad_norm,
-            clip_epsilon=CLIP_EPSILON if options.clip_epsilon is None else options.clip_epsilon,
+            clip_epsilon=clip_epsilon_of(options),
             master_grad=options.amp_master_grad,
             offload=options.offload_optimizer,
             overlap=bool(on & OVERLAP_WORDS),
@@ -127,3 +127,7 @@ def _ignores_balance(model: Model) -> bool:
     layers = Sequential(*model.units(Context(balance=1.0))).layers_within()
     weights = [layer.router.balance for layer in layers if isinstance(layer, MixtureOfExperts)]
     return bool(weights) and not any(weights)
+
+
+def clip_epsilon_of(options: Options) -> float:
+    return CLIP_EPSILON if options.clip_epsilon is None else options.clip_epsilon

@@ -8,7 +8,8 @@ from pathlib import Path
 from mpar.errors import UsageError
 from mpar.golden.recording.store import TENSORS
 from mpar.launch.script import check_script, run_script
-from mpar.pytorch.recorder import Recorder, Stop
+from mpar.pytorch.recorder import Recorder
+from mpar.pytorch.writer import Stop
 
 
 def record(folder: Path, steps: int, script: Sequence[str]) -> int:

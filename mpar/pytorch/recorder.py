@@ -4,9 +4,7 @@ A step is the forward passes up to an optimizer's update. It ends when the next 
 """
 
 import inspect
-import json
 import os
-import shutil
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -14,46 +12,31 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from safetensors import SafetensorError
 from torch.nn import functional
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from mpar.errors import UsageError, printable
-from mpar.files.durable import write_text
 from mpar.golden.dump import RANK_VARIABLES, SIZE_VARIABLES, from_launcher, local_parts
-from mpar.golden.keys import unwrapped
-from mpar.golden.recording.store import FORMAT, FORMAT_VERSION, Store
 from mpar.pytorch.patching import intercept, tensors_in
 from mpar.pytorch.terms import has_other_terms, mark_known
 from mpar.pytorch.twin import Call, Twin
-from mpar.terminal.tables import size_text
+from mpar.pytorch.weights import Weights
+from mpar.pytorch.writer import Stop, Writer
 
-ARRAYS_IN_A_STEP = 5  # of each trained weight: its gradient before and after the clip, two moments, and itself
 NARROWEST_FIRST = ("bfloat16", "float16", "float32", "float64")
 Json = dict[str, Any]
 
 
-class Stop(BaseException):
-    """Unwinds the script, past its own `except Exception`."""
-
-    def __init__(self, failure: UsageError | None = None) -> None:
-        self.failure = failure
-
-
 class Recorder:
     def __init__(self, folder: Path, most_steps: int, script: Sequence[str]) -> None:
-        self.folder, self.most_steps, self.script = folder, most_steps, list(script)
-        self.store, self.pid = Store(folder), os.getpid()
+        self.most_steps, self.script = most_steps, list(script)
+        self.writer, self.pid = Writer(folder), os.getpid()
         self.steps: list[Json] = []  # those that have had an update
         self.step: Json | None = None
         self.skipped = 0  # by the loss scaler
 
-        self.roots: list[torch.nn.Module] = []  # the outermost modules that have been called
-        self.known_modules: set[int] = set()
-        self.names: dict[torch.Tensor, str] = {}
-        self.holders: dict[int, list[str]] = {}  # the names of each module's own weights
-        self.weights: dict[str, Json] = {}
-        self.order_of_use: dict[str, None] = {}
+        self.weights = Weights()
+        self.names = self.weights.names
 
         self.depth = 0  # of modules within modules, and of backward
         self.is_busy = False  # with its own work
@@ -104,7 +87,7 @@ class Recorder:
         if is_pass:
             self._begin_pass(module, args, kwargs)
         randomness = _random_state() if is_pass else None
-        self.order_of_use.update(dict.fromkeys(self.holders.get(id(module), ())))
+        self.weights.note_use(module)
         self.depth += 1
         try:
             output = call(module, *args, **kwargs)
@@ -137,7 +120,7 @@ class Recorder:
             self._keep_the_start()
         given = dict(tensors_in({**dict(enumerate(args)), **kwargs}))
         self.forward = {
-            "inputs": {path: self._put(tensor)[0] for path, tensor in given.items() if not tensor.requires_grad},
+            "inputs": {path: self.writer.put(tensor)[0] for path, tensor in given.items() if not tensor.requires_grad},
             "numbers": {key: value for key, value in kwargs.items() if isinstance(value, int | float)},
             "losses": [],
             "dtype": "float64",
@@ -149,7 +132,7 @@ class Recorder:
 
     def _begin_step(self) -> None:
         if not self.steps:
-            self._check_disk()
+            self.writer.check_disk(self.names, self.most_steps)
         self.step = {"tensors": {}, "passes": [], "clips": [], "optimizers": [], "loss_scale": 1.0, "rounding": {}}
         self.calls, self.has_gradients = [], False
         self.unscaled.clear()
@@ -160,30 +143,15 @@ class Recorder:
         self.step["frozen"] = [name for weight, name in self.names.items() if not weight.requires_grad]
         self._keep("before", self.names, lambda weight: weight)
         if not self.steps and self.place[1] == 1:
-            self.twin = self._with_twin(lambda: Twin(self.roots, self.names))
+            self.twin = self._with_twin(lambda: Twin(self.weights.roots, self.names))
 
     def _meet(self, module: torch.nn.Module) -> None:
-        """Name its weights, before FSDP puts others in their place for a pass."""
-        if id(module) in self.known_modules:
+        if self.weights.knows(module):
             return
-        self.known_modules |= {id(each) for each in module.modules()}
         if any(map(torch.nn.parameter.is_lazy, module.parameters())):
             raise Stop(UsageError("the model has lazy weights; call it once under torch.no_grad() before it trains"))
-        if all(weight in self.names for weight in module.parameters()):  # a wrapper of one that is known
-            return
-        prefix = f"{type(module).__name__}{len(self.roots)}." if self.roots else ""
-        self.roots.append(module)
-        for path, holder in module.named_modules():
-            for own, weight in holder.named_parameters(recurse=False):
-                if weight not in self.names:
-                    self._name(weight, prefix + unwrapped(f"{path}.{own}".lstrip(".")), holder)
-                self.holders.setdefault(id(holder), []).append(self.names[weight])
-        if self.step:
+        if self.weights.meet(module) and self.step:
             self._keep("before", self.names, lambda weight: weight)
-
-    def _name(self, weight: torch.Tensor, name: str, holder: object = None) -> None:
-        self.names[weight] = name
-        self.weights[name] = {"shape": list(weight.shape), "module": _classes(holder)}
 
     def _note_precision(self, tensor: torch.Tensor) -> None:
         assert self.forward
@@ -205,7 +173,7 @@ class Recorder:
             call.note_gradient(path, gradient)
 
         # The script's own loss starts from its cross-entropy, or from a sum that transformers has made of that.
-        is_transformers = _transformers_module(self.roots[0]) is not None
+        is_transformers = self.weights.transformers_model() is not None
         for path, tensor in outputs:
             if not forward["losses"] or (tensor.ndim == 0 and is_transformers):
                 mark_known(tensor, is_loss=bool(forward["losses"]))
@@ -215,18 +183,18 @@ class Recorder:
         given = _arguments(function, args, kwargs)
         scores, targets = given["input"], given["target"]
         if self.forward and scores.requires_grad and torch.is_grad_enabled() and not scores.is_meta:
-            entry = {"targets": self._put(targets)[0], "ignore_index": given["ignore_index"]}
+            entry = {"targets": self.writer.put(targets)[0], "ignore_index": given["ignore_index"]}
             entry |= {"smoothing": given.get("label_smoothing", 0.0), "has_class_weights": given["weight"] is not None}
             if type(scores) is torch.Tensor and not targets.is_floating_point() and scores.ndim > 1:
                 with torch.no_grad():
                     picked = scores.gather(1, targets.clamp(0, scores.shape[1] - 1).unsqueeze(1)).squeeze(1)
                     wide = scores.to(torch.promote_types(scores.dtype, torch.float32))
-                    entry["token_losses"] = self._put(wide.logsumexp(dim=1) - picked)[0]
+                    entry["token_losses"] = self.writer.put(wide.logsumexp(dim=1) - picked)[0]
             self.forward["losses"].append(entry)
             losses = function(*args, **kwargs)
             mark_known(losses, is_loss=True)
             if losses.ndim and "token_losses" in entry:  # the script will weigh them itself, perhaps by a mask
-                losses.register_hook(lambda weights: entry.update(token_weights=self._put(weights)[0]))
+                losses.register_hook(lambda weights: entry.update(token_weights=self.writer.put(weights)[0]))
             return losses
         return function(*args, **kwargs)
 
@@ -298,7 +266,7 @@ class Recorder:
         assert self.step
         new = [weight for weight in weights if weight not in self.names]
         for weight in new:
-            self._name(weight, f"unnamed.{len(self.names)}")
+            self.weights.name(weight, f"unnamed.{len(self.names)}")
         self._keep("before", new, lambda weight: weight)
         self._keep("grad", new if self.has_gradients else self.names, lambda w: _unscaled(w.grad, scale_of(w)))
         self.has_gradients = True
@@ -375,16 +343,7 @@ class Recorder:
         finally:
             self.is_busy = False
 
-    # The disk.
-
-    def _put(self, tensor: torch.Tensor) -> list[Json]:
-        tensor = tensor.to_dense() if tensor.is_sparse else tensor
-        try:
-            self.store.folder.mkdir(parents=True, exist_ok=True)
-            with torch.no_grad():
-                return [self.store.put(array) | {"cuts": cuts} for array, cuts in local_parts(tensor)]
-        except (OSError, SafetensorError) as error:
-            raise Stop(UsageError(f"{self.store.folder} cannot be written: {error}")) from None
+    # Keeping it.
 
     def _keep(self, kind: str, weights: Iterable[torch.Tensor], value_of: Callable[[torch.Tensor], Any]) -> None:
         assert self.step
@@ -392,46 +351,18 @@ class Recorder:
             key = f"{kind}/{self.names[weight]}"
             self.step["tensors"].pop(key, None)
             if (value := value_of(weight)) is not None:
-                self.step["tensors"][key] = self._put(value)
+                self.step["tensors"][key] = self.writer.put(value)
 
     def _whole(self, key: str) -> Any:
         """Of this step, on one process."""
         assert self.step
-        return self.store.get(self.step["tensors"][key][0]) if key in self.step["tensors"] else None
-
-    def _check_disk(self) -> None:
-        """The ranks' copies are stored once, so this is the whole job's need."""
-        arrays = {True: 1 + ARRAYS_IN_A_STEP * self.most_steps, False: 1}
-        needed = sum(weight.numel() * weight.element_size() * arrays[weight.requires_grad] for weight in self.names)
-        free = shutil.disk_usage(next(path for path in (self.folder, *self.folder.parents) if path.exists())).free
-        if needed > free:
-            words = f"the recording needs {size_text(needed)}, and the disk has {size_text(free)}; lower --steps"
-            raise Stop(UsageError(words))
+        return self.writer.store.get(self.step["tensors"][key][0]) if key in self.step["tensors"] else None
 
     def _write(self) -> None:
         rank, ranks = self.place
-        model = _transformers_module(self.roots[0])
-        document = {
-            "format": FORMAT,
-            "format_version": FORMAT_VERSION,
-            "torch_version": torch.__version__,
-            "script": self.script,
-            "rank": rank,
-            "ranks": ranks,
-            "roots": [type(root).__name__ for root in self.roots],
-            "has_order": 2 * len(self.order_of_use) > len(self.weights),  # which torch.compile hides
-            "config": None if model is None else json.loads(model.config.to_json_string(use_diff=False)),
-            "classes": _classes(model),
-            "weights": {name: self.weights[name] for name in {**self.order_of_use, **self.weights}},
-            "skipped": self.skipped,
-            "steps": [
-                step | {"passes": [each for each in step["passes"] if each["has_backward"]]} for step in self.steps
-            ],
-        }
-        try:
-            write_text(self.folder / f"rank-{rank}.json", json.dumps(document), sync=False)
-        except OSError as error:
-            raise Stop(UsageError(f"{self.folder} cannot be written: {error}")) from None
+        steps = [step | {"passes": [each for each in step["passes"] if each["has_backward"]]} for step in self.steps]
+        record = {"script": self.script, "rank": rank, "ranks": ranks, **self.weights.described()}
+        self.writer.write(rank, record | {"skipped": self.skipped, "steps": steps})
 
 
 def _arguments(function: Callable[..., Any], args: Sequence[Any], kwargs: Json) -> Json:
@@ -468,13 +399,3 @@ def _plain(settings: Json) -> Json:
         return value if isinstance(value, int | float | str | None) else "?"
 
     return {str(key): plain(value) for key, value in settings.items() if key not in ("params", "param_names")}
-
-
-def _transformers_module(root: torch.nn.Module) -> Any:
-    """The model within any wrappers, if it is one of that library's."""
-    outermost = (module for path, module in root.named_modules() if not unwrapped(path))
-    return next((module for module in outermost if "PreTrainedModel" in _classes(module)), None)
-
-
-def _classes(value: object) -> list[str]:
-    return [] if value is None else [kind.__name__ for kind in type(value).__mro__]

@@ -91,7 +91,9 @@ def _pass(replica: int, turn: int, record: Json, store: Store, vocab: int) -> Pa
     rows = Rows(moved(tokens), moved(targets), is_real.sum(axis=1), None if is_plain else moved(places), None)
     labels = int(np.count_nonzero(given.get("labels", targets) != IGNORE))
     smoothing = max((loss["smoothing"] for loss in record["losses"]), default=0.0)
-    losses = None if losses is None else moved(losses * (targets != IGNORE))
+    if losses is not None:
+        has_target = targets != IGNORE
+        losses = moved(losses * has_target)
     return Pass(replica, turn, rows, losses, labels, positions, smoothing)
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from mpar.arrays import SIGNIFICANT_BITS, Array
 from mpar.errors import UsageError, some
-from mpar.golden.evidence import Case, Found
+from mpar.golden.evidence import Case, CaseWithBatches, Found
 from mpar.golden.gradient_causes import balance_loss, loss_terms
 from mpar.golden.memory import BYTES_FOR_PASSES, Cache, lack_of_memory
 from mpar.golden.passes import Computed, Passes, Rows, Settings, with_lost_samples
@@ -108,7 +108,7 @@ class Replayed:
         return 0.0
 
 
-class ModelCase(RecordedCase):
+class ModelCase(RecordedCase, CaseWithBatches):
     """mpar takes each step again, in float64."""
 
     model: Model

@@ -204,7 +204,9 @@ class Judge:
                 verdict.cause, verdict.explanation = "settings", other
 
     def _replicas(self, step: Step, verdict: Verdict, kinds: tuple[str, ...]) -> None:
-        for key in (key for key in step.tensors.tensors if kind_of(key) in kinds and _differ(step, key)):
+        for key in step.tensors.tensors:
+            if kind_of(key) not in kinds or not _differ(step, key):
+                continue
             gap, *ranks = step.tensors.gaps[key]
             tolerance = COPIES_ROUNDOFFS * max(step.roundoff(key), update.FLOAT32) * distance(step.read(key))
             verdict.replicas[key] = {"ranks": ranks, "share": min(ratio(gap, tolerance), 1e300)}

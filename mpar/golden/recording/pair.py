@@ -90,8 +90,9 @@ class PairCase(RecordedCase):
         one, many = self.one.steps[step].settings.get(name), self.recording.steps[step].settings.get(name)
         if not one or not many:
             return None if one is many else f"only one of the two runs updates {name}"
-        for key in (key for key in one.group if key in many.group and key not in NO_PART_OF_AN_UPDATE):
-            if one.group[key] != many.group[key]:
+        for key in one.group:
+            matters = key in many.group and key not in NO_PART_OF_AN_UPDATE
+            if matters and one.group[key] != many.group[key]:
                 return f"its {key} for {name} is {many.group[key]}, where the one process's is {one.group[key]}"
         return None
 
@@ -126,7 +127,10 @@ def _targets(recording: Recording, record: Json) -> int:
 def _samples(recording: Recording, passes: Sequence[Json], axis: int) -> Counter[bytes]:
     """The rows of each pass's first input, without their padding. `axis` is the batch's."""
     found, read = Counter[bytes](), recording.store.get
-    for inputs in (each["inputs"] for each in passes if each["inputs"]):
+    for each in passes:
+        inputs = each["inputs"]
+        if not inputs:
+            continue
         first: Array = np.atleast_2d(read(inputs.get("input_ids") or next(iter(inputs.values()))))
         mask = read(inputs["attention_mask"]) if "attention_mask" in inputs else None
         if mask is not None and mask.shape == first.shape:

@@ -1,6 +1,5 @@
 """A recording's steps, with every rank's pieces joined."""
 
-import math
 from collections import defaultdict
 from collections.abc import Callable
 from functools import cache, partial
@@ -112,7 +111,6 @@ class Recording:
                         pieces[key].append(Piece(rank, entry["cuts"], False, info, reader(entry["file"])))
             self.steps[number] = Step(number, list(by_rank), Pieces(self.folder, pieces), self.shapes)
         self.dtype = min((step.dtype for step in self.steps.values()), key=SIGNIFICANT_BITS.__getitem__)
-        self.size = sum(map(math.prod, self.shapes.values()))
 
     def _document(self, rank: int) -> Json:
         path = self.folder / f"rank-{rank}.json"

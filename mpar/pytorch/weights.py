@@ -1,0 +1,62 @@
+"""A script's weights: their names, the modules that hold them, and the order in which it uses them."""
+
+import json
+from typing import Any
+
+import torch
+
+from mpar.golden.keys import unwrapped
+
+
+class Weights:
+    def __init__(self) -> None:
+        self.roots: list[torch.nn.Module] = []  # the outermost modules that have been called
+        self.names: dict[torch.Tensor, str] = {}
+        self._known_modules: set[int] = set()
+        self._holders: dict[int, list[str]] = {}  # the names of each module's own weights
+        self._about: dict[str, dict[str, Any]] = {}
+        self._order_of_use: dict[str, None] = {}
+
+    def knows(self, module: torch.nn.Module) -> bool:
+        return id(module) in self._known_modules
+
+    def meet(self, module: torch.nn.Module) -> bool:
+        """Name its weights, before FSDP puts others in their place for a pass. Were any of them new?"""
+        self._known_modules |= {id(each) for each in module.modules()}
+        if all(weight in self.names for weight in module.parameters()):  # a wrapper of one that is known
+            return False
+        prefix = f"{type(module).__name__}{len(self.roots)}." if self.roots else ""
+        self.roots.append(module)
+        for path, holder in module.named_modules():
+            for own, weight in holder.named_parameters(recurse=False):
+                if weight not in self.names:
+                    self.name(weight, prefix + unwrapped(f"{path}.{own}".lstrip(".")), holder)
+                self._holders.setdefault(id(holder), []).append(self.names[weight])
+        return True
+
+    def name(self, weight: torch.Tensor, name: str, holder: object = None) -> None:
+        self.names[weight] = name
+        self._about[name] = {"shape": list(weight.shape), "module": _classes(holder)}
+
+    def note_use(self, module: torch.nn.Module) -> None:
+        self._order_of_use.update(dict.fromkeys(self._holders.get(id(module), ())))
+
+    def transformers_model(self) -> Any:
+        """The model within any wrappers, if it is one of that library's."""
+        outermost = (module for path, module in self.roots[0].named_modules() if not unwrapped(path))
+        return next((module for module in outermost if "PreTrainedModel" in _classes(module)), None)
+
+    def described(self) -> dict[str, Any]:
+        """For a rank's file."""
+        model = self.transformers_model()
+        return {
+            "roots": [type(root).__name__ for root in self.roots],
+            "has_order": 2 * len(self._order_of_use) > len(self._about),  # which torch.compile hides
+            "config": None if model is None else json.loads(model.config.to_json_string(use_diff=False)),
+            "classes": _classes(model),
+            "weights": {name: self._about[name] for name in {**self._order_of_use, **self._about}},
+        }
+
+
+def _classes(value: object) -> list[str]:
+    return [] if value is None else [kind.__name__ for kind in type(value).__mro__]
