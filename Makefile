@@ -9,7 +9,10 @@ DEV := $(VENV)/dev
 
 # nvidia-smi prints "CUDA Version: 12.8" or, from driver 610 on, "CUDA UMD Version: 13.3".
 CUDA_MAJOR := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA[A-Z ]* Version *: *\([0-9][0-9]*\).*/\1/p' | head -n 1)
-CUDA_EXTRA := $(shell if [ 0$(CUDA_MAJOR) -ge 13 ]; then echo cuda13; elif [ 0$(CUDA_MAJOR) -eq 12 ]; then echo cuda12; fi)
+# CUDA 13 compiles for nothing older than compute capability 7.5, though its drivers still run such GPUs.
+OLD_GPUS := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | grep -E '^([1-6]\.|7\.[0-4])')
+CUDA_EXTRA := $(shell if [ 0$(CUDA_MAJOR) -ge 13 ] && [ -z "$(OLD_GPUS)" ]; then echo cuda13; \
+	elif [ 0$(CUDA_MAJOR) -ge 12 ]; then echo cuda12; fi)
 comma := ,
 EXTRAS := hub$(comma)tables$(if $(CUDA_EXTRA),$(comma)$(CUDA_EXTRA))
 ifeq ($(CUDA_EXTRA),)
@@ -74,9 +77,10 @@ wheels:
 	$(PYTHON) -m pip download --quiet --no-deps --only-binary :all: --dest .whl $(ARGS) \
 		filelock ml_dtypes mpi4py mpich nvidia-cudnn-frontend==1.18.0 platformdirs safetensors threadpoolctl tomli tqdm xxhash
 
-# The real CuPy and NVRTC need no GPU for this. They get a venv of their own, so as not to meet the test doubles.
+# The real CuPy, NVRTC and cuDNN need no GPU for this. They get a venv of their own, so as not to meet the test doubles.
 kernels: $(VENV)/.kernels
 	PYTHONPATH=. "$(VENV)/kernels/bin/python" tools/gpu/compile_kernels.py
+	PYTHONPATH=. "$(VENV)/kernels/bin/python" tools/gpu/plan_cudnn.py $(ARGS)
 
 clean:
 	rm -rf "$(VENV)" build *.egg-info
@@ -92,5 +96,5 @@ $(DEV)/.installed: $(INSTALLED)
 $(VENV)/.kernels: Makefile
 	$(PYTHON) -m venv "$(VENV)/kernels"
 	"$(VENV)/kernels/bin/python" -m pip install --quiet ml_dtypes xxhash cupy-cuda13x==14.2.0 \
-		nvidia-cuda-nvrtc==13.0.88 nvidia-cuda-runtime==13.0.96
+		nvidia-cuda-nvrtc==13.0.88 nvidia-cuda-runtime==13.0.96 nvidia-cudnn-cu13==9.19.0.56 nvidia-cudnn-frontend==1.18.0
 	touch "$@"

@@ -71,7 +71,8 @@ class Trainer:
         began = time.perf_counter()
         self.axes = axes = connect_axes(world, job.mesh)
         self.connect_seconds = time.perf_counter() - began
-        self.ops = ops or job.ops(CheckedKernels(world), axes.cp)
+        kernels = CheckedKernels(world)
+        self.ops = ops or job.ops(kernels, axes.cp)
         self.ops.partial_dtype = job.partial_dtype
 
         # Its stage's layers, which declare their parameters; and the optimizer, which allocates them.
@@ -82,6 +83,7 @@ class Trainer:
         for chunk, indices in job.units_on(axes.pp.rank).items():
             chunks[chunk] = units[indices.start : indices.stop]
         self.layers = [layer for layers in chunks.values() for layer in layers]
+        kernels.check_cudnn(self.ops, self.layers, bool(job.options.dropout), data.is_packed)
         buckets = job.buckets(axes.at)
         self.optimizer = ZeroAdamW(self.layers, buckets, job.model.size, axes, self.ops, job.features.optimizer)
 
@@ -98,6 +100,7 @@ class Trainer:
             job.pad_to,
             job.shortest,
             job.options.loss_group_size,
+            few_lengths=world.device.is_gpu,
         )
 
         self.progress = Progress(loss_scale=LossScale() if job.dtype == np.float16 else None)

@@ -1,7 +1,8 @@
 """`make gpu-check`: everything that needs a real GPU, in one table. It needs one GPU, CuPy, and no network.
 
 Each row of gpu/rows.py runs in a process of its own, so one that crashes or hangs is reported and the rest go on.
-The whole takes at most 8 minutes. A row that needs MPI or PyTorch is skipped, by name, where that is missing.
+The timed rows go first, one at a time, and the others side by side. The whole takes at most 8 minutes. A row that needs
+MPI, PyTorch or a newer GPU is skipped, by name, where that is missing.
 This file imports nothing but Python's own library, so that it can say what else the machine lacks.
 """
 
@@ -17,12 +18,15 @@ import sysconfig
 import tempfile
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 TOOLS = Path(__file__).resolve().parent
 TOTAL_SECONDS, ROW_SECONDS = 8 * 60, 150
 END_CHARACTERS = 400
 NEEDED = ("cupy", "numpy", "filelock", "ml_dtypes", "platformdirs", "safetensors", "threadpoolctl", "xxhash")
+
+running: set["subprocess.Popen[str]"] = set()
 
 
 def both_ends(text: str) -> str:
@@ -37,6 +41,7 @@ def run(command: list[str], seconds: float) -> tuple[bool, str]:
     """Whether it succeeded; and its last line, or what it said about its failure."""
     streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen(command, **streams, text=True, start_new_session=True) as process:
+        running.add(process)
         try:
             out, err = process.communicate(timeout=seconds)
         except BaseException as error:
@@ -44,6 +49,8 @@ def run(command: list[str], seconds: float) -> tuple[bool, str]:
             if not isinstance(error, subprocess.TimeoutExpired):
                 raise
             return False, f"no result after {seconds:.0f} s"
+        finally:
+            running.discard(process)
     if process.returncode:
         return False, both_ends(err) or f"status {process.returncode}"
     return True, out.strip().rpartition("\n")[2]
@@ -108,21 +115,32 @@ def main() -> int:
         ok, listing = run(rows_py, ROW_SECONDS)
         if not ok:
             sys.exit(f"the check cannot start: {listing}")
-        rows = {name: need for name, need in json.loads(listing).items() if any(t in name for t in arguments.only)}
+        found = json.loads(listing)
+        lacks |= found["lacks"]
+        rows = {name: row for name, row in found["rows"].items() if any(text in name for text in arguments.only)}
         if not rows:
             sys.exit(f"no row has {' or '.join(arguments.only)} in its name")
 
-        results: Counter[str] = Counter()
-        print(f"| {'check':44} | result | detail\n|---|---|---")
-        for name, need in rows.items():
+        def check(name: str) -> tuple[str, str]:
             seconds = min(ROW_SECONDS, deadline - time.monotonic())
-            if need in lacks:
-                result, detail = "skip", lacks[need]
-            else:
-                ok, detail = run([*rows_py, name], seconds) if seconds > 0 else (False, "the 8 minutes ran out")
-                result = "ok" if ok else "FAIL"
-            results[result] += 1
-            print(f"| {name:44} | {result:6} | {detail}", flush=True)
+            if reasons := [lacks[need] for need in rows[name]["needs"] if need in lacks]:
+                return "skip", reasons[0]
+            ok, detail = run([*rows_py, name], seconds) if seconds > 0 else (False, "the time ran out")
+            return "ok" if ok else "FAIL", detail
+
+        results: Counter[str] = Counter()
+        print(f"| {'check on ' + found['gpu']:44} | result | detail\n|---|---|---")
+        for is_timed, at_once in ((True, 1), (False, found["at_once"])):
+            names = [name for name, row in rows.items() if row["is_timed"] == is_timed]
+            with ThreadPoolExecutor(at_once) as pool:
+                try:
+                    for name, (result, detail) in zip(names, pool.map(check, names), strict=True):
+                        results[result] += 1
+                        print(f"| {name:44} | {result:6} | {detail}", flush=True)
+                finally:  # after Ctrl-C, no thread may start a row or go on waiting for one
+                    pool.shutdown(wait=False, cancel_futures=True)
+                    for process in running.copy():
+                        os.killpg(process.pid, signal.SIGKILL)
     print(f"\n{results['ok']} passed, {results['FAIL']} failed, {results['skip']} skipped")
     return 1 if results["FAIL"] or not results["ok"] else 0
 

@@ -15,6 +15,8 @@ from mpar.comm.values import all_gather_json
 from mpar.errors import MparError, UsageError
 
 CUDA_NOT_READY = 600
+FACTS = ("identity", "memory", "index", "free_memory", "sharers")  # that a Device keeps of its GPU
+LEAST_FREE_MIB = 256  # for each rank on a GPU: what cuBLAS, cuDNN and NCCL take before any model
 NCCL_WHEELS = ("nvidia-nccl-cu12", "nvidia-nccl-cu13")
 
 
@@ -26,6 +28,8 @@ class Device:
     identity: str = ""  # of the GPU
     memory: int = 0
     index: int = 0  # among the GPUs that this process sees
+    free_memory: int = 0  # at the start, once every rank on the GPU had made its context there
+    sharers: int = 1  # the ranks on this GPU
 
     @property
     def is_gpu(self) -> bool:
@@ -64,8 +68,19 @@ def _nccl_obstacle() -> str:
     return ""
 
 
+def _compiler_obstacle(properties: dict[str, Any]) -> str:
+    """Every kernel is compiled at run time, CuPy's own too. A driver can be new enough for a GPU that NVRTC is not."""
+    nvrtc = importlib.import_module("cupy").cuda.nvrtc
+    own, oldest = 10 * properties["major"] + properties["minor"], min(nvrtc.getSupportedArchs())
+    if own >= oldest:
+        return ""
+    version = nvrtc.getVersion()[0]
+    advice = "; install the extra `cuda12` in its place" if version > 12 else ""
+    return f"is sm_{own}, and CUDA {version} compiles only for sm_{oldest} and later{advice}"
+
+
 def _find_gpu(local_rank: int) -> dict[str, Any]:
-    """Select this rank's GPU and describe it, or say under "absent" why there is none."""
+    """Select this rank's GPU and describe it. Or say why there is none, under "absent" or "unusable"."""
     try:
         cupy = importlib.import_module("cupy")
     except ImportError:
@@ -76,14 +91,22 @@ def _find_gpu(local_rank: int) -> dict[str, Any]:
         return {"absent": f"CUDA finds no GPU ({error})"}
     if not count:
         return {"absent": "CUDA finds no GPU"}
-    cupy.cuda.Device(local_rank % count).use()  # before NCCL starts, which binds to the current device
-    properties = cupy.cuda.runtime.getDeviceProperties(local_rank % count)
+    index = local_rank % count
+    try:
+        properties = cupy.cuda.runtime.getDeviceProperties(index)
+        name = properties["name"].decode()
+        if obstacle := _compiler_obstacle(properties):
+            return {"unusable": f"the {name} {obstacle}"}
+        cupy.cuda.Device(index).use()  # before NCCL starts, which binds to the current device
+        cupy.cuda.runtime.memGetInfo()  # which needs a context, and a GPU in exclusive mode gives out only one
+    except (RuntimeError, OSError) as error:
+        return {"unusable": f"GPU {index} cannot be used: {' '.join(str(error).split())}"}
     uuid = properties["uuid"][:16].hex()
     if len(uuid) < 32:  # CuPy cuts a UUID off at its first zero byte
         uuid += f"{socket.gethostname()} {[properties[f'pci{part}ID'] for part in ('Domain', 'Bus', 'Device')]}"
     return {
-        "index": local_rank % count,
-        "name": properties["name"].decode(),
+        "index": index,
+        "name": name,
         # Indices say nothing once CUDA_VISIBLE_DEVICES differs by rank. NCCL, for its part, takes ranks
         # with different host ids to be on different GPUs.
         "identity": uuid + os.environ.get("NCCL_HOSTID", ""),
@@ -92,18 +115,32 @@ def _find_gpu(local_rank: int) -> dict[str, Any]:
     }
 
 
+def _with_free_memory(found: list[dict[str, Any]], rank: int) -> dict[str, Any]:
+    """By now each rank on this one's GPU has made its context there, which takes some hundreds of megabytes."""
+    mine = found[rank]
+    sharers = sum(gpu["identity"] == mine["identity"] for gpu in found)
+    free, _ = importlib.import_module("cupy").cuda.runtime.memGetInfo()
+    if free < sharers * LEAST_FREE_MIB * 2**20:
+        ranks = f" for {sharers} ranks" if sharers > 1 else ""
+        return {"unusable": f"the {mine['name']} has only {free >> 20:,} MiB of {mine['memory'] >> 20:,} free{ranks}"}
+    return mine | {"free_memory": free, "sharers": sharers}
+
+
 def choose_device(everyone: Group, local_rank: int, device: str, comm: str) -> Device:
     if device == "cpu":
         if comm == "nccl":
             raise UsageError("--comm nccl needs GPU arrays; drop it or --device cpu", everywhere=True)
         return Device()
     found = all_gather_json(everyone, _find_gpu(local_rank), why="compare GPUs")
+    if all("identity" in gpu for gpu in found):
+        found = all_gather_json(everyone, _with_free_memory(found, everyone.rank), why="compare the GPUs' memory")
     for rank, gpu in enumerate(found):
-        if "absent" in gpu:
+        if reason := gpu.get("absent") or gpu.get("unusable"):
             if device == "auto" and comm != "nccl":
-                return Device(description=f"{Device.description} ({gpu['absent'].split(' (')[0]})")
+                briefly = reason.split(" (")[0] if "absent" in gpu else reason
+                return Device(description=f"{Device.description} ({briefly})")
             asked = "--device cuda" if device == "cuda" else "--comm nccl"
-            raise UsageError(f"{asked} needs a GPU, but on rank {rank} {gpu['absent']}", everywhere=True)
+            raise UsageError(f"{asked} needs a GPU, but on rank {rank} {reason}", everywhere=True)
 
     obstacle = ""
     identity, users = Counter(gpu["identity"] for gpu in found).most_common(1)[0]
@@ -119,4 +156,4 @@ def choose_device(everyone: Group, local_rank: int, device: str, comm: str) -> D
     path = f"MPI staged through the host ({obstacle or '--comm mpi'})" if staged else "NCCL"
     transport, description = "staged" if staged else "nccl", f"CuPy on {mine['name']}, {path}"
     cupy = importlib.import_module("cupy")
-    return Device(cupy, transport, description, mine["identity"], mine["memory"], mine["index"])
+    return Device(cupy, transport, description, **{key: mine[key] for key in FACTS})

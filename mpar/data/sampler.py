@@ -16,6 +16,7 @@ from mpar.nn import IGNORE, MicroBatch
 from mpar.ops import random
 
 NO_SAMPLE = -1
+LENGTH_STEP = 128
 
 
 def sample_order(start: int, count: int, samples: int, seed: int | None) -> Array:
@@ -46,6 +47,7 @@ class Sampler:
     pad_to: str  # "run": seq_len; "step": the step's longest sample; "message": the micro-batch's
     shortest: int = 1  # a micro-batch is padded to at least this
     loss_group: int | None = None  # rows, if the loss is a mean of their means
+    few_lengths: bool = False  # for a GPU, where cuDNN compiles its kernels again for each length
 
     def micro_batches(self, data: Dataset, ids: Array, step: int, loss: Array) -> list[MicroBatch]:
         """This replica's part of the global batch `ids`. NO_SAMPLE stands for a row of padding."""
@@ -73,7 +75,14 @@ class Sampler:
         if self.pad_to == "run":
             return self.seq_len
         longest = lengths.max() if self.pad_to == "step" else lengths[rows].max()
-        return max(int(longest), self.shortest)
+        length = max(int(longest), self.shortest)
+        return min(_round_up(length), self.seq_len) if self.few_lengths else length
+
+
+def _round_up(length: int) -> int:
+    """To a multiple of 128; and above 1,024, to one of four lengths in each doubling."""
+    step = max(LENGTH_STEP, 2 ** (length - 1).bit_length() // 8)
+    return -(-length // step) * step
 
 
 def _position_ids(data: Dataset, ids: Array, lengths: Array, padded: int) -> Array:

@@ -180,8 +180,10 @@ def fit_split(split: Sequence[int], layers: int, pp: int, parts: int) -> tuple[r
     return tuple(range(*ends) for ends in pairwise(accumulate(split or even_split(layers, parts), initial=0)))
 
 
-def fit_batch(options: Options, degrees: Degrees, seq_len: int) -> tuple[int, int]:
-    """The size of a micro-batch, and how many each replica runs in a step."""
+def fit_batch(
+    options: Options, degrees: Degrees, seq_len: int, most_tokens: int = MICRO_BATCH_TOKENS
+) -> tuple[int, int]:
+    """The size of a micro-batch, and how many each replica runs in a step. `most_tokens` limits the default size."""
     total, replicas = options.global_batch_size, degrees.replicas
     micro, count = options.per_device_train_batch_size, options.gradient_accumulation_steps
     if total is None:
@@ -199,7 +201,7 @@ def fit_batch(options: Options, degrees: Degrees, seq_len: int) -> tuple[int, in
     in_rounds = chunks_of(options) > 1 and options.schedule in (None, "interleaved")
     counts = [n for n in divisors(share) if not in_rounds or n % degrees.pp == 0] or divisors(share)
     enough = 4 * (degrees.pp - 1)
-    count = next((n for n in counts if n >= enough and share // n * seq_len <= MICRO_BATCH_TOKENS), counts[-1])
+    count = next((n for n in counts if n >= enough and share // n * seq_len <= most_tokens), counts[-1])
     return share // count, count
 
 

@@ -19,7 +19,13 @@ from mpar.optim.groups import Groups
 
 
 def make_job(
-    options: Options, model: Model, ranks: int, *, pretrained: bool = False, groups: Groups | None = None
+    options: Options,
+    model: Model,
+    ranks: int,
+    *,
+    pretrained: bool = False,
+    groups: Groups | None = None,
+    most_tokens: int = fit.MICRO_BATCH_TOKENS,
 ) -> Job:
     notices = model.notices()
     dtype = dtype_named(options.dtype or ("float64" if options.exact else "float32"))
@@ -44,7 +50,7 @@ def make_job(
         options = replace(options, expert_parallel_degree=None)
     degrees = fit.fit_degrees(options, model, ranks)
     order = fit.fit_order(options, degrees)
-    micro_batch, micro_batches = fit.fit_batch(options, degrees, seq_len)
+    micro_batch, micro_batches = fit.fit_batch(options, degrees, seq_len, most_tokens)
     global_batch = micro_batch * micro_batches * degrees.replicas
     if micro_batches > MAX_MICRO_BATCHES or global_batch > MAX_BATCH:
         raise UsageError(

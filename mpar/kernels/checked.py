@@ -1,12 +1,18 @@
 """The kernels for a real run: compiled, and checked against the plain ops. `Job.ops` chooses among them."""
 
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
 from mpar.arrays import DType
 from mpar.comm.values import all_gather_json, together
 from mpar.kernels.compiler import NoKernels
 from mpar.kernels.cpu import cpu_launcher, cpu_ops
 from mpar.kernels.exact import FusedExactOps
-from mpar.kernels.selfcheck import check_exact_ops, check_fused_ops
+from mpar.kernels.selfcheck import AttentionKind, check_attention, check_exact_ops, check_fused_ops
 from mpar.launch.world import World
+from mpar.nn import Layer, Sequential
+from mpar.nn.core import Core
+from mpar.nn.ring import RingCore
 from mpar.ops import Ops
 from mpar.ops.exact import ExactOps
 
@@ -20,9 +26,32 @@ class CheckedKernels:
         self.is_gpu = world.device.is_gpu
 
     def for_gpu(self, dtype: DType, grad_dtype: DType) -> Ops:
-        from mpar.kernels.cuda import gpu_ops
+        """cuDNN compiles for each kind of attention. So `check_cudnn` tries only those that the layers have."""
+        from mpar.kernels.cuda import own_gpu_ops, with_cudnn
 
-        return self._checked(gpu_ops(dtype, grad_dtype), grad_dtype)
+        ops = own_gpu_ops(dtype, grad_dtype)
+        self._checked(ops, grad_dtype)
+        return with_cudnn(ops)
+
+    def check_cudnn(self, ops: Ops, layers: Sequence[Layer], has_dropout: bool, is_packed: bool) -> None:
+        """If it declines the layers' attention, then the ops' description says so."""
+        if not self.is_gpu:
+            return
+        from mpar.kernels.cudnn_ops import CudnnOps
+
+        kinds = []
+        for core in Sequential(*layers).layers_within():
+            if isinstance(core, Core) and core.heads.kv:
+                kinds.append(
+                    AttentionKind(core.heads, bool(core.window), has_dropout, is_packed, isinstance(core, RingCore))
+                )
+        with self._checking("check cuDNN's attention"):
+            if isinstance(ops, CudnnOps):
+                for kind in dict.fromkeys(kinds):
+                    check_attention(kind, ops)
+                if ops.declined and self.world.rank == 0:  # whose ops the run's header describes
+                    ops.describe_own_attention(ops.declined[0])
+                    ops.notices.clear()
 
     def for_cpu(self, plain: Ops) -> Ops:
         """Every rank reaches the same choice, or replicas would drift apart."""
@@ -45,13 +74,17 @@ class CheckedKernels:
         return FusedExactOps(plain.sequences, plain.seq_len, plain.cp, launcher)
 
     def _checked(self, ops: Ops, grad_dtype: DType) -> Ops:
-        with together(self.world.host, "check the fused kernels"):
+        with self._checking("check the fused kernels"):
+            check_fused_ops(ops, grad_dtype)
+        return ops
+
+    @contextmanager
+    def _checking(self, why: str) -> Iterator[None]:
+        with together(self.world.host, why):
             try:
-                check_fused_ops(ops, grad_dtype)
+                yield
             finally:
                 self.world.device.synchronize()  # a failed GPU is this rank's to report, and is no fault of an op
-        ops.notices.clear()  # they were about the check's own shapes
-        return ops
 
     def _agreed_cpu_ops(self) -> Ops:
         build = obstacle = ""

@@ -25,15 +25,14 @@ class GpuLauncher(Launcher):
         self._compiled: dict[str, Any] = {}
 
     def start(self, name: str, blocks: int, rows: int, width: int, arguments: tuple[Any, ...]) -> None:
-        kernel = kernels()[name]
         if name not in self._compiled:
-            self._compiled[name] = cupy.RawKernel(gpu_source(kernel.file), name, options=self._options)
-        typed = []
-        for (kind, is_pointer), value in zip(kernel.parameters, arguments, strict=True):
-            if is_pointer:
-                typed.append(NULL if value is None else value)
-            else:
-                typed.append(self.types[kind].type(value))
+            self._compiled[name] = cupy.RawKernel(gpu_source(kernels()[name].file), name, options=self._options)
+        typed = list(arguments)
+        for number, _ in self.pointers[name]:
+            if typed[number] is None:
+                typed[number] = NULL
+        for number, dtype in self.numbers[name]:  # CuPy would pass any Python number as 64 bits
+            typed[number] = dtype.type(typed[number])
         self._compiled[name]((blocks,), (self._threads(width),), tuple(typed))
 
     def _threads(self, width: int) -> int:
@@ -43,11 +42,17 @@ class GpuLauncher(Launcher):
 
 
 def gpu_ops(dtype: DType, grad_dtype: DType) -> GpuOps:
-    """With cuDNN's attention; or else with mpar's own, and a description that says why."""
-    parts = (dtype, cupy, GpuLauncher(dtype, grad_dtype), gemm)
+    return with_cudnn(own_gpu_ops(dtype, grad_dtype))
+
+
+def own_gpu_ops(dtype: DType, grad_dtype: DType) -> GpuOps:
+    return GpuOps(dtype, cupy, GpuLauncher(dtype, grad_dtype), gemm)
+
+
+def with_cudnn(ops: GpuOps) -> GpuOps:
+    """The same ops with cuDNN's attention; or else with their own, and a description that says why."""
     try:
-        return CudnnOps(*parts, Cudnn(dtype))
+        return CudnnOps(ops.dtype, ops.xp, ops.launch, ops.gemm, Cudnn(ops.dtype))
     except Declined as reason:
-        ops = GpuOps(*parts)
-        ops.description += f", with mpar's own attention ({reason})"
+        ops.describe_own_attention(str(reason))
         return ops

@@ -1,22 +1,48 @@
 """The attention contract of ops/attention.py, kept by cuDNN. What it declines goes to mpar's own path, with a notice.
 
 Both leave the same softmax statistics, so either backward can follow either forward.
+
+cuDNN's own masks are bands along the diagonal. Packed documents and dropout are handed to it as arrays with a value for
+each query and key, which live for one call. So dropout draws the same masks here as on every other path.
 """
 
 from collections.abc import Callable
-from typing import Any
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from mpar.arrays import Array, DType
 from mpar.kernels.bands import Band, bands_of
 from mpar.kernels.cudnn import Cudnn, Declined
 from mpar.kernels.gpu import GpuOps
-from mpar.kernels.kernels import Launcher
+from mpar.kernels.kernels import Launcher, aligned
 from mpar.ops.attention import Heads, Softmax
 from mpar.ops.mask import Mask
 from mpar.ops.random import Noise
 
-# On Hopper, the backward whose bits repeat keeps a 16-bit number for every query and key. It is used up to this.
+# The most for an array with a 16-bit number for every query and key: a mask, or the workspace of the backward whose
+# bits repeat. A call takes only as many sequences as stay within it.
 MOST_SCORE_BYTES = 2**31
+
+
+class Piece(NamedTuple):
+    """What one call of cuDNN takes: a band of some sequences."""
+
+    sequences: slice
+    band: Band
+
+    def queries(self, x: Array) -> Array:
+        """Of [batch, queries, ...]."""
+        return x[self.sequences, self.band.queries]
+
+    def keys(self, x: Array) -> Array:
+        """Of [batch, keys, ...]."""
+        return x[self.sequences, self.band.keys]
+
+    def by_head(self, x: Array) -> Array:
+        """Of [batch, heads, queries]."""
+        return x[self.sequences, :, self.band.queries]
 
 
 class CudnnOps(GpuOps):
@@ -24,14 +50,15 @@ class CudnnOps(GpuOps):
         super().__init__(dtype, xp, launch, gemm)
         self.cudnn = cudnn
         self.description += f", with attention by cuDNN {cudnn.version}"
+        self.declined: list[str] = []  # the reasons so far
 
     def attend(
         self, q: Array, k: Array, v: Array, heads: Heads, mask: Mask, scale: float, noise: Noise | None
     ) -> tuple[Array, Softmax]:
         try:
-            return self._forward(q, k, v, heads, _bands(heads, mask, noise), scale)
+            return self._forward(q, k, v, heads, mask, scale, noise)
         except Declined as reason:
-            self.notices.add(f"attention takes mpar's own path, which is slower: {reason}")
+            self._note(str(reason))
             return super().attend(q, k, v, heads, mask, scale, noise)
 
     def attend_backward(
@@ -49,33 +76,37 @@ class CudnnOps(GpuOps):
         grads: tuple[Array, Array, Array],
     ) -> None:
         try:
-            bands = _bands(heads, mask, noise)
             inputs = {"q": q, "k": k, "v": v, "o": out, "do": dout, "stats": self._stats(softmax, scale)}
-            self._backward(inputs, heads, bands, scale, grads)
+            self._backward(inputs, heads, mask, scale, noise, grads)
         except Declined as reason:
-            self.notices.add(f"attention takes mpar's own path, which is slower: {reason}")
+            self._note(str(reason))
             super().attend_backward(q, k, v, heads, mask, scale, noise, out, softmax, dout, grads)
 
+    def _note(self, reason: str) -> None:
+        if reason not in self.declined:
+            self.declined.append(reason)
+            self.notices.add(f"attention takes mpar's own path, which is slower: {reason}")
+
     def _forward(
-        self, q: Array, k: Array, v: Array, heads: Heads, bands: tuple[Band, ...], scale: float
+        self, q: Array, k: Array, v: Array, heads: Heads, mask: Mask, scale: float, noise: Noise | None
     ) -> tuple[Array, Softmax]:
-        def attend_within(band: Band, out: Array) -> Array:
-            """With the denominator's logarithm as its peak, a query's total is 1."""
-            shape = (len(q), heads.kv, heads.group, out.shape[1], 1)
-            stats = self.xp.empty((len(q), heads.kv * heads.group, out.shape[1]), self.wide_dtype)
-            inputs = {"q": q[:, band.queries], "k": k[:, band.keys], "v": v[:, band.keys]}
-            self.cudnn.run(inputs | {"o": out, "stats": stats}, heads.dim, band, scale)
-            return (stats * (1 / scale)).reshape(shape)
+        batch, queries, width = q.shape
+        head_count = heads.kv * heads.group
+        out = self.xp.empty(q.shape, self.dtype)
+        stats = self.xp.empty((batch, head_count, queries), self.wide_dtype)
+        for piece in _pieces(batch, heads, mask, noise):
+            own_stats = piece.by_head(stats)
+            dense_stats = stats if own_stats.shape == stats.shape else self.xp.empty(own_stats.shape, stats.dtype)
+            arrays = {"q": piece.queries(q), "k": piece.keys(k), "v": piece.keys(v)}
+            arrays |= {"o": piece.queries(out), "stats": dense_stats}
+            self.cudnn.run(arrays | self._masks(piece, mask, noise), heads.dim, piece.band, scale)
+            if dense_stats is not stats:
+                own_stats[...] = dense_stats
 
-        if _covers(bands, q, k):
-            out = self.xp.empty(q.shape, self.dtype)
-            peak = attend_within(bands[0], out)
-            return out, Softmax(peak, self.constant(1, peak.size, self.wide_dtype).reshape(peak.shape))
-
-        out, softmax = self.xp.zeros(q.shape, self.dtype), self.empty_softmax(q, heads)
-        for band in bands:
-            softmax.peak[:, :, :, band.queries] = attend_within(band, out[:, band.queries])
-            softmax.total[:, :, :, band.queries] = 1
+        shape = (batch, heads.kv, heads.group, queries, 1)
+        softmax = Softmax(self.xp.empty(shape, self.wide_dtype), self.xp.empty(shape, self.wide_dtype))
+        arguments = (stats, mask.first, mask.stop, out, *softmax, head_count, queries, width, scale)
+        self.launch("peaks_and_totals", batch * queries, head_count, *arguments)
         return out, softmax
 
     def _stats(self, softmax: Softmax, scale: float) -> Array:
@@ -85,42 +116,85 @@ class CudnnOps(GpuOps):
         return stats
 
     def _backward(
-        self, inputs: dict[str, Array], heads: Heads, bands: tuple[Band, ...], scale: float, grads: tuple[Array, ...]
+        self,
+        inputs: dict[str, Array],
+        heads: Heads,
+        mask: Mask,
+        scale: float,
+        noise: Noise | None,
+        grads: tuple[Array, Array, Array],
     ) -> None:
-        def differentiate_within(band: Band, dq: Array, dk: Array, dv: Array) -> None:
-            arrays = {name: inputs[name][:, band.queries] for name in ("q", "o", "do")}
-            arrays |= {name: inputs[name][:, band.keys] for name in ("k", "v")}
-            arrays["stats"] = self.xp.ascontiguousarray(inputs["stats"][:, :, band.queries])
-            repeatable = 2 * arrays["stats"].size * dk.shape[1] <= MOST_SCORE_BYTES
-            self.cudnn.run(arrays | {"dq": dq, "dk": dk, "dv": dv}, heads.dim, band, scale, repeatable)
-            if not repeatable:
-                self.notices.add(
-                    "at this length, cuDNN's attention adds in any order, so the last bits will not repeat"
-                )
-
-        if _covers(bands, inputs["q"], inputs["k"]):
-            return differentiate_within(bands[0], *grads)
+        def differentiate(piece: Piece, dq: Array, dk: Array, dv: Array) -> None:
+            arrays = {name: piece.queries(inputs[name]) for name in ("q", "o", "do")}
+            arrays |= {name: piece.keys(inputs[name]) for name in ("k", "v")}
+            own_stats = piece.by_head(inputs["stats"])
+            arrays["stats"] = own_stats if own_stats.shape == inputs["stats"].shape else own_stats.copy()
+            arrays |= {"dq": dq, "dk": dk, "dv": dv}
+            arrays |= self._masks(piece, mask, noise)
+            if 2 * arrays["stats"].size * dk.shape[1] <= MOST_SCORE_BYTES:
+                with suppress(Declined):  # a B200 has no repeatable backward with dropout
+                    return self.cudnn.run(arrays, heads.dim, piece.band, scale, repeatable=True)
+            self.cudnn.run(arrays, heads.dim, piece.band, scale, repeatable=False)
+            self.notices.add("for this job, cuDNN's attention adds in any order, so the last bits will not repeat")
 
         dq, dk, dv = grads
+        pieces = _pieces(len(dq), heads, mask, noise)
+        if pieces and _covers(pieces[0].band, dq, dk):
+            for piece in pieces:
+                differentiate(piece, piece.queries(dq), piece.keys(dk), piece.keys(dv))
+            return
+
         for grad in grads:
             grad.fill(0)
-        for band in bands:  # no two have the same query, but they may share keys
-            dk_part, dv_part = (self.xp.empty(grad[:, band.keys].shape, self.dtype) for grad in (dk, dv))
-            differentiate_within(band, dq[:, band.queries], dk_part, dv_part)
-            dk[:, band.keys] += dk_part
-            dv[:, band.keys] += dv_part
+        for piece in pieces:  # no two have the same query, but they may share keys
+            own_dk, own_dv = piece.keys(dk), piece.keys(dv)
+            dk_part, dv_part = (self.xp.empty(own_dk.shape, self.dtype) for _ in "kv")
+            differentiate(piece, piece.queries(dq), dk_part, dv_part)
+            own_dk += dk_part
+            own_dv += dv_part
+
+    def _masks(self, piece: Piece, mask: Mask, noise: Noise | None) -> dict[str, Array]:
+        """What cuDNN needs besides the band."""
+        found = {}
+        key_positions = mask.key_positions[piece.band.keys]
+        if mask.shared is None:
+            found["bias"] = self._hidden_keys(piece, mask, len(key_positions))
+        if noise:
+            batch, kv, group, queries, _ = noise.seeds.shape
+            seeds = piece.by_head(noise.seeds.reshape(batch, kv * group, queries))
+            reach = None if piece.band.right is None else piece.band.right + 1
+            found["kept"] = self.kept_keys(Noise(seeds[..., None], noise.rate), key_positions, reach)
+            found["factor"] = self.constant(noise.factor, 1, self.wide_dtype)
+            found["kept_share"] = self.constant(1 - noise.rate, 1, self.wide_dtype)
+        return found
+
+    def _hidden_keys(self, piece: Piece, mask: Mask, keys: int) -> Array:
+        """[sequences, 1, queries, keys], with padded rows: 0 for a key that the query sees, and otherwise -infinity."""
+        first, stop = (self.xp.ascontiguousarray(piece.queries(x)) for x in (mask.first, mask.stop))
+        sequences, queries = first.shape
+        width = aligned(keys, self.dtype)
+        bias = self.xp.empty((sequences, 1, queries, width), self.dtype)
+        self.launch("hidden_keys", first.size, width, first, stop, bias, width, piece.band.keys.start, -np.inf)
+        return bias[..., :keys]
 
 
-def _bands(heads: Heads, mask: Mask, noise: Noise | None) -> tuple[Band, ...]:
-    if noise:
-        raise Declined("cuDNN's dropout would draw other masks on each layout")
-    if mask.shared is None:
-        raise Declined("cuDNN's masks are bands, which cannot keep packed documents apart")
+def _pieces(batch: int, heads: Heads, mask: Mask, noise: Noise | None) -> list[Piece]:
     if heads.dim % 8:
         raise Declined(f"cuDNN needs a head size that is a multiple of 8, not {heads.dim}")
-    return bands_of(*mask.shared)
+    has_documents = mask.shared is None
+    first, stop = mask.shared or (np.zeros_like(mask.reach), mask.reach)  # with documents, all that is not later
+    pieces = []
+    for band in bands_of(first, stop):
+        head_bytes = 2 * (band.queries.stop - band.queries.start) * (band.keys.stop - band.keys.start)
+        sequence_bytes = heads.kv * heads.group * head_bytes
+        if (noise and sequence_bytes > MOST_SCORE_BYTES) or (has_documents and head_bytes > MOST_SCORE_BYTES):
+            raise Declined("at this length, one sequence's mask for cuDNN would take too much memory")
+        most = max(MOST_SCORE_BYTES // sequence_bytes, 1)
+        count = next(n for n in range(min(most, batch), 0, -1) if batch % n == 0)  # so that all have one shape
+        pieces += [Piece(slice(start, start + count), band) for start in range(0, batch, count)]
+    return pieces
 
 
-def _covers(bands: tuple[Band, ...], q: Array, k: Array) -> bool:
-    """Is there one band, with all the queries and keys? That is so unless the sequence is split over a ring."""
-    return len(bands) == 1 and (bands[0].queries, bands[0].keys) == (slice(0, q.shape[1]), slice(0, k.shape[1]))
+def _covers(band: Band, q: Array, k: Array) -> bool:
+    """Has it all the queries and keys? That is so unless the sequence is split over a ring."""
+    return (band.queries, band.keys) == (slice(0, q.shape[1]), slice(0, k.shape[1]))

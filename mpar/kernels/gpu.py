@@ -7,7 +7,10 @@ from mpar.arrays import Array, DType
 from mpar.comm.group import Group
 from mpar.kernels.kernels import Launcher, aligned
 from mpar.kernels.shared import FusedOps
+from mpar.ops.attention import Tile
+from mpar.ops.mask import Mask
 from mpar.ops.primitives import rows_of
+from mpar.ops.random import Noise
 
 
 class GpuOps(FusedOps):
@@ -17,6 +20,9 @@ class GpuOps(FusedOps):
     def __init__(self, dtype: DType, xp: Any, launch: Launcher, gemm: Callable[..., Array]) -> None:
         super().__init__(dtype, xp, launch)
         self.gemm = gemm
+
+    def describe_own_attention(self, reason: str) -> None:
+        self.description = f"{GpuOps.description}, with mpar's own attention ({reason})"
 
     def product(self, a: Array, b: Array) -> Array:
         return self.gemm(a, b, self.xp.empty((*a.shape[:-1], b.shape[-1]), self.wide_dtype))
@@ -43,3 +49,20 @@ class GpuOps(FusedOps):
         rows = rows_of(x)
         ones = self.constant(1, len(rows), self.dtype).reshape(1, len(rows))
         self.gemm(ones, rows, grad.reshape(1, grad.size), accumulate=True)
+
+    def _dropout(self, noise: Noise, mask: Mask, tile: Tile) -> Array:
+        kept = self.kept_keys(Noise(tile.rows(noise.seeds), noise.rate), mask.key_positions[: tile.keys])
+        return self.wide(kept) * noise.factor
+
+    def kept_keys(self, noise: Noise, key_positions: Array, reach: int | None = None) -> Array:
+        """[..., queries, keys], with padded rows: 1 where dropout keeps a weight of attention, and otherwise 0.
+
+        With `reach`, the first query can see only that many keys, and each later query one more.
+        """
+        *leading, queries, _ = noise.seeds.shape
+        keys = len(key_positions)
+        width = aligned(keys, self.dtype)
+        kept = self.xp.empty((*leading, queries, width), self.dtype)
+        arrays = (self.xp.ascontiguousarray(noise.seeds), key_positions, kept)
+        self.launch("kept_keys", noise.seeds.size, width, *arrays, width, keys, queries, reach or keys, noise.threshold)
+        return kept[..., :keys]

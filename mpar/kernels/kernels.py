@@ -77,17 +77,28 @@ def row_step(rows: Array) -> int | None:
 class Launcher(ABC):
     def __init__(self, dtype: DType, grad_dtype: DType) -> None:
         self.types = types_for(dtype, grad_dtype) | FIXED_TYPES
+        # For each kernel, the places and types of its arguments.
+        self.pointers = {name: self._typed(kernel, pointers=True) for name, kernel in kernels().items()}
+        self.numbers = {name: self._typed(kernel, pointers=False) for name, kernel in kernels().items()}
+
+    def _typed(self, kernel: Kernel, pointers: bool) -> list[tuple[int, DType]]:
+        places = enumerate(kernel.parameters)
+        return [(number, self.types[kind]) for number, (kind, is_pointer) in places if is_pointer == pointers]
 
     def __call__(self, name: str, blocks: int, width: int, *arguments: Any, rows: int = 1) -> None:
         """Run a kernel's `blocks`, each of which works on `rows` of about `width` elements. None is a null pointer."""
         values = list(arguments)
-        for number, ((kind, is_pointer), value) in enumerate(zip(kernels()[name].parameters, arguments, strict=True)):
-            if not is_pointer or value is None:
+        if len(values) != len(kernels()[name].parameters):
+            raise TypeError(f"{name} takes {len(kernels()[name].parameters)} arguments, not {len(values)}")
+        for number, dtype in self.pointers[name]:
+            array = values[number]
+            if array is None:
                 continue
-            may_be_strided = type(value) is Strided
-            array = values[number] = value.array if may_be_strided else value
-            if array.dtype != self.types[kind] or not (may_be_strided or array.flags.c_contiguous):
-                raise TypeError(f"argument {number} of {name} must be contiguous {self.types[kind].name}")
+            may_be_strided = type(array) is Strided
+            if may_be_strided:
+                array = values[number] = array.array
+            if array.dtype != dtype or not (may_be_strided or array.flags.c_contiguous):
+                raise TypeError(f"argument {number} of {name} must be contiguous {dtype.name}")
         if blocks:
             self.start(name, blocks, rows, width, tuple(values))
 

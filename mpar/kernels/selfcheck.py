@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from mpar.ops.residual import Term
 
 ROWS, WIDTH = (2, 19), 301  # most rows then start off a 16-byte boundary, and all end in a part of a pack
 LONG_SUM = 8192
+LONG_QUARTER = 76  # two of these are more keys than cuDNN takes at once
 HEADS = Heads(kv=2, group=2, dim=6)  # which cuDNN declines
 ALIGNED_HEADS = Heads(kv=2, group=2, dim=16)
 
@@ -39,6 +41,9 @@ class Inputs:
 
     def noise(self, *rows: int) -> Noise:
         return Noise(self.ops.xp.asarray(self.rng.integers(0, 2**64, (*rows, 1), np.uint64)), 0.25)
+
+
+Case = Callable[[Ops, Inputs], Sequence[Array]]
 
 
 def _products(ops: Ops, new: Inputs) -> Sequence[Array]:
@@ -126,21 +131,47 @@ def _attention(heads: Heads, has_dropout: bool, ops: Ops, new: Inputs) -> Sequen
     return out, ops.attention_backward(saved, new(*out.shape), heads, 0.3, noise)
 
 
-def _ring(window: int | None, ops: Ops, new: Inputs) -> Sequence[Array]:
-    """The first of two ranks in zigzag order. Its queries meet its own keys, and then the other rank's."""
-    heads, scale = ALIGNED_HEADS, 0.25
-    own, visiting = Tokens(np.r_[0:12, 36:48]), Tokens(np.r_[12:36])
-    q, dout = new(2, 24, 64), new(2, 24, 64)
+class AttentionKind(NamedTuple):
+    """What decides which of cuDNN's kernels a layer's attention gets."""
+
+    heads: Heads
+    has_window: bool = False
+    has_dropout: bool = False
+    is_packed: bool = False
+    is_ring: bool = False
+
+
+def attention_of_kind(kind: AttentionKind, quarter: int, ops: Ops, new: Inputs) -> Sequence[Array]:
+    """On a ring it is the first of two ranks, whose queries meet their own keys and then the other rank's."""
+    heads, length = kind.heads, 2 * quarter
+    scale = heads.dim**-0.5
+    places = [np.arange(length)]
+    if kind.is_ring:  # in zigzag order
+        places = [np.r_[0:quarter, 3 * quarter : 4 * quarter], np.r_[quarter : 3 * quarter]]
+    documents = np.arange(4 * quarter) // np.array([[7], [length - 3]])
+    tokens = [Tokens(at, documents[:, at] if kind.is_packed else None) for at in places]
+
+    q, dout = (new(2, length, heads.kv * heads.group * heads.dim) for _ in range(2))
+    noise = new.noise(2, heads.kv, heads.group, length) if kind.has_dropout else None
     hops = []
-    for keys in (own, visiting):
-        hops.append((q, new(2, 24, 32), new(2, 24, 32), heads, visible_keys(own, keys, 2, ops.xp, window), scale, None))
-    out, softmax = ops.merge_attention(ops.attend(*hops[0]), ops.attend(*hops[1]), heads, scale)
+    for keys in tokens:
+        k, v = (new(2, length, heads.kv * heads.dim) for _ in range(2))
+        mask = visible_keys(tokens[0], keys, 2, ops.xp, 9 if kind.has_window else None)
+        hops.append((q, k, v, heads, mask, scale, noise))
+
+    out, softmax = ops.attend(*hops[0])
+    if kind.is_ring:
+        out, softmax = ops.merge_attention((out, softmax), ops.attend(*hops[1]), heads, scale)
     found = [ops.narrow(out)]
     for arguments in hops:
         dq, dk, dv = (ops.xp.empty(x.shape, ops.dtype) for x in arguments[:3])
         ops.attend_backward(*arguments, found[0], softmax, dout, (dq, dk, dv))
         found += [dq, dk, dv]
     return found
+
+
+def _ring(ops: Ops, new: Inputs, **features: bool) -> Sequence[Array]:
+    return attention_of_kind(AttentionKind(ALIGNED_HEADS, is_ring=True, **features), 12, ops, new)
 
 
 def _documents(ops: Ops, new: Inputs) -> Sequence[Array]:
@@ -181,7 +212,7 @@ def _adamw(ops: Ops, new: Inputs) -> Sequence[Array]:
     return weights, exp_avg, exp_avg_sq, rounded
 
 
-CASES: dict[str, Callable[[Ops, Inputs], Sequence[Array]]] = {
+CASES: dict[str, Case] = {
     "matmul": _products,
     "long matmul": _long_product,
     "the head's products": _head,
@@ -199,8 +230,9 @@ CASES: dict[str, Callable[[Ops, Inputs], Sequence[Array]]] = {
     "attention": partial(_attention, HEADS, False),
     "attention with dropout": partial(_attention, HEADS, True),
     "attention on aligned heads": partial(_attention, ALIGNED_HEADS, False),
-    "attention round a ring": partial(_ring, None),
-    "attention in a window round a ring": partial(_ring, 9),
+    "attention round a ring": _ring,
+    "attention in a window round a ring": partial(_ring, has_window=True),
+    "attention round a ring, with documents and dropout": partial(_ring, is_packed=True, has_dropout=True),
     "attention within documents": _documents,
     "cross-entropy": _cross_entropy,
     "cross-entropy in one pass": _whole_cross_entropy,
@@ -211,8 +243,12 @@ CASES: dict[str, Callable[[Ops, Inputs], Sequence[Array]]] = {
 
 def share_of_tolerance(name: str, ops: Ops, grad_dtype: DType, plain: Ops) -> float:
     """The worst element's error over what rounding allows: a few 16-bit roundings, or a long wide sum's."""
-    found = CASES[name](ops, Inputs(ops, ops.dtype, grad_dtype))
-    expected = CASES[name](plain, Inputs(plain, ops.dtype, grad_dtype if plain.dtype == ops.dtype else plain.dtype))
+    return _share(CASES[name], ops, grad_dtype, plain)
+
+
+def _share(case: Case, ops: Ops, grad_dtype: DType, plain: Ops) -> float:
+    found = case(ops, Inputs(ops, ops.dtype, grad_dtype))
+    expected = case(plain, Inputs(plain, ops.dtype, grad_dtype if plain.dtype == ops.dtype else plain.dtype))
     shares = []
     for mine, theirs in zip(found, expected, strict=True):
         tolerance = (4 if is_half(mine.dtype) else 64) * 2.0 ** -SIGNIFICANT_BITS[mine.dtype.name]
@@ -222,17 +258,27 @@ def share_of_tolerance(name: str, ops: Ops, grad_dtype: DType, plain: Ops) -> fl
 
 
 def check_fused_ops(ops: Ops, grad_dtype: DType) -> None:
-    for name in CASES:
-        try:
-            share = share_of_tolerance(name, ops, grad_dtype, Ops(ops.dtype))
-            fault = None if share <= 1 else f"differs from its plain version by {share:.3g} times the tolerance"
-        except Exception as error:  # NVRTC, cuBLAS and the driver each have their own
-            fault = f"failed ({type(error).__name__}: {error})"
-        if fault:
-            raise MparError(
-                f"the fused op '{name}' {fault}. If you have edited the plain one in mpar/ops, note that the kernel "
-                "runs in its place; `--fused_kernels false` runs the plain ops"
-            )
+    for name, case in CASES.items():
+        _check(name, case, ops, grad_dtype)
+
+
+def check_attention(kind: AttentionKind, ops: Ops) -> None:
+    """Two heads stand for any number of them."""
+    heads = Heads(min(kind.heads.kv, 2), min(kind.heads.group, 2), kind.heads.dim)
+    _check("attention", partial(attention_of_kind, kind._replace(heads=heads), LONG_QUARTER), ops, ops.dtype)
+
+
+def _check(name: str, case: Case, ops: Ops, grad_dtype: DType) -> None:
+    try:
+        share = _share(case, ops, grad_dtype, Ops(ops.dtype))
+        fault = None if share <= 1 else f"differs from its plain version by {share:.3g} times the tolerance"
+    except Exception as error:  # NVRTC, cuBLAS and the driver each have their own
+        fault = f"failed ({type(error).__name__}: {error})"
+    if fault:
+        raise MparError(
+            f"the fused op '{name}' {fault}. If you have edited the plain one in mpar/ops, note that the kernel "
+            "runs in its place; `--fused_kernels false` runs the plain ops"
+        )
 
 
 def check_exact_ops(ops: ExactOps) -> None:

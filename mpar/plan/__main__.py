@@ -69,6 +69,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     model = find_model_and_weights(options.model, options.weights, weights=False).model
     job = make_job(options, model, arguments.ranks)
 
+    notices = [*given.notices, *job.notices]
+    if options.device == "cuda" and not (options.per_device_train_batch_size or options.gradient_accumulation_steps):
+        notices.append("on a GPU, training fits its micro-batch to the card; give --micro_batch_size to plan for that")
+
     if arguments.schedule_csv:
         _write_schedule(arguments.schedule_csv, csv_text(job.schedule.orders, job.schedule.placement))
 
@@ -85,7 +89,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if arguments.json:
         print(json.dumps(plan.json(ranking, hardware)))
         return 0
-    head = labelled(lines, mesh_lines(job), (*given.notices, *job.notices, *plan.notices))
+    head = labelled(lines, mesh_lines(job), (*notices, *plan.notices))
     print(head, *tables[:2], plan.schedule.picture(), *tables[2:], sep="\n\n")
     if hardware:
         print(f"\n{estimate_text(next(e for e in ranking if e.job is job), hardware)}")

@@ -68,6 +68,14 @@ def refuse_hopeless(world: World, model: Model, options: Options) -> None:
         )
 
 
+def least_gpu_memory(world: World) -> int:
+    """The smallest share that any rank has of its GPU's whole memory. On the CPU, 0."""
+    if not world.device.is_gpu:
+        return 0
+    share = world.device.memory // world.device.sharers
+    return int(min(all_gather_json(world.host, share, why="find the smallest GPU")))
+
+
 def upper_bound(job: Job, at: PerAxis) -> Footprint:
     """As if nothing were sharded or recomputed, and each token had an array as wide as each axis of each parameter."""
     wide = widened(job.dtype).itemsize
@@ -89,7 +97,9 @@ def check_memory(world: World, job: Job) -> list[str]:
     if not _overfull(world, job, upper_bound(job, at)):
         return []
 
-    world.say(labelled({}, notices=["the job may not fit in memory, so its layers first run on arrays without values"]))
+    if not world.device.is_gpu:  # where the micro-batch is made to fill the memory, so that this is the rule
+        notice = "the job may not fit in memory, so its layers first run on arrays without values"
+        world.say(labelled({}, notices=[notice]))
     dry = DryRun(world.device.is_gpu)
     held = dry.optimizer(job, at)
     need = Footprint(held.weights, held.gradients, held.state, 0)
@@ -111,9 +121,10 @@ def _refuse_if_overfull(world: World, job: Job, need: Footprint) -> None:
             if pool in _pools(world, job, need):
                 parts = need._asdict() | {"tokens": _token_bytes(job)}
                 detail = ", ".join(f"{name} {size_text(nbytes)}" for name, nbytes in parts.items())
+                has = f"{size_text(capacity)} free" if pool.startswith("GPU") else size_text(capacity)
                 raise UsageError(
                     f"the ranks on {pool} need about {size_text(needed)} of memory, and it has "
-                    f"{size_text(capacity)} (rank {world.rank}: {detail}). Use more nodes with --tp, --pp or --shard, "
+                    f"{has} (rank {world.rank}: {detail}). Use more nodes with --tp, --pp or --shard, "
                     "--zero 3, --cp, a smaller --micro_batch_size, or --recompute; `mpar plan` compares layouts. "
                     "This is an estimate, and --skip_memory_check starts the job anyway"
                 )
@@ -130,7 +141,7 @@ def _pools(world: World, job: Job, need: Footprint) -> dict[str, tuple[int, int]
         offloaded = need.optimizer if job.options.offload_optimizer else 0
         on_host = _token_bytes(job) + offloaded
         gpu = f"GPU {world.device.identity[:8]} of {socket.gethostname()}"
-        pools[gpu] = (sum(need) - offloaded, world.device.memory)
+        pools[gpu] = (sum(need) - offloaded, world.device.free_memory)
     return pools | {pool: (on_host, capacity) for pool, capacity in host_limits().items()}
 
 

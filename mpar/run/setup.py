@@ -11,11 +11,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from mpar.checkpoint.training import saved_config
 from mpar.comm.values import broadcast_json, together
 from mpar.errors import UsageError
 from mpar.files.text import user_path
 from mpar.job import fit
+from mpar.job.dry.micro_batch import largest_that_fits
 from mpar.job.flags import Given
 from mpar.job.job import Job
 from mpar.job.make import make_job
@@ -27,13 +30,18 @@ from mpar.optim.weights import Weights
 from mpar.run.budget import ExactBudget
 from mpar.run.collectives import UncalledCollectives, use_own_collectives
 from mpar.run.inputs import read_inputs, with_steps
-from mpar.run.memory import check_memory, refuse_hopeless
+from mpar.run.memory import check_memory, least_gpu_memory, refuse_hopeless
 from mpar.run.resume import Resume, new_run_id
 from mpar.sources.data import BUILT_IN
 from mpar.sources.hub import GENERATION_FILE
 from mpar.sources.models import ModelSource, StoredWeights, find_model, find_model_and_weights
 from mpar.sources.tokenizer import BYTES, Tokenizer, find_tokenizer
 from mpar.trainer import Trainer
+
+FLOAT32_ON_A_GPU = (
+    "float32 leaves a GPU's tensor cores idle. With --bf16, an H100 trains GPT-2 about NN times as fast; "
+    "a GPU older than the A100 needs --fp16 for that"
+)
 
 
 @dataclass
@@ -86,9 +94,10 @@ def set_up(world: World, given: Given, start: Callable[[Trainer], None] | None =
                 tokenizer = find_tokenizer(options.tokenizer, source.folder)
     if not options.skip_memory_check:
         refuse_hopeless(world, source.model, options)
+    gpu_memory = least_gpu_memory(world)
     with together(everyone, "check the job and its data"):
         notices += source.notices
-        job = _job(options, source, world.size, resume)
+        job = _job(options, source, world.size, resume, gpu_memory, notices)
         work = " | ".join(" ".join(map(str, order)) for order in job.schedule.orders)  # which runs the checker
         if resume:
             resume.check_rules(job)
@@ -113,6 +122,9 @@ def set_up(world: World, given: Given, start: Callable[[Trainer], None] | None =
                 raise UsageError(f"{complaint} here as on rank 0")
     if not options.skip_memory_check:
         notices += check_memory(world, job)
+
+    if world.device.is_gpu and job.dtype == np.float32:
+        notices.append(FLOAT32_ON_A_GPU)
 
     if options.collectives:
         notices.append(use_own_collectives(world, user_path(options.collectives)))
@@ -168,8 +180,15 @@ def _model(options: Options, is_given: bool, resume: Resume | None, notices: lis
     return ModelSource(resume.model(named, notices))
 
 
-def _job(options: Options, source: ModelSource, ranks: int, resume: Resume | None) -> Job:
-    if resume and not options.per_device_train_batch_size and not options.gradient_accumulation_steps:
+def _job(
+    options: Options, source: ModelSource, ranks: int, resume: Resume | None, gpu_memory: int, notices: list[str]
+) -> Job:
+    def job_with(most_tokens: int = fit.MICRO_BATCH_TOKENS) -> Job:
+        return make_job(options, source.model, ranks, pretrained=bool(source.folder or resume), most_tokens=most_tokens)
+
+    if options.per_device_train_batch_size or options.gradient_accumulation_steps:
+        return job_with()
+    if resume:
         with contextlib.suppress(UsageError):  # the micro-batch of before, if it still fits
             micro_batch = resume.index.run["options"]["per_device_train_batch_size"]
             job = make_job(
@@ -177,4 +196,11 @@ def _job(options: Options, source: ModelSource, ranks: int, resume: Resume | Non
             )
             if job.degrees == fit.fit_degrees(options, source.model, ranks):
                 return job
-    return make_job(options, source.model, ranks, pretrained=bool(source.folder or resume))
+    job = job_with()
+    if not gpu_memory:
+        return job
+    try:
+        return largest_that_fits(job, job_with, gpu_memory)
+    except Exception as error:  # a user's layer may need values, or be wrong, and the real step will tell which
+        notices.append(f"a larger --micro_batch_size may be faster; mpar's dry run could not size one ({error})")
+        return job

@@ -19,6 +19,9 @@ heur_mode = SimpleNamespace(A="A", FALLBACK="FALLBACK")
 _STAGES = ["validate", "build_operation_graph", "create_execution_plans", "check_support", "build_plans"]
 
 
+graphs = []  # all that have been made
+
+
 class cudnnGraphNotSupportedError(Exception):
     pass
 
@@ -60,35 +63,29 @@ class pygraph:
     def __init__(self, io_data_type, intermediate_data_type, compute_data_type, handle):
         assert io_data_type != np.float32 and intermediate_data_type == compute_data_type == np.float32
         self._stages = []
+        graphs.append(self)
 
     def tensor(self, dim, stride, data_type, name):
         assert all(type(n) is int for n in (*dim, *stride))
         return _Tensor(dim=dim, stride=stride, data_type=data_type)
 
-    def sdpa(self, q, k, v, *, attn_scale, diagonal_band_left_bound, diagonal_band_right_bound, generate_stats):
+    def sdpa(self, q, k, v, *, generate_stats, **settings):
         assert generate_stats
-        return self._node([q, k, v], 2, attn_scale, diagonal_band_left_bound, diagonal_band_right_bound)
+        return self._node([q, k, v], 2, **settings)
 
-    def sdpa_backward(
-        self,
-        q,
-        k,
-        v,
-        o,
-        dO,
-        stats,
-        *,
-        attn_scale,
-        diagonal_band_left_bound,
-        diagonal_band_right_bound,
-        use_deterministic_algorithm,
-    ):
-        return self._node([q, k, v, o, dO, stats], 3, attn_scale, diagonal_band_left_bound, diagonal_band_right_bound)
+    def sdpa_backward(self, q, k, v, o, dO, stats, *, use_deterministic_algorithm, **settings):
+        if use_deterministic_algorithm and _MODE == "in any order":
+            raise cudnnGraphNotSupportedError("Deterministic algorithm is not supported")
+        return self._node([q, k, v, o, dO, stats], 3, **settings)
 
-    def _node(self, inputs, results, scale, left, right):
-        assert type(scale) is float and (left is None or left > 0) and (right is None or right >= 0)
+    def _node(self, inputs, results, attn_scale, diagonal_band_left_bound, diagonal_band_right_bound, bias, dropout):
+        left, right = diagonal_band_left_bound, diagonal_band_right_bound
+        assert type(attn_scale) is float and (left is None or left > 0) and (right is None or right >= 0)
+        assert dropout is None or len(dropout) == results  # a mask, its factor, and for backward that one's inverse
         self._inputs, self._outputs = inputs, [_Tensor() for _ in range(results)]
-        self._scale, self._left, self._right = scale, left, right
+        self._scale, self._left, self._right = attn_scale, left, right
+        self._masks = dict(zip(("kept", "factor", "inverse"), dropout or (), strict=False))
+        self._masks |= {"bias": bias} if bias else {}
         return self._outputs
 
     def __getattr__(self, name):
@@ -109,13 +106,16 @@ class pygraph:
         state.owner(workspace, self.get_workspace_size())
         state.launches += 1
         inputs = [tensor.at(tensor_to_device_buffer[tensor], False).astype(np.float64) for tensor in self._inputs]
-        for tensor, values in zip(self._outputs, self._compute(*inputs), strict=True):
+        masks = {name: x.at(tensor_to_device_buffer[x], False).astype(np.float64) for name, x in self._masks.items()}
+        with np.errstate(invalid="ignore"):  # a query that sees no key gets NaN
+            results = self._compute(*inputs, **masks)
+        for tensor, values in zip(self._outputs, results, strict=True):
             tensor.at(tensor_to_device_buffer[tensor], True)[...] = values
 
-    def _compute(self, q, k, v, o=None, do=None, stats=None):
+    def _compute(self, q, k, v, o=None, do=None, stats=None, bias=0, kept=1, factor=1, inverse=1):
         batch, kv, keys, dim = k.shape
         k, v = (np.repeat(x, q.shape[1] // kv, axis=1) for x in (k, v))
-        scores = q @ k.mT * self._scale
+        scores = q @ k.mT * self._scale + bias
         behind = np.arange(q.shape[2])[:, None] - np.arange(keys)
         if self._left is not None:
             scores[..., behind >= self._left + (_MODE == "one too wide")] = -np.inf
@@ -123,8 +123,9 @@ class pygraph:
             scores[..., behind < -self._right] = -np.inf
         if do is None:
             stats = np.logaddexp.reduce(scores, axis=-1, keepdims=True)
-            return np.exp(scores - stats) @ v, stats
+            return (np.exp(scores - stats) * kept * factor) @ v, stats
         weights = np.exp(scores - stats)
-        dscores = weights * (do @ v.mT - np.vecdot(do, o)[..., None]) * self._scale
+        dscores = weights * (do @ v.mT * kept - np.vecdot(do, o)[..., None] * inverse) * factor * self._scale
+        weights = weights * kept * factor
         dk, dv = (x.reshape(batch, kv, -1, keys, dim).sum(axis=2) for x in (dscores.mT @ q, weights.mT @ do))
         return dscores @ k, dk, dv

@@ -4,11 +4,12 @@ import json
 import shutil
 import sys
 
+import numpy as np
 import pytest
 
 from mpar.golden.compare import compare
 from tests.support import launch
-from tests.support.models import CONFIGS, write_model
+from tests.support.models import CONFIGS, write_model, write_samples
 from tests.support.runs import run_all
 
 pytestmark = pytest.mark.skipif(
@@ -30,6 +31,12 @@ LAYOUTS = {
     "mistral ring": {"ranks": 2, "cp": 2},
     "mistral ulysses": {"ranks": 2, "cp": 2, "cp_mode": "ulysses"},
 }
+FEATURES = {"dropout": {"dropout": 0.1}, "packed": {"pack_documents": True}}
+
+
+def random_rows(count, shortest, longest):
+    rng = np.random.default_rng(0)
+    return [{"input_ids": rng.integers(0, 20, n).tolist()} for n in rng.integers(shortest, longest + 1, count)]
 
 
 @pytest.fixture(scope="module")
@@ -50,19 +57,26 @@ def results(folder):
     runs["twelve"] = models["twelve"] | GPU | {"ranks": 1}
     runs["twelve tp"] = models["twelve"] | GPU | {"ranks": 2, "tp": 2}
     runs["mistral alone"] = models["mistral"] | GPU | {"ranks": 1}
+    documents = write_samples(folder / "documents.jsonl", random_rows(40, 2, 12))
+    for name, features in FEATURES.items():
+        data = {"data": documents} if "pack_documents" in features else {}
+        runs[f"twelve, {name}"] = runs["twelve"] | features | data
+        runs[f"{name} pack"] = runs["mistral pack"] | features | data | {"golden": folder / f"{name} pack"}
+        runs[f"{name} ring"] = runs["mistral ring"] | features | data | {"golden": folder / f"{name} ring found"}
     return run_all(folder / "runs", runs, env=launch.WITH_DOUBLES)
 
 
-@pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.parametrize("name", [*LAYOUTS, "dropout ring", "packed ring"])
 def test_every_tensor_is_within_the_tolerances_measured_on_the_cpu(folder, results, name):
     verdict = compare(folder / f"{name.split()[0]} pack", folder / f"{name} found", strict=True)
     assert verdict.ok, verdict.text()
     assert not any(rank["notices"] for rank in results[name].ranks)
 
 
-def test_twelve_layers_of_gpt2_take_a_fixed_count_of_launches(results):
-    (seen,) = results["twelve"].ranks
-    assert seen["launches"][2] == 396
+@pytest.mark.parametrize(("name", "launches"), [("twelve", 396), ("twelve, dropout", 508), ("twelve, packed", 428)])
+def test_twelve_layers_of_gpt2_take_a_fixed_count_of_launches(results, name, launches):
+    (seen,) = results[name].ranks
+    assert seen["launches"][2] == launches and not seen["notices"]
     assert seen["synchronisations"][2] == 2
 
 
@@ -90,13 +104,14 @@ def printed(tmp_path, config, *flags, env=None, status=0, before=""):
     [
         (GPT2, [], "absent", "mpar's own attention (cuDNN could not be loaded: No module named 'cudnn')"),
         (GPT2, [], "refuse", "cuDNN answers: No execution plans"),
-        (GPT2, ["--dropout", "0.1"], "", "cuDNN's dropout"),
         (GPT2 | {"n_head": 4}, [], "", "a multiple of 8, not 4"),
     ],
 )
 def test_a_run_says_once_why_it_does_without_cudnn(tmp_path, config, flags, cudnn, words):
     output = printed(tmp_path, config, *flags, env={"DOUBLE_CUDNN": cudnn})
     assert output.count(words) == 1 and "done" in output
+    (header,) = (line for line in output.splitlines() if line.startswith("device"))
+    assert words in header and "attention by cuDNN" not in header
 
 
 def test_a_run_says_when_its_bits_will_not_repeat(tmp_path):
@@ -104,6 +119,16 @@ def test_a_run_says_when_its_bits_will_not_repeat(tmp_path):
     assert output.count("will not repeat") == 1 and "mpar's own" not in output
 
 
+def test_a_card_with_no_repeatable_backward_keeps_cudnn(tmp_path):
+    output = printed(tmp_path, GPT2, env={"DOUBLE_CUDNN": "in any order"})
+    assert output.count("will not repeat") == 1 and "mpar's own" not in output
+
+
 def test_a_wrong_result_from_cudnn_stops_the_run(tmp_path):
-    output = printed(tmp_path, GPT2, env={"DOUBLE_CUDNN": "one too wide"}, status=1)
-    assert "'attention in a window round a ring' differs" in output
+    output = printed(tmp_path, MISTRAL, env={"DOUBLE_CUDNN": "one too wide"}, status=1)
+    assert "'attention' differs" in output
+
+
+def test_only_a_float32_run_is_told_about_bfloat16(tmp_path):
+    assert "--bf16" not in printed(tmp_path, GPT2, "--output_dir", tmp_path / "narrow")
+    assert printed(tmp_path, GPT2, "--dtype", "float32").count("With --bf16") == 1

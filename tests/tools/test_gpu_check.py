@@ -28,7 +28,7 @@ def check(*words, env=None, status=0):
 @pytest.mark.long
 def test_every_row_passes():
     results = [result for result, _ in check("--rehearsal").values()]
-    assert results.count("ok") == len(results) - 1 == 38
+    assert results.count("ok") == len(results) - 1 == 42
 
 
 @pytest.mark.long
@@ -47,6 +47,12 @@ def test_make_runs_it_with_no_venv_and_no_mpirun(tmp_path):
     done = launch.finish(launch.start(words, env, launch.ROOT), 300)
     assert done.returncode == 0 and not (tmp_path / "venv").exists(), done.stdout + done.stderr
     assert [result for result, _ in table(done).values()] == ["ok", "ok", "skip", "skip"]
+
+
+def test_a_card_without_bfloat16_skips_the_rows_that_need_it():
+    found = check("--rehearsal", "--only", "cuDNN", "124M", "a communicator", env={"DOUBLE_SM": "75"})
+    assert found.pop("1 rank, NCCL: a communicator and each call")[0] == "ok"
+    assert found and all(result == "skip" and "too old" in detail for result, detail in found.values())
 
 
 def planted(folder, source):
@@ -75,11 +81,14 @@ def test_a_failed_row_gives_both_ends_of_a_long_message(tmp_path):
 ON_THE_GPU = """
 import sys
 if "cuda" in sys.argv or "cuda" in sys.orig_argv:
-    import os, mpar.trainer as t, mpar.kernels.gpu as g, mpar.nn.loss as l
+    import os, mpar.trainer as t
     {}
 """
 NOISY_RATE = "rate = t.learning_rate; t.learning_rate = lambda *a: rate(*a) * (1.5 + os.urandom(1)[0] / 999)"
-FUSED_LOSS = "g.GpuOps.add_loss = lambda self, total, terms, count: total.__iadd__(1.1 * terms.sum(dtype=float))"
+WRONG_LOSS = (
+    "loss = t.Trainer._all_reduce_loss; "
+    "t.Trainer._all_reduce_loss = lambda self, *a: loss(self, *a) * (1.1 if self.job.dtype.name == '{}' else 1)"
+)
 
 
 @pytest.mark.long
@@ -90,12 +99,12 @@ FUSED_LOSS = "g.GpuOps.add_loss = lambda self, total, terms, count: total.__iadd
         (["a communicator"], {"DOUBLE_NCCL": "garbles"}, "", "all_reduce changed its"),
         (["1 rank: ", "ranks, staged", "ranks, NCCL"], {}, ON_THE_GPU.format(NOISY_RATE), "is the first difference"),
         (["mpar.minimal: 1"], {"DOUBLE_NCCL": "garbles"}, "", "is the first difference"),
-        (["cuDNN"], {"DOUBLE_CUDNN": "refuse"}, "", "mpar's own path"),
+        (["cuDNN", "bfloat16, mpar"], {"DOUBLE_CUDNN": "refuse"}, "", "mpar's own"),
         (["repeat"], {}, ON_THE_GPU.format(NOISY_RATE), "tensors differ between two runs"),
         (["exact digest"], {}, ON_THE_GPU.format(NOISY_RATE), "CPU "),
         (["a hang"], {}, "import mpar.launch.hang as h; h.explain = lambda *_: ''", "status 1"),
-        (["bfloat16, mpar"], {}, ON_THE_GPU.format(FUSED_LOSS), "against float32's"),
-        (["PyTorch", "compile"], {}, ON_THE_GPU.format(FUSED_LOSS.replace("g.GpuOps", "t.Ops")), "against float32's"),
+        (["bfloat16, mpar"], {}, ON_THE_GPU.format(WRONG_LOSS.format("bfloat16")), "against float32's"),
+        (["PyTorch", "compile"], {}, ON_THE_GPU.format(WRONG_LOSS.format("float32")), "against float32's"),
     ],
     ids=lambda value: value[0] if isinstance(value, list) else "",
 )

@@ -43,6 +43,12 @@ def test_the_cuda_extra_follows_the_driver_and_stays_apart_from_pytorch(tmp_path
     assert ("CuPy is not installed" in done.stderr) == (extras == "hub,tables")
 
 
+def test_a_card_that_cuda_13_has_dropped_gets_cuda_12(tmp_path):
+    program(tmp_path / "bin/nvidia-smi", "case $1 in --query-gpu*) echo 7.0;; *) echo 'CUDA Version: 13.0';; esac")
+    path = {"PATH": f"{tmp_path / 'bin'}{os.pathsep}{os.environ['PATH']}"}
+    assert ".[hub,tables,cuda12]" in make(launch.ROOT, "--dry-run", "run", f"VENV={tmp_path}/venv", env=path).stdout
+
+
 @pytest.mark.long
 def test_a_fresh_clone_fine_tunes_a_hub_model_on_a_book_from_transformers_loss(tmp_path):
     """In the venv that `make run` builds: no dev extra, and the newest versions that setup.cfg allows.

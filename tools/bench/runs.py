@@ -105,6 +105,7 @@ class Result(NamedTuple):
     loss: float  # of the last
     launch_seconds: float  # until the first step starts
     peak_bytes: int  # of the fullest rank
+    printed: str = ""
 
 
 def table(*head: str) -> None:
@@ -167,10 +168,14 @@ def run_mpar(work, ranks=1, *, steps, threads=1, timeout=1800, micro_batch=None,
     flags = [word for key, value in options.items() if value is not None for word in (f"--{key}", str(value))]
     began = time.time()
     unbound = {"OMPI_MCA_hwloc_base_binding_policy": "none", "PRTE_MCA_hwloc_default_binding_policy": "none"}
-    run([[*program, *flags]], [thread_settings(threads) | unbound], timeout)
+    printed = run([[*program, *flags]], [thread_settings(threads) | unbound], timeout)
     lines, summary = metrics_of(out), json.loads((out / "summary.json").read_text())
     return Result(
-        [line["seconds"] for line in lines], lines[-1]["loss"], summary["started"] - began, summary["peak_memory_bytes"]
+        [line["seconds"] for line in lines],
+        lines[-1]["loss"],
+        summary["started"] - began,
+        summary["peak_memory_bytes"],
+        printed,
     )
 
 

@@ -31,7 +31,7 @@ def compile_kernels():
             try:
                 nvrtc.compileProgram(program, [*options, include])
                 count += sum(name.encode() in nvrtc.getCUBIN(program) for name in names)
-                faults += [f"{name} has no 16-byte load with {options}" for name in scalar_kernels(program)]
+                faults += [f"{name} has no 16-byte access with {options}" for name in scalar_kernels(program)]
             except nvrtc.NVRTCError:
                 faults.append(f"{names} with {options}:\n{nvrtc.getProgramLog(program)}")
     print(f"compiled {count}: {len(files)} kernels x {len(pairs)} choices of types x {', '.join(ARCHITECTURES)}")
@@ -39,9 +39,9 @@ def compile_kernels():
 
 
 def scalar_kernels(program: int) -> list[str]:
-    """Those whose PTX has no vector load. One takes a single column, and so needs none."""
+    """Those whose PTX has no vector load or store. One takes a single column, and so needs none."""
     entries = [text.partition("(") for text in nvrtc.getPTX(program).decode().split(".entry ")[1:]]
-    scalar = [name for name, _, body in entries if not re.search(r"ld\.global\S*\.(v4\.\w32|v2\.\w64)", body)]
+    scalar = [name for name, _, body in entries if not re.search(r"(ld|st)\.global\S*\.(v4\.\w32|v2\.\w64)", body)]
     return [name for name in scalar if name != "norm_parameter_grads"]
 
 

@@ -1,46 +1,49 @@
-"""The rows of `make gpu-check`. Each returns what it measured, or raises `Failed`.
+"""The rows of `make gpu-check`, but for the timed ones in speed.py.
 
 `rows.py SCRATCH full|tiny [ROW]` runs one row, or lists them all with what each needs.
 """
 
 import json
+import os
 import shlex
-import statistics
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from filelock import FileLock
 
 from mpar.arrays import dtype_named, widened
+from mpar.comm.device import choose_device
+from mpar.comm.group import Group
+from mpar.errors import UsageError
 from mpar.files.pack import Pack, write_manifest
 from mpar.golden.compare import compare
 from mpar.golden.tolerance import measure
 from mpar.job.options import DTYPES
 from mpar.kernels.selfcheck import CASES, share_of_tolerance
 from mpar.ops import Ops
-from tools.bench.runs import Result, Workload, run_mpar, run_torch
 from tools.gpu.rank import OVER_LOOPBACK
+from tools.gpu.row import IS_TINY, RANK_PROGRAM, SCRATCH, Failed, Row, require, require_cudnn
+from tools.gpu.speed import speed_rows
 
-SCRATCH, IS_TINY = Path(sys.argv[1]), sys.argv[2] == "tiny"
-RANK_PROGRAM = [sys.executable, str(Path(__file__).with_name("rank.py"))]
-H100_FLOPS = 989e12  # dense bfloat16
-LOSS_TOLERANCE = 0.01  # between bfloat16 and float32, after the timed steps
+CORES_PER_ROW, BYTES_PER_ROW = 2, 2**32  # that a row with 4 ranks on one GPU needs, to run beside others
 
 HIDDEN, SEQ_LEN = (8, 8) if IS_TINY else (128, 300)  # 300 is more than one tile of attention
 SHAPE = {"num_hidden_layers": 2, "hidden_size": HIDDEN, "num_attention_heads": 4, "vocab_size": 61}
 LLAMA = SHAPE | {"intermediate_size": 2 * HIDDEN + 3, "num_key_value_heads": 2}
 MODELS = {"gpt2": SHAPE, "llama": LLAMA, "mixtral": LLAMA | {"num_local_experts": 4}}
-# These have no dropout, and heads of a size that cuDNN takes. Their rows fail if attention goes another way.
+# These have heads of a size that cuDNN takes, and their rows fail if attention goes another way. One + is without
+# dropout, and two are with dropout and packed documents.
 WIDE = {"hidden_size": max(HIDDEN, 32)}
 FOR_CUDNN = {
     "gpt2+": SHAPE | WIDE,
     "llama+": LLAMA | WIDE,
     "mistral+": LLAMA | WIDE | {"sliding_window": 3 if IS_TINY else 100},
+    "llama++": LLAMA | WIDE,
 }
 MODELS |= FOR_CUDNN
 OVERLAP = "--pipeline_parallel_config enable_dp_comm_overlap enable_overlap_p2p_comm"
@@ -75,38 +78,34 @@ LAYOUTS = {
     "1 rank, cuDNN: a window, float16": (1, "", "mistral+", "float16", ""),
     "2 ranks, NCCL, cuDNN: 16-bit tp sums": (2, "NCCL", "llama+", "bfloat16", "--tp 2 --tp_reduce_16bit"),
     "2 ranks, NCCL, cuDNN: a window on a ring": (2, "NCCL", "mistral+", "bfloat16", "--cp 2"),
+    "1 rank, cuDNN: dropout and documents": (1, "", "llama++", "bfloat16", ""),
+    "2 ranks, NCCL, cuDNN: those on a ring": (2, "NCCL", "llama++", "bfloat16", "--cp 2"),
 }
-
-
-class Failed(Exception):
-    pass
-
-
-def require(condition: object, detail: str) -> str:
-    if not condition:
-        raise Failed(detail)
-    return detail
 
 
 def new_folder() -> Path:
     return Path(tempfile.mkdtemp(dir=SCRATCH))
 
 
+def documents(folder: Path) -> Path:
+    rng = np.random.default_rng(0)
+    rows = [rng.integers(0, SHAPE["vocab_size"], length) for length in rng.integers(2, SEQ_LEN * 2 // 3, 64)]
+    path = folder / "documents.jsonl"
+    path.write_text("".join(json.dumps({"input_ids": row.tolist()}) + "\n" for row in rows))
+    return path
+
+
 def launch(ranks: int, model: str, flags: str, out: Path, plant: str = "nothing") -> subprocess.CompletedProcess[str]:
     """Two steps of a small model."""
-    config = SCRATCH / f"{model}.json"
+    config = new_folder() / f"{model}.json"
     config.write_text(json.dumps(MODELS[model] | {"model_type": model.rstrip("+")}))
-    dropout = 0 if model in FOR_CUDNN else 0.1
-    common = f"--data synthetic --seq_len {SEQ_LEN} --global_batch_size 4 --max_steps 2 --save_steps 0"
-    common += f" --dropout {dropout}"
+    is_packed = model.endswith("++")
+    dropout = 0.1 if is_packed or model not in FOR_CUDNN else 0
+    data = f"{shlex.quote(str(documents(config.parent)))} --pack_documents" if is_packed else "synthetic"
+    common = f"--data {data} --dropout {dropout} --seq_len {SEQ_LEN} --global_batch_size 4 --max_steps 2 --save_steps 0"
     words = ["--model", str(config), "--output_dir", str(out), *shlex.split(f"{common} --hang_timeout 60 {flags}")]
     launcher = ["mpirun", "-n", str(ranks)] if ranks > 1 else []
     return subprocess.run([*launcher, *RANK_PROGRAM, plant, *words], capture_output=True, text=True)
-
-
-def require_cudnn(printed: str) -> None:
-    declined = [line for line in printed.splitlines() if "mpar's own" in line]
-    require(not declined, " ".join(declined))
 
 
 def train(ranks: int, model: str, flags: str, out: Path | None = None, *, pack: Path | None = None) -> dict[str, Any]:
@@ -121,14 +120,15 @@ def train(ranks: int, model: str, flags: str, out: Path | None = None, *, pack: 
 
 def reference_pack(model: str, dtype: str) -> Path:
     """The CPU's float64, with the tolerances of `dtype`. Rows share it."""
-    folder = SCRATCH / f"pack-{model}"
-    if not folder.exists():
-        train(1, model, "--device cpu --dtype float64", pack=(draft := new_folder()))
-        draft.rename(folder)
-    pack = Pack(folder)
-    if dtype not in pack.manifest["tolerances"]:
-        pack.manifest["tolerances"][dtype] = measure(pack, dtype)
-        write_manifest(folder, pack.manifest)
+    folder = SCRATCH / f"pack-{model}-{dtype}"
+    with FileLock(f"{folder}.lock"):
+        if not folder.exists():
+            train(1, model, "--device cpu --dtype float64", pack=(draft := new_folder()))
+            pack = Pack(draft)
+            if dtype not in pack.manifest["tolerances"]:
+                pack.manifest["tolerances"][dtype] = measure(pack, dtype)
+                write_manifest(draft, pack.manifest)
+            draft.rename(folder)
     return folder
 
 
@@ -244,7 +244,9 @@ def minimal_pack() -> Path:
 
 def check_minimal(first_leg: tuple[int, str], second_leg: tuple[int, str]) -> str:
     """Step 1, a save, a resume and the other steps, against the engine's pack. A leg is its ranks and flags."""
-    pack, dump, saved = minimal_pack(), new_folder(), new_folder()
+    with FileLock(SCRATCH / "minimal.lock"):
+        pack = minimal_pack()
+    dump, saved = new_folder(), new_folder()
     candidate = [Path(__file__).parents[1] / "minimal_candidate.py", pack, dump, "--device", "cuda"]
     run_minimal(first_leg[0], *candidate, *first_leg[1].split(), "--steps", 1, "--save", saved)
     run_minimal(second_leg[0], *candidate, *second_leg[1].split(), "--resume", saved)
@@ -254,64 +256,54 @@ def check_minimal(first_leg: tuple[int, str], second_leg: tuple[int, str]) -> st
     return f"3 steps; the last one's {len(verdict.tensors)} tensors are within {worst:.0%} of their tolerances"
 
 
-def check_speed(side: str) -> str:
-    """A rate counts only if the loss after the timed steps is the one that mpar's plain float32 ops reach."""
-    sizes = (1, 8, 2, 4, 2, 11) if IS_TINY else (12, 768, 12, 1024, 16, 50257)
-    work, steps = Workload("124M", *sizes, SCRATCH, micro_batch=sizes[4]), 2 if IS_TINY else 12
-
-    def mpar(**options: Any) -> Result:
-        return run_mpar(work, steps=steps, program=[*RANK_PROGRAM, "nothing"], device="cuda", **options)
-
-    notes = SCRATCH / "speed.json"
-    known = json.loads(notes.read_text()) if notes.exists() else {}
-    if "loss" not in known:
-        known["loss"] = mpar(fused_kernels=False, micro_batch=2).loss
-    if side == "mpar":
-        result = mpar(dtype="bfloat16")
-    else:
-        device = "cpu" if IS_TINY else "cuda"
-        result = run_torch(work, steps=steps, dtype="bfloat16", device=device, compiled=side == "torch.compile")
-    known[side] = rate = work.tokens / statistics.median(result.seconds[steps // 3 :])
-    notes.write_text(json.dumps(known))
-    losses = f"loss {result.loss:.3f} against float32's {known['loss']:.3f}"
-    require(abs(result.loss / known["loss"] - 1) <= LOSS_TOLERANCE, losses)
-    ratio = f"; mpar is {known['mpar'] / rate:.2f}x" if side != "mpar" and "mpar" in known else ""
-    return f"{rate:,.0f} tokens/s, MFU {rate * work.flops_per_token / H100_FLOPS:.1%} of an H100, {losses}{ratio}"
-
-
-def all_rows() -> dict[str, tuple[str, Callable[[], str]]]:
-    """Each row's name, what it needs besides a GPU, and its check."""
-    rows: dict[str, tuple[str, Callable[[], str]]] = {}
+def all_rows() -> dict[str, Row]:
+    rows = speed_rows()
     for dtype in DTYPES:
-        rows[f"ops in {dtype} against float64"] = ("", partial(check_ops, dtype))
-    rows["1 rank, NCCL: a communicator and each call"] = ("", check_communicator)
+        rows[f"ops in {dtype} against float64"] = Row(partial(check_ops, dtype), needs_of(1, "", dtype))
+    rows["1 rank, NCCL: a communicator and each call"] = Row(check_communicator)
     alone = (1, "--tp 1 --pp 1")
-    rows["mpar.minimal: 1 rank, with a resume"] = ("mpi", partial(check_minimal, alone, alone))
+    rows["mpar.minimal: 1 rank, with a resume"] = Row(partial(check_minimal, alone, alone), ("mpi",))
     minimal_legs = (4, "--tp 2 --pp 2"), (3, "--tp 1 --pp 1")
-    rows["mpar.minimal: tp x pp, resumed on 3 replicas"] = ("mpi", partial(check_minimal, *minimal_legs))
-    for name, layout in LAYOUTS.items():
-        rows[name] = ("mpi" if layout[0] > 1 else "", partial(check_layout, *layout))
-    rows["the fused ops repeat to the bit"] = ("", partial(check_repeats, "gpt2", ""))
-    rows["cuDNN repeats to the bit"] = ("", partial(check_repeats, "llama+", "--bf16"))
-    rows["the plain ops repeat to the bit"] = ("", partial(check_repeats, "gpt2", "--fused_kernels false"))
-    rows["exact digest: save and resume on 1 rank"] = ("", partial(check_digest, (1, ""), (1, "")))
+    rows["mpar.minimal: tp x pp, resumed on 3 replicas"] = Row(partial(check_minimal, *minimal_legs), ("mpi",))
+    for name, (ranks, path, model, dtype, flags) in LAYOUTS.items():
+        rows[name] = Row(partial(check_layout, ranks, path, model, dtype, flags), needs_of(ranks, model, dtype))
+    rows["the fused ops repeat to the bit"] = Row(partial(check_repeats, "gpt2", ""))
+    rows["cuDNN repeats to the bit"] = Row(partial(check_repeats, "llama+", "--bf16"), ("Ampere",))
+    rows["the plain ops repeat to the bit"] = Row(partial(check_repeats, "gpt2", "--fused_kernels false"))
+    rows["exact digest: save and resume on 1 rank"] = Row(partial(check_digest, (1, ""), (1, "")))
     legs = (4, "--tp 2 --shard 2 --comm nccl --use_async_save"), (2, "--pp 2 --comm nccl")
-    rows["exact digest: save on 4 ranks, resume on 2"] = ("mpi", partial(check_digest, *legs))
+    rows["exact digest: save on 4 ranks, resume on 2"] = Row(partial(check_digest, *legs), ("mpi",))
     muon = partial(check_digest, *legs, "--optim muon --freeze *.k_proj.*")
-    rows["exact digest: the same under Muon, with frozen keys"] = ("mpi", muon)
+    rows["exact digest: the same under Muon, with frozen keys"] = Row(muon, ("mpi",))
     hang = partial(check_report, 2, "hang", "--tp 2 --comm nccl --hang_timeout 15", "rank 0 waits for rank 1")
-    rows["a hang is reported"] = ("mpi", hang)
-    rows["a device error is reported"] = ("real GPU", partial(check_report, 1, "trap", "", "the GPU failed"))
-    for side, need in (("mpar", ""), ("PyTorch eager", "torch"), ("torch.compile", "torch")):
-        rows[f"GPT-2 124M bfloat16, {side}"] = (need, partial(check_speed, side))
+    rows["a hang is reported"] = Row(hang, ("mpi",))
+    rows["a device error is reported"] = Row(partial(check_report, 1, "trap", "", "the GPU failed"), ("real GPU",))
     return rows
 
 
+def needs_of(ranks: int, model: str, dtype: str) -> tuple[str, ...]:
+    needs = ("mpi",) if ranks > 1 else ()
+    return (*needs, "Ampere") if model in FOR_CUDNN or dtype == "bfloat16" else needs
+
+
+def listing() -> dict[str, Any]:
+    """The rows, what this GPU lacks, and how many rows can run at once."""
+    import cupy
+
+    choose_device(Group(), 0, "cuda", "auto")  # which says why, if the GPU cannot be used
+    properties = cupy.cuda.runtime.getDeviceProperties(0)
+    name, free = properties["name"].decode(), cupy.cuda.runtime.memGetInfo()[0]
+    is_old = properties["major"] < 8
+    return {
+        "gpu": name,
+        "rows": {name: {"needs": row.needs, "is_timed": row.is_timed} for name, row in all_rows().items()},
+        "lacks": {"Ampere": f"the {name} is too old for bfloat16 and for cuDNN's attention"} if is_old else {},
+        "at_once": max(1, min((os.cpu_count() or 1) // CORES_PER_ROW, free // BYTES_PER_ROW)),
+    }
+
+
 if __name__ == "__main__":
-    if len(sys.argv) == 3:
-        print(json.dumps({name: need for name, (need, _) in all_rows().items()}))
-    else:
-        try:
-            print(all_rows()[sys.argv[3]][1]())
-        except Failed as failure:
-            sys.exit(str(failure))
+    try:
+        print(json.dumps(listing()) if len(sys.argv) == 3 else all_rows()[sys.argv[3]].check())
+    except (Failed, UsageError) as failure:
+        sys.exit(str(failure))

@@ -45,3 +45,17 @@ KERNEL log_denominators(const W* peaks, const W* totals, W* logs, Int queries, W
   peaks += blockIdx.x * queries, totals += blockIdx.x * queries, logs += blockIdx.x * queries;
   ALONG_ROW(i, queries) store(logs, i, load(peaks, i) * scale + logarithm(load(totals, i)));
 }
+
+// The way back. With that logarithm as its peak, a query's total is 1. A block takes one query, in all its heads.
+// If it sees no key, then whatever cuDNN has left for it is overwritten, in its row of `out` too.
+KERNEL peaks_and_totals(const W* logs, const Int* firsts, const Int* stops, T* out, W* peaks, W* totals, Int heads,
+                        Int queries, Int width, W scale) {
+  bool sees_a_key = firsts[blockIdx.x] < stops[blockIdx.x];
+  Int sequence = blockIdx.x / queries, query = blockIdx.x % queries;
+  ONE_BY_ONE(head, heads) {
+    Int at = (sequence * heads + head) * queries + query;
+    peaks[at] = sees_a_key ? logs[at] / scale : LOWEST;
+    totals[at] = sees_a_key;
+  }
+  if (!sees_a_key) ALONG_ROW(i, width) store(out + blockIdx.x * width, i, 0);
+}

@@ -47,6 +47,10 @@ static inline W dropout_mask(Int i, Bits seed, Bits threshold, W factor) {
   return is_kept(seed, i, threshold) ? factor : 0;
 }
 
+static inline W kept_at(Int i, const Int* positions, Int stop, Bits seed, Bits threshold) {
+  return i < stop && is_kept(seed, positions[i], threshold);
+}
+
 static inline W sum_of(W value, Int) { return value; }
 static inline W larger(W peak, W value, Int) { return value > peak ? value : peak; }
 static inline W block_sum(W value) { return value; }

@@ -108,6 +108,13 @@ DEVICE Pack dropout_mask(Place i, Bits seed, Bits threshold, W factor) {
   return mask;
 }
 
+// 1 in the columns before `stop` whose `positions` dropout keeps, and 0 in the others.
+DEVICE Pack kept_at(Place i, const Int* positions, int stop, Bits seed, Bits threshold) {
+  Pack kept;
+  EACH(k) if (i.column + k < stop) kept.at[k] = is_kept(seed, positions[i.column + k], threshold);
+  return kept;
+}
+
 // Sums and maxima: first over the part of a pack that is in the row, and then over the block's threads.
 
 DEVICE W sum_of(Pack pack, Place i) {

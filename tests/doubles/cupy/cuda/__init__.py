@@ -5,6 +5,7 @@ for it, and a side stream may start only after waiting for all the compute strea
 """
 
 from cupy._device import state
+from cupy.cuda import nvrtc as nvrtc
 from cupy.cuda import runtime as runtime
 
 streams = {}

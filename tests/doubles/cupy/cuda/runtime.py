@@ -1,15 +1,22 @@
-"""DOUBLE_GPUS is the number of GPUs on the node. `state.status` is what the device answers to every query."""
+"""`state.status` is what the device answers to every query.
+
+DOUBLE_GPUS is the number of GPUs on the node, DOUBLE_SM their architecture and DOUBLE_MEMORY their bytes.
+DOUBLE_FREE is the bytes that are free, or "exclusive" for a GPU that another process holds.
+"""
 
 import os
 
 from cupy._device import state
 
 CUDA_R_32F, CUDA_R_64F, CUDA_R_16F, CUDA_R_16BF = 0, 1, 2, 14
+_TOTAL = int(os.environ.get("DOUBLE_MEMORY", 2**34))
 
 
 class CUDARuntimeError(RuntimeError):
     def __init__(self, status):
-        super().__init__({100: "cudaErrorNoDevice", 700: "cudaErrorIllegalAddress"}[status])
+        super().__init__(
+            {46: "cudaErrorDevicesUnavailable", 100: "cudaErrorNoDevice", 700: "cudaErrorIllegalAddress"}[status]
+        )
 
 
 def getDeviceCount():
@@ -22,7 +29,15 @@ def getDeviceCount():
 def getDeviceProperties(device):
     uuid = bytes([device + 1] * 16) if device % 2 else b""  # CuPy cuts it off at a zero byte
     place = {"pciDomainID": 0, "pciBusID": device, "pciDeviceID": 0}
-    return {"name": b"Double", "uuid": uuid, "totalGlobalMem": 2**34, **place}
+    major, minor = divmod(int(os.environ.get("DOUBLE_SM", "90")), 10)
+    return {"name": b"Double", "uuid": uuid, "totalGlobalMem": _TOTAL, "major": major, "minor": minor, **place}
+
+
+def memGetInfo():
+    free = os.environ.get("DOUBLE_FREE", _TOTAL)
+    if free == "exclusive":
+        raise CUDARuntimeError(46)
+    return int(free), _TOTAL
 
 
 def setDevice(device):
