@@ -15,6 +15,7 @@ COMMANDS = {
     "golden": ("mpar.golden.__main__", "write a golden pack, or compare another stack's tensors with one"),
     "plan": ("mpar.plan.__main__", "show what a job would hold and send, without launching it"),
     "trace": ("mpar.trace.__main__", "show a recorded job's messages and timeline"),
+    "watch": ("mpar.watch.__main__", "run an unedited mpi4py or PyTorch script, and explain its hang"),
     "learn": ("mpar.learn.__main__", "run a lesson on collectives, silent errors or hangs"),
 }
 

@@ -1,11 +1,13 @@
 """Waiting, in view of the watchers and of the watchdog. All of a rank's groups share one Monitor."""
 
 import os
+import sys
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from types import FrameType
+from typing import Protocol
 
 from mpar.comm.envelope import Envelopes
 from mpar.comm.own_collectives import OwnCollectives
@@ -13,8 +15,19 @@ from mpar.comm.record import EVERY_MEMBER, Call, Members, Span, Watcher, calling
 from mpar.comm.transport import Request
 
 RUN_AHEAD = 256  # calls queued on a GPU before the host waits for the oldest
+SWEPT_PER_CALL = 8  # open requests, on average
 SPIN_SECONDS = 0.05  # for a rank that has a core to itself
 LONGEST_NAP = 1e-3  # seconds between polls
+
+
+class WatchedWork(Protocol):
+    """What a watched program's nonblocking call has started."""
+
+    def __bool__(self) -> bool:
+        """True until it is complete."""
+
+    def may_block(self, frame: FrameType) -> bool:
+        """Could the program be waiting for it in that frame, by a call that mpar does not see?"""
 
 
 class Monitor:
@@ -24,8 +37,10 @@ class Monitor:
         self.counters: Counter[str] = Counter()  # calls started, by group; messages, by group and peer
         self.events = 0  # calls and spans so far, which is a sign of life
         self.waiting: Call | None = None  # the call that the main thread is held up in
-        self.outstanding: dict[Call, Any] = {}  # the requests of watched communicators, which are true until complete
+        self.outstanding: dict[Call, WatchedWork] = {}
+        self.locate: Callable[[FrameType], str] = calling_line  # which line of a stack a report gives
         self.own_collectives = OwnCollectives()
+        self._calls_until_sweep = 0
         self._queued: deque[tuple[Call, Request]] = deque()
 
     @contextmanager
@@ -65,18 +80,27 @@ class Monitor:
 
     def _number(self, call: Call) -> None:
         """Note what the peers' counters will show once they have started their side of the call."""
-        group, call.source = call.group, calling_line()
+        group = call.group
+        call.source = call.source or self.locate(sys._getframe(1))
         me, channel = group.ranks[group.rank], group.identity
         self.events += 1
+        if call.terms or not (call.sends or call.recvs):  # a collective
+            number = self._count(channel)
+            call.needs.append((EVERY_MEMBER, channel, number))
+            call.meeting = f"{channel} {number}"
+            return
         for transfers, mine, theirs in ((call.sends, "to", "from"), (call.recvs, "from", "to")):
             for peer in (group.ranks[transfer.peer] for transfer in transfers):
                 call.needs.append((peer, f"{channel} {theirs} {me}", self._count(f"{channel} {mine} {peer}")))
-        if not call.needs:
-            call.needs.append((EVERY_MEMBER, channel, self._count(channel)))
 
     def count_receipt(self, group: Members, peer: int) -> None:
         """For a message whose sender was not known when the call started."""
         self._count(f"{group.identity} from {group.ranks[peer]}")
+
+    def next_message_from(self, group: Members, peer: int) -> tuple[int, str, int]:
+        """What a receive from that position in the group would need, if it started now."""
+        me, sender = group.ranks[group.rank], group.ranks[peer]
+        return sender, f"{group.identity} to {me}", self.counters[f"{group.identity} from {sender}"] + 1
 
     def _count(self, counter: str) -> int:
         self.counters[counter] += 1
@@ -106,14 +130,25 @@ class Monitor:
 
     def collect_finished(self) -> None:
         """A program may have completed some of its requests out of mpar's sight."""
-        for call in [call for call, request in self.outstanding.items() if not request]:
-            del self.outstanding[call]
+        for call, request in self.outstanding.copy().items():
+            if not request:
+                self.collect(call)
+        self._calls_until_sweep = len(self.outstanding) // SWEPT_PER_CALL
+
+    def collect_now_and_then(self) -> None:
+        """Before each call. With thousands of requests open, looking at all of them each time would be quadratic."""
+        self._calls_until_sweep -= 1
+        if self._calls_until_sweep < 0:
+            self.collect_finished()
+
+    def collect(self, call: Call) -> None:
+        if self.outstanding.pop(call, None) is not None:
             for watcher in self.watchers:
                 watcher.call_finished(call)
 
-    def open_requests(self) -> list[Call]:
-        """The watchdog's thread asks this."""
-        return [call for call, request in self.outstanding.copy().items() if request]
+    def open_requests(self, frame: FrameType) -> list[Call]:
+        """Those that a thread whose innermost frame this is could be waiting for. The watchdog's thread asks this."""
+        return [call for call, request in self.outstanding.copy().items() if request and request.may_block(frame)]
 
     def drain(self, keep: int = 0) -> None:
         """Wait for calls that a GPU still has queued."""

@@ -11,6 +11,7 @@ from types import FrameType
 from typing import Any, NamedTuple, Protocol
 
 EVERY_MEMBER = -1  # in Call.needs
+MOST_TRANSFERS = 8  # that a report lists, each way
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _PASSING_ON = ("comm", "dtensor", "launch", "watch")
 _NOT_CALLERS = (*(os.path.join(_PACKAGE, folder, "") for folder in _PASSING_ON), contextlib.__file__)
@@ -50,7 +51,11 @@ class Call:
     source: str = ""
     whole: tuple[int, ...] | None = None  # if the array is the ranks' shares, padded: the shape that they stand for
     can_be_checked: bool = True  # by `--check`, which blocks and pairs calls by their order
-    is_watched: bool = False  # a program's own mpi4py call, which has no reason, so only its line tells it apart
+    is_watched: bool = (
+        False  # a program's own call of mpi4py or PyTorch, which has no reason, so only its line tells it apart
+    )
+    terms: str = ""  # of a watched collective, what all its ranks must have in common
+    meeting: str = ""  # which collective of which group it is, in words that all its ranks share
     # What the call waits for: (world rank, one of that rank's counters, the value it has to reach).
     needs: list[tuple[int, str, int]] = field(default_factory=list)
 
@@ -76,8 +81,10 @@ class Call:
             words.append(f"{self.dtype}{list(self.shape)}")
         if self.root is not None:
             words.append(f"root {ranks[self.root]}")
-        words += [f"{t.dtype}{list(t.shape)} to rank {ranks[t.peer]}" for t in self.sends]
-        words += [f"{t.dtype}{list(t.shape)} from rank {ranks[t.peer]}" for t in self.recvs]
+        for transfers, way in ((self.sends, "to"), (self.recvs, "from")):
+            words += [f"{t.dtype}{list(t.shape)} {way} rank {ranks[t.peer]}" for t in transfers[:MOST_TRANSFERS]]
+            if len(transfers) > MOST_TRANSFERS:
+                words.append(f"and {way} {len(transfers) - MOST_TRANSFERS} more")
         return f'{" ".join(words)} on {self.group.name} "{self.why}"'
 
 
@@ -107,14 +114,14 @@ class Watcher:
     def span_finished(self, span: Span) -> None: ...
 
 
-def calling_line() -> str:
+def calling_line(frame: FrameType | None = None) -> str:
     """`folder/file.py:line` of the nearest caller outside the packages that only pass calls on."""
-    frame: FrameType = sys._getframe(1)
+    frame = frame or sys._getframe(1)
     while frame.f_back and frame.f_code.co_filename.startswith(_NOT_CALLERS):
         frame = frame.f_back
     return line_of(frame)
 
 
-def line_of(frame: FrameType) -> str:
+def line_of(frame: FrameType, number: int | None = None) -> str:
     """`folder/file.py:line`."""
-    return f"{'/'.join(frame.f_code.co_filename.split(os.sep)[-2:])}:{frame.f_lineno}"
+    return f"{'/'.join(frame.f_code.co_filename.split(os.sep)[-2:])}:{number or frame.f_lineno}"

@@ -1,50 +1,56 @@
-"""The words of a hang report: who waits in which call, for whom, and why that cannot end."""
+"""The report on a live job, from what its ranks' watchdogs have told one of them."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
-from mpar.errors import some
+from mpar.launch.standstill import Entered, Standstill, Wait, doing_lines, ranks_text
 
-# What a rank tells the one that writes the report. A rank in a call gives its "call", "source" and "needs", and any
-# other says what it is doing "outside". Both give their "counters" of calls, and whether their "gpu_is_busy".
+# What a rank tells the one that writes the report:
+#   call, source, needs     if it is in a call
+#   meeting, terms          if that is a collective: which one, and what the other ranks in it must say too
+#   outside                 if it is in none, what it is doing
+#   counters, gpu_is_busy
+#   is_stuck                it has been blocked for some seconds, or has ended, and so cannot move by itself
+#   exit                    the status of a watched script that has ended
 Status: TypeAlias = dict[str, Any]
-CAUSES_OF_A_CYCLE = (
-    "One of them skipped a call, or they call their groups in different orders, "
-    "or they all send first or all receive first"
-)
+SILENT = "did not answer: stopped, gone, or stuck in a library that holds the GIL"
+ALL_REACHED = "every rank has reached its call, so a GPU or the network has stalled, or the calls do not match"
 
 
 def explain(headline: str, statuses: Mapping[int, Status], asked: Iterable[int]) -> str:
     """`statuses` has an entry for each of the ranks `asked` that answered."""
-    silent = [rank for rank in asked if rank not in statuses]
-    waits_for = {rank: _awaited(status, statuses) for rank, status in statuses.items() if "call" in status}
-    waiting, outside = defaultdict(list), defaultdict(list)
-    for rank, status in sorted(statuses.items()):
-        if rank in waits_for:
-            waiting[status["call"], status["source"], tuple(waits_for[rank])].append(rank)
-        else:
-            outside[status["outside"]].append(rank)
+    return report(headline, standstill_of(statuses, asked), statuses)
 
-    lines = [headline]
-    for (call, source, awaited), ranks in waiting.items():
-        verb = "waits" if len(ranks) == 1 else "wait"
-        whom = f" for {ranks_text(list(awaited))}" if awaited else ""
-        lines.append(f"  {ranks_text(ranks)} {verb}{whom} in {call} at {source}")
-    for doing, ranks in outside.items():
-        absence = "did not answer the call, and " if waiting else ""
-        lines.append(f"  {ranks_text(ranks)} {absence}{'is' if len(ranks) == 1 else 'are'} {doing}")
-    busy = [rank for rank, status in sorted(statuses.items()) if status.get("gpu_is_busy")]
-    if busy:
+
+def report(headline: str, standstill: Standstill, statuses: Mapping[int, Status]) -> str:
+    hang = standstill.hang()
+    lines = [headline, *(hang.lines if hang else [])]
+    others = standstill.stopped | standstill.gone
+    lines += doing_lines({rank: words for rank, words in others.items() if not hang or rank not in hang.culprits})
+    if busy := [rank for rank, status in sorted(statuses.items()) if status.get("gpu_is_busy")]:
         lines.append(f"the GPU has unfinished work on {ranks_text(busy)}")
-    if silent:
-        lines.append(f"{ranks_text(silent)} did not answer: stopped, gone, or stuck in a library that holds the GIL")
-    elif cycle := cycle_in(waits_for):
-        path = " -> ".join(f"rank {rank}" for rank in cycle)
-        lines.append(f"cycle: {path}. {CAUSES_OF_A_CYCLE}")
-    elif not outside and not any(waits_for.values()):
-        lines.append("every rank has reached its call, so a GPU or the network has stalled, or the calls do not match")
     return "\n".join(lines)
+
+
+def standstill_of(statuses: Mapping[int, Status], asked: Iterable[int]) -> Standstill:
+    waits: dict[object, Wait] = defaultdict(Wait)
+    wait_of = {}
+    for rank, status in sorted(statuses.items()):
+        if "call" in status:
+            wait = wait_of[rank] = waits[status.get("meeting") or rank]
+            if not wait.calls:
+                wait.awaited = _awaited(status, statuses)
+                wait.doubt = "" if wait.awaited else ALL_REACHED
+            wait.calls[rank] = Entered(f"{status['call']} at {status['source']}", status.get("terms"))
+
+    awaited = {rank for wait in waits.values() for rank in wait.awaited}
+    stopped = {}
+    for rank, status in statuses.items():
+        if "outside" in status:
+            is_late = rank in awaited and "exit" not in status
+            stopped[rank] = ("did not answer the call, and " if is_late else "") + status["outside"]
+    return Standstill(wait_of, stopped, {rank: SILENT for rank in asked if rank not in statuses})
 
 
 def _awaited(status: Status, statuses: Mapping[int, Status]) -> list[int]:
@@ -57,16 +63,9 @@ def _awaited(status: Status, statuses: Mapping[int, Status]) -> list[int]:
     return sorted(late)
 
 
-def ranks_text(ranks: list[int]) -> str:
-    return f"rank {ranks[0]}" if len(ranks) == 1 else f"ranks {some(ranks, 16)}"
-
-
-def cycle_in(waits_for: Mapping[int, list[int]]) -> list[int]:
-    """A closed path of waiting ranks, or nothing."""
-    stuck = set(waits_for)
-    while free := {rank for rank in stuck if not stuck.intersection(waits_for[rank])}:
-        stuck -= free
-    path = sorted(stuck)[:1]
-    while path and path[-1] not in path[:-1]:
-        path.append(min(stuck.intersection(waits_for[path[-1]])))
-    return path[path.index(path[-1]) :] if path else []
+def is_hopeless(statuses: Mapping[int, Status], size: int, trusts_cycles: bool) -> bool:
+    """Is it certain, before any deadline, that no rank will move again?"""
+    if len(statuses) < size or not all(status.get("is_stuck") for status in statuses.values()):
+        return False
+    hang = standstill_of(statuses, ()).hang()
+    return hang is not None and hang.kind != "undecided" and (trusts_cycles or hang.kind != "cycle")

@@ -9,6 +9,8 @@ import ctypes
 import os
 import time
 import warnings
+import weakref
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from mpar.errors import UsageError
@@ -52,8 +54,22 @@ def join(hang_timeout: float = HANG_TIMEOUT) -> "World":
 
         world = World(comm, node.rank, crowded, watchdog)
         node.Free()
+        before_finalize(world.close)  # many mpi4py programs end with MPI.Finalize()
         on_error.pop_all()
     return world
+
+
+def before_finalize(method: Callable[[], None]) -> None:
+    """MPI_Finalize first deletes the attributes of COMM_SELF, while every call still works."""
+    from mpi4py import MPI
+
+    reference = weakref.WeakMethod(method)  # or a finished run's arrays would live as long as the process
+
+    def call(*_: object) -> None:
+        if action := reference():
+            action()
+
+    MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=call), True)
 
 
 def launched_as() -> tuple[str, int, int]:
@@ -91,7 +107,7 @@ def start_mpi() -> Any:
             f"another MPI than the one mpi4py loaded, {mpi_library()}. Use {cure}, "
             "or set MPI4PY_LIBMPI to the launcher's libmpi"
         )
-    return MPI.COMM_WORLD
+    return MPI.Intracomm(MPI.COMM_WORLD)  # of the plain class, even under mpar.watch
 
 
 def _initialise(mpi: Any) -> None:

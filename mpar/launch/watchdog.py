@@ -4,6 +4,7 @@ Ten times a second it looks for:
 
     an error of the GPU or of NCCL      reported at once, by this rank
     a wait that has gone on too long    for MPI to start, in a call, for the GPU, or for a download
+    ranks that can only wait for ever   which rank 0 finds by asking, so that no deadline has to pass
     a stop signal that has no effect
 
 While any rank is getting through files, no rank's wait is a hang. This module does not import NumPy,
@@ -17,14 +18,15 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from mpar.activity import file_work
 from mpar.comm.record import Call, line_of
 from mpar.errors import MparError, some
 from mpar.launch import hang
-from mpar.launch.abort import DEFER_SECONDS, Cause, Channel, abort, exit_after
+from mpar.launch.abort import abort, exit_after
+from mpar.launch.channel import DEFER_SECONDS, Cause, Channel, MpiPost
 from mpar.launch.signals import stop_request
 
 if TYPE_CHECKING:
@@ -37,6 +39,7 @@ LONGEST_TICK = 0.5  # that counts. Time for which Ctrl-Z or a scheduler has stop
 START_SECONDS = 10.0  # a job may take this long to start, however short its timeout
 SIGTERM_SECONDS = 15.0  # without a sign of life, before SIGTERM ends a job unsaved
 REPORT_SECONDS = 3.0  # between a rank's reports of progress, at the most
+STUCK_SECONDS = 3.0  # in one call, before a rank counts as stuck; and between rank 0's questions about that
 CLAIMING_SECONDS = 3 * DEFER_SECONDS  # longer than any claim of the floor can take
 
 
@@ -59,6 +62,11 @@ class Stopwatch:
         return self.seconds
 
 
+def in_call(call: Call) -> hang.Status:
+    status = {"call": str(call), "source": call.source, "needs": call.needs_by_rank()}
+    return status | {"meeting": call.meeting, "terms": call.terms}
+
+
 class Watchdog:
     """`rank` and `size` are the launcher's until `join` is called. A `timeout` of 0 means no deadline."""
 
@@ -67,9 +75,10 @@ class Watchdog:
         self.timeout = max(timeout, START_SECONDS) if timeout else 0.0
         self.monitor: Monitor | None = None  # until there is one, the rank is starting MPI
         self.device: Device | None = None
+        self.trusts_cycles = False  # whether a cycle of stuck ranks ends the job before the deadline
         self.nccl: list[Any] = []  # the live NcclTransports
         self.lock = threading.Lock()  # held for each look, and for good by whoever ends the job
-        self._comm: Any = None
+        self._end_all: Callable[[int], None] | None = None
         self._channel: Channel | None = None
         self._main_thread = threading.get_ident()
         self._gpu_is_busy = False
@@ -77,6 +86,7 @@ class Watchdog:
         self._stopwatches = {name: Stopwatch() for name in ("wait", "gpu call", "gpu", "progress", "life", "signal")}
         self._reported = (file_work.count, 0)  # the progress that the other ranks have been told of
         self._last_report = time.monotonic()
+        self._last_question = time.monotonic()
         self._has_timer = False
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="mpar watchdog", daemon=True)
@@ -89,8 +99,8 @@ class Watchdog:
 
         self.rank, self.size = comm.rank, comm.size
         if comm.size > 1 and MPI.Query_thread() == MPI.THREAD_MULTIPLE:
-            self._channel = Channel(comm.Dup(), self._status)
-            self._comm = MPI.COMM_WORLD
+            self._channel = Channel(MpiPost(comm.Dup()), self._status)
+            self._end_all = MPI.COMM_WORLD.Abort
 
     def close(self) -> None:
         self._closed.set()
@@ -108,7 +118,8 @@ class Watchdog:
         while not self._closed.wait(TICK_SECONDS):
             with self.lock:
                 try:
-                    self._look()
+                    if not self._closed.is_set():  # as it may have been, while another thread had the lock
+                        self._look()
                 except Exception as error:
                     reason = str(error) if isinstance(error, MparError) else f"\n{traceback.format_exc()}"
                     self._end(Cause.FAILURE, f"mpar: rank {self.rank}: {reason}".rstrip, MparError.status)
@@ -119,10 +130,30 @@ class Watchdog:
         if self._channel:
             self._channel.listen()
         stagnant = self._seconds_without_progress()
-        if self.timeout and min(self._seconds_waited(), stagnant) > self.timeout:
+        waited = self._seconds_waited()
+        if self.timeout and min(waited, stagnant) > self.timeout:
             headline = f"hang: a wait has lasted more than {self.timeout:g} s (--hang_timeout)"
             self._end(Cause.HANG, lambda: self._explain(headline), MparError.status)
+        if self.timeout and self.rank == 0 and stagnant > STUCK_SECONDS:
+            self._look_for_deadlock()
         self._look_at_signal(stagnant)
+
+    def _look_for_deadlock(self) -> None:
+        if not self._channel or not self._is_stuck() or time.monotonic() < self._last_question + STUCK_SECONDS:
+            return
+        self._channel.ask()
+        self._last_question = time.monotonic()
+        if hang.is_hopeless(self._answers()[0], self.size, self.trusts_cycles):
+            self._end(Cause.HANG, lambda: self._explain("hang: no rank can go on"), self._status_of_a_hang())
+
+    def _is_stuck(self) -> bool:
+        call, stopwatch = self.monitor and self.monitor.waiting, self._stopwatches["wait"]
+        return call is not None and call is stopwatch.value and stopwatch.seconds > STUCK_SECONDS
+
+    def _status_of_a_hang(self) -> int:
+        """A script that has failed, and so left the others waiting, keeps its own."""
+        statuses = self._answers()[0].values()
+        return next((status["exit"] for status in statuses if status.get("exit")), MparError.status)
 
     def _look_at_gpu(self, device: "Device") -> None:
         if self.timeout and self.size > 1:
@@ -141,7 +172,7 @@ class Watchdog:
             return stopwatches["wait"].read("starting")
         # A GPU that is slow lets the main thread move on now and then. One that is stuck does not.
         # The same goes for a program's own requests, as it may wait for those in a call that mpar cannot watch.
-        place = (monitor.events, self._main_line()) if self._gpu_is_busy or monitor.open_requests() else None
+        place = (monitor.events, self._main_line()) if self._gpu_is_busy or self._open_requests() else None
         waits = {"wait": monitor.waiting or file_work.awaited, "gpu call": self._gpu_call, "gpu": place}
         seconds = {name: stopwatches[name].read(wait) for name, wait in waits.items()}
         return max((seconds[name] for name, wait in waits.items() if wait), default=0.0)
@@ -175,28 +206,40 @@ class Watchdog:
             headline = f"{number.name} came {unanswered:.0f} s ago, and {fault}"
             self._end(Cause.SIGNAL, lambda: self._explain(headline), 128 + number)
 
+    def _open_requests(self) -> list[Call]:
+        """Those that the main thread could be waiting for, where it is."""
+        if not self.monitor or not self.monitor.outstanding:
+            return []
+        frame = sys._current_frames().get(self._main_thread)
+        return self.monitor.open_requests(frame) if frame else []
+
     def _main_line(self) -> str:
         frame = sys._current_frames().get(self._main_thread)
-        return line_of(frame) if frame else "its end"
+        return (self.monitor.locate if self.monitor else line_of)(frame) if frame else "its end"
 
     def _status(self) -> hang.Status:
         monitor, awaited = self.monitor, file_work.awaited
         if monitor is None:
-            return {"outside": "starting MPI, which needs every rank"}
+            return {"outside": "is starting MPI, which needs every rank"}
         status: hang.Status = {"counters": dict(monitor.counters), "gpu_is_busy": self._gpu_is_busy}
+        status["is_stuck"] = self._is_stuck()
         if call := monitor.waiting or self._gpu_call:
-            return status | {"call": str(call), "source": call.source, "needs": call.needs_by_rank()}
-        if requests := monitor.open_requests():
+            return status | in_call(call)
+        if requests := self._open_requests():
+            if requests[0].meeting:  # the later ones wait behind it
+                return status | in_call(requests[0])
             needs = [need for call in requests for need in call.needs_by_rank()]
             names = some((f"{call} from {call.source}" for call in requests), 3)
             return status | {"call": f"the requests {names},", "source": self._main_line(), "needs": needs}
-        return status | {"outside": f"waiting for {awaited.what}" if awaited else f"at {self._main_line()}"}
+        return status | {"outside": f"is waiting for {awaited.what}" if awaited else f"is at {self._main_line()}"}
 
     def _explain(self, headline: str) -> str:
-        statuses = {self.rank: self._status()}
-        if self._channel:
-            return "mpar: " + hang.explain(headline, self._channel.statuses | statuses, range(self.size))
-        return "mpar: " + hang.explain(headline, statuses, [self.rank])
+        return "mpar: " + hang.explain(headline, *self._answers())
+
+    def _answers(self) -> tuple[dict[int, hang.Status], Iterable[int]]:
+        """The statuses that this rank has, and the ranks that have been asked for theirs."""
+        own = {self.rank: self._status()}
+        return (self._channel.statuses | own, range(self.size)) if self._channel else (own, [self.rank])
 
     def _end(self, cause: Cause, report: Callable[[], str], status: int) -> NoReturn:
         """`report` is asked for last, when the other ranks have answered."""
@@ -207,4 +250,4 @@ class Watchdog:
             else:  # the ranks cannot agree on who speaks, so they take turns until the launcher ends them
                 time.sleep(min(self.rank, 16))
         finally:
-            abort(report(), status, [transport.comm.abort for transport in self.nccl], self._comm)
+            abort(report(), status, [transport.comm.abort for transport in self.nccl], self._end_all)

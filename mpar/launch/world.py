@@ -4,6 +4,7 @@ import sys
 import traceback
 import zlib
 from collections.abc import Callable, Sequence
+from importlib import import_module
 from types import TracebackType
 from typing import Any
 
@@ -53,6 +54,13 @@ class World:
         self.device = choose_device(self.host, self.local_rank, device, comm)
         if self._watchdog:
             self._watchdog.timeout, self._watchdog.device = hang_timeout, self.device
+        if check:
+            self.end_deadlocks_at_once()
+
+    def end_deadlocks_at_once(self) -> None:
+        """Ranks that have waited for each other for some seconds get their report, without waiting for the deadline."""
+        if self._watchdog:
+            self._watchdog.trusts_cycles = True
 
     def group(self, ranks: Sequence[int] | None = None, name: str | None = None) -> Group:
         """The group of these world ranks (default: all), in this order. Its members make it together."""
@@ -98,14 +106,12 @@ class World:
 
     def watch(self, comm: Any, name: str | None = None) -> Any:
         """An mpi4py communicator like `comm`, whose calls are traced, checked and timed. All its ranks call this."""
-        from mpar.watch.communicator import Communicators, before_finalize
-
         if self._comm is None:
             raise UsageError("only a world from mpar.connect() can watch a communicator")
         is_checked = any(isinstance(watcher, CallChecker) for watcher in self.monitor.watchers)
         if not self._watched:
-            self._watched = Communicators(self._comm, self.monitor, is_checked)
-            before_finalize(self.close)  # many mpi4py programs end with MPI.Finalize()
+            watching = import_module("mpar.watch.communicator")  # which is built on all of this folder
+            self._watched = watching.Communicators(self._comm, self.monitor, is_checked)
         return self._watched.watch(comm, name)
 
     def say(self, text: str) -> None:

@@ -14,6 +14,7 @@ def use_own_collectives(world: World, path: Path) -> str:
     own = world.monitor.own_collectives
     with together(world.host, "load the collectives"):
         own.load(vars(run_file(path, path.read_bytes(), "mpar_user_collectives")), str(path))
+    world.end_deadlocks_at_once()
     if world.size == 1:
         return "--collectives has no effect on one rank"
     return f"{path} replaces {', '.join(own.functions)}"

@@ -6,7 +6,7 @@ import json
 import mmap
 import struct
 import time
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -94,16 +94,25 @@ class TraceWriter(Watcher):
         self._event(SPAN_FINISHED)
 
 
+def clear(folder: Path, keep: int = 0) -> None:
+    """Remove an earlier trace, but for the files of its first `keep` ranks."""
+    folder.mkdir(parents=True, exist_ok=True)
+    kept = {f"rank-{rank}" for rank in range(keep)}
+    for old in [*folder.glob("rank-*.jsonl"), *folder.glob("rank-*.bin")]:
+        if old.stem not in kept:
+            old.unlink(missing_ok=True)
+
+
+def rank_writer(folder: Path, rank: int, size: int, title: str, coords: Mapping[str, int]) -> TraceWriter:
+    header = {"format": FORMAT, "format_version": FORMAT_VERSION, "ranks": size, "title": title, "coords": coords}
+    return TraceWriter(folder / f"rank-{rank}", header)
+
+
 def record(world: World, folder: str | Path, *, title: str = "", mesh: Mesh | None = None) -> None:
     """From now on, record this job in `folder`, in place of any earlier trace there. All ranks call this."""
     folder = user_path(folder)
-    header = {"format": FORMAT, "format_version": FORMAT_VERSION, "ranks": world.size, "title": title}
     with together(world.host, "clear the trace's folder"):
-        folder.mkdir(parents=True, exist_ok=True)
-        for old in [*folder.glob("rank-*.jsonl"), *folder.glob("rank-*.bin")]:
-            old.unlink(missing_ok=True)
+        clear(folder)
     with together(world.host, "start the trace"):
-        writer = TraceWriter(
-            folder / f"rank-{world.rank}", header | {"coords": mesh.coords(world.rank) if mesh else {}}
-        )
+        writer = rank_writer(folder, world.rank, world.size, title, mesh.coords(world.rank) if mesh else {})
     world.monitor.watchers.append(writer)

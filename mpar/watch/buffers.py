@@ -1,5 +1,6 @@
 """What an mpi4py buffer argument holds. It is an array, or a list such as [array, count, datatype]."""
 
+from contextlib import suppress
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -41,13 +42,24 @@ def of_buffer(buffer: Any, blocks: int = 1) -> Contents:
     if isinstance(count, tuple) and len(count) == 2 and isinstance(count[0], Integral) and blocks == 1:
         count = count[0]  # a count and a displacement
 
-    if datatype is not None:
-        element, size, extent = _element_of(datatype), datatype.size, datatype.extent
-    else:
-        element = np.dtype(typecode or getattr(array, "dtype", None) or memoryview(array).format)
-        size = extent = element.itemsize
+    if datatype is None:
+        datatype = MPI.Datatype.fromcode(typecode or _typecode(array))
+    element, size, extent = _element_of(datatype), datatype.size, datatype.extent
     items = int(count) * blocks if isinstance(count, Integral) else MPI.buffer(array).nbytes // max(extent, 1)
     return Contents(element.name, items * size // element.itemsize, items * size)
+
+
+def _typecode(array: Any) -> str:
+    """mpi4py takes buffers, CUDA's arrays and DLPack's. What it reads from them, it does not tell."""
+    with suppress(TypeError, ValueError, BufferError):
+        return memoryview(array).format
+    name = str(getattr(array, "dtype", "")).rpartition(".")[2]  # torch.float32, or CuPy's float32
+    if name == "bfloat16":
+        return "H"
+    if name:
+        return np.dtype(name).char
+    interface = getattr(array, "__cuda_array_interface__", None)
+    return (np.dtype(interface["typestr"]) if interface else np.from_dlpack(array).dtype).char
 
 
 def _element_of(datatype: MPI.Datatype) -> "np.dtype[Any]":

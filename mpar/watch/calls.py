@@ -3,7 +3,11 @@
 mpar's envelopes and checks travel on a duplicate, where they cannot meet the program's messages.
 """
 
+import sys
+import threading
+from collections import deque
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -14,6 +18,7 @@ from mpar.comm.group import Group
 from mpar.comm.monitor import Monitor
 from mpar.comm.operands import refuse
 from mpar.comm.record import Call, Transfer
+from mpar.watch.lines import looks_like_a_wait
 from mpar.watch.message_types import MessageTypes
 from mpar.watch.methods import End, Method, clashing_types, collective_contents, message_ends, operation
 
@@ -22,22 +27,24 @@ ENVELOPE_TAG = 1
 
 
 class WatchedRequest(MPI.Request):
-    """`MPI.Request.Waitall` passes these methods by. The monitor then finds the request gone at the next call."""
+    """`MPI.Request.Waitall` passes these methods by. The monitor then finds the request gone at a later call."""
 
     call: Call
     monitor: Monitor
     envelopes: Envelopes | None = None
+    may_block = staticmethod(looks_like_a_wait)
+    holding: Callable[[Call], AbstractContextManager[None]]
 
     def _waited(self, wait: Make) -> Any:
-        if self.call not in self.monitor.outstanding:
+        if not hasattr(self, "call") or self.call not in self.monitor.outstanding:
             return wait()
         for watcher in self.monitor.watchers:
             watcher.call_awaited(self.call)
         if self.envelopes:
             self.monitor.wait(self.call, self.envelopes.agree)
-        with self.monitor.held_up_in(self.call):
+        with self.holding(self.call):
             result = wait()
-        self.monitor.collect_finished()
+        self.monitor.collect(self.call)
         return result
 
     def Wait(self, status: MPI.Status | None = None) -> Any:
@@ -47,44 +54,69 @@ class WatchedRequest(MPI.Request):
         return self._waited(partial(super().wait, status))
 
 
+class ForeignRequest:
+    """Stands for a request of another class than mpi4py's own, such as pkl5's, which the program gets as it is."""
+
+    may_block = staticmethod(looks_like_a_wait)
+
+    def __init__(self, request: object) -> None:
+        self.request = request
+
+    def __bool__(self) -> bool:
+        return bool(self.request)
+
+
 class Calls:
     """Of one communicator, `comm`. `group` has its members, and the duplicate as its transport."""
 
-    def __init__(self, comm: MPI.Intracomm, group: Group, is_checked: bool) -> None:
+    def __init__(self, comm: MPI.Intracomm, group: Group, is_checked: bool, main_thread: int) -> None:
         self.comm = comm
         self.group = group
         self.monitor = group.monitor
         self.is_checked = is_checked
         self.types = MessageTypes(group) if is_checked else None
+        self._main_thread = main_thread
         # A receive from any source has no place in the order of this group's calls.
         self._anyone = Group(group.name, group.ranks, group.rank, group.monitor)
         self._anyone.identity += " any"
-        self._unopened: list[Envelopes] = []  # of nonblocking collectives
+        self._unopened: deque[Envelopes] = deque()  # of nonblocking collectives
 
-    def collective(self, method: Method, arguments: Mapping[str, Any], make: Make) -> Any:
+    def prepare(self, method: Method, arguments: Mapping[str, Any]) -> Callable[[Make], Any]:
+        """Read the arguments, which raises if they make no sense. Returns what then makes the call."""
+        for name in arguments.keys() & {"root", "dest", "source"}:
+            anyone = {"root": (), "dest": (MPI.PROC_NULL,), "source": (MPI.PROC_NULL, MPI.ANY_SOURCE)}[name]
+            if arguments[name] not in range(self.group.size) and arguments[name] not in anyone:
+                raise ValueError(f"there is no rank {arguments[name]}")
+        if method.kind == "exchange":
+            return partial(self._message, method, *message_ends(method, arguments), arguments.get("status"))
+
         group = self.group
         common, given = collective_contents(method, arguments, group.rank, group.size)
         shape = (common.count,) if common.dtype else ()
-        root = arguments.get("root")
+        root = int(arguments["root"]) if "root" in arguments else None
         name = "Barrier" if method.name == "barrier" else method.name  # these two are one call of MPI's
         call = Call(operation(method, arguments), group, name, shape, common.dtype, given, root)
         call.can_be_checked = method.is_blocking  # the check would make a nonblocking call wait
-        self._start(call)
-        if self.is_checked and (types := clashing_types(method, arguments, group.rank)):
-            refuse(f"{method.name} sends {types[0]}, but its receive buffer holds {types[1]}")
-
-        terms = f"{name} {call.op} {common.nbytes} {root}"
+        call.terms = f"{name} {call.op} {common.nbytes} {root}"
         if self.is_checked:
-            terms += f" {common.dtype}"
-        envelopes = Envelopes.round_the_group(call, group.transport.comm, ENVELOPE_TAG, terms)
+            call.terms += f" {common.dtype}"
+        clash = clashing_types(method, arguments, group.rank) if self.is_checked else None
+        return partial(self._collective, method, call, clash)
+
+    def _collective(self, method: Method, call: Call, clash: tuple[str, str] | None, make: Make) -> Any:
+        self._start(call)
+        if clash:
+            refuse(f"{method.name} sends {clash[0]}, but its receive buffer holds {clash[1]}")
+        envelopes = Envelopes.round_the_group(call, self.group.transport.comm, ENVELOPE_TAG, call.terms)
         if not method.is_blocking:
             self._unopened.append(envelopes)
             return self._request(call, make, envelopes)
         self.monitor.wait(call, envelopes.agree)
         return self._blocking(call, make)
 
-    def message(self, method: Method, arguments: Mapping[str, Any], make: Make) -> Any:
-        sent, received = message_ends(method, arguments)
+    def _message(
+        self, method: Method, sent: End | None, received: End | None, status: MPI.Status | None, make: Make
+    ) -> Any:
         ends = [end for end in (sent, received) if end]
         if not ends:
             return make()
@@ -110,7 +142,7 @@ class Calls:
         if not received:
             return self._blocking(call, make)
 
-        status = arguments["status"] or MPI.Status()
+        status = MPI.Status() if status is None else status
         if self.is_checked and method.name == "Recv":
             make = partial(self._receive_whole_elements, received, make)
         result = self._blocking(call, partial(make, status=status))
@@ -119,6 +151,16 @@ class Calls:
         if self.types:
             self.types.compare(call, received, status)
         return result
+
+    def probe(self, name: str, source: int, make: Make) -> Any:
+        """It waits for the next message, and moves nothing. So it is in no trace."""
+        group, peers = self.group, range(self.group.size)
+        call = Call("probe", group, name, source=self.monitor.locate(sys._getframe()))
+        for peer in peers if source == MPI.ANY_SOURCE else set(peers) & {source}:
+            if peer != group.rank:
+                call.needs.append(self.monitor.next_message_from(group, peer))
+        with self._holding(call):
+            return make()
 
     def _receive_whole_elements(self, received: End, make: Make, status: MPI.Status) -> Any:
         """MPICH crashes, naming no line of the program, on a message that ends within an element."""
@@ -142,22 +184,39 @@ class Calls:
             self.types.comm.Free()
 
     def _start(self, call: Call) -> None:
-        self.monitor.collect_finished()
-        self._unopened = [envelopes for envelopes in self._unopened if not envelopes.agree()]
+        self.monitor.collect_now_and_then()
+        while self._unopened and self._unopened[0].agree():
+            self._unopened.popleft()
+        if self.types:
+            self.types.tidy()
         call.is_watched = True
         self.monitor.start(call)
 
-    def _blocking(self, call: Call, make: Make) -> Any:
+    def _holding(self, call: Call) -> AbstractContextManager[None]:
+        """Another thread may rightly wait for a message for as long as the job runs."""
+        return self.monitor.held_up_in(call) if threading.get_ident() == self._main_thread else nullcontext()
+
+    def _posted(self, call: Call, make: Make) -> Any:
         """mpi4py lets go of the GIL while it waits, so the watchdog can see the call."""
-        with self.monitor.posting(call):
+        with self._holding(call):
             result = make()
+        for watcher in self.monitor.watchers:
+            watcher.call_posted(call)
+        return result
+
+    def _blocking(self, call: Call, make: Make) -> Any:
+        result = self._posted(call, make)
         self.monitor.finish(call, ())
         return result
 
-    def _request(self, call: Call, make: Make, envelopes: Envelopes | None = None) -> WatchedRequest:
-        with self.monitor.posting(call):
-            request = WatchedRequest(make())
-        request.call, request.monitor, request.envelopes = call, self.monitor, envelopes
+    def _request(self, call: Call, make: Make, envelopes: Envelopes | None = None) -> Any:
+        made = self._posted(call, make)
+        if not isinstance(made, MPI.Request):
+            self.monitor.outstanding[call] = ForeignRequest(made)
+            return made
+        request = WatchedRequest(made)
+        request.call, request.monitor = call, self.monitor
+        request.envelopes, request.holding = envelopes, self._holding
         self.monitor.outstanding[call] = request
         return request
 

@@ -1,9 +1,10 @@
 """A subclass of mpi4py's communicator, over the same handle. Any method that it does not replace works as ever."""
 
 import inspect
+import threading
 from collections import Counter
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial, wraps
 from typing import Any
 
 from mpi4py import MPI
@@ -14,7 +15,7 @@ from mpar.comm.mpi import MpiTransport
 from mpar.comm.operands import refuse
 from mpar.comm.record import Call
 from mpar.watch.calls import Calls
-from mpar.watch.methods import MAKERS, UNSEEN_RECEIVES, UNSEEN_SENDS, Method, watched_methods
+from mpar.watch.methods import MAKERS, MEETINGS, PROBES, UNSEEN_RECEIVES, UNSEEN_SENDS, Method, watched_methods
 
 # Under `check`. MPI may buffer a small message, which hides a deadlock until the messages grow.
 SYNCHRONOUS = {"Send": "Ssend", "send": "ssend"}
@@ -28,6 +29,7 @@ class Communicators:
         self.monitor = monitor
         self.is_checked = is_checked
         self._made: Counter[tuple[int, ...]] = Counter()  # by their members, who therefore count alike
+        self._thread = threading.get_ident()
 
     def watch(self, comm: Any, name: str | None = None) -> Any:
         if not isinstance(comm, MPI.Intracomm) or not comm:
@@ -36,82 +38,115 @@ class Communicators:
             if name:
                 already.rename(name)
             return comm
+        name = name or comm.Get_name() or "comm"
+        kind: type = type(comm)
+        watched, comm = watched_class(kind)(comm), MPI.Intracomm(comm)
         ranks = tuple(comm.group.Translate_ranks(None, self.everyone.group))
         if MPI.UNDEFINED in ranks:
             refuse("this communicator has processes that are not in the world")
         self._made[ranks] += 1
-        unconnected = Group(name or comm.Get_name() or "comm", ranks, comm.rank, self.monitor)
+        unconnected = Group(name, ranks, comm.rank, self.monitor)
         with self.monitor.blocking(Call("connect", unconnected, "watch the communicator")):
-            duplicate = MPI.Intracomm(comm).Dup()
-            group = Group(unconnected.name, ranks, comm.rank, self.monitor, MpiTransport(duplicate))
+            group = Group(name, ranks, comm.rank, self.monitor, MpiTransport(comm.Dup()))
             group.identity += f" {self._made[ranks]}"
-            calls = Calls(MPI.Intracomm(comm), group, self.is_checked)
-        base = next(
-            kind for kind in (MPI.Cartcomm, MPI.Graphcomm, MPI.Distgraphcomm, MPI.Intracomm) if isinstance(comm, kind)
-        )
-        watched = _subclass(base)(comm)
-        watched._calls, watched._communicators = calls, self
+            watched._calls = Calls(comm, group, self.is_checked, self._thread)
+        watched._communicators = self
         return watched
 
 
-def before_finalize(action: Callable[[], None]) -> None:
-    """MPI_Finalize first deletes the attributes of COMM_SELF, while every call still works."""
-    key = MPI.Comm.Create_keyval(delete_fn=lambda *_: action())
-    MPI.COMM_SELF.Set_attr(key, True)
-
-
 @cache
-def _subclass(base: type) -> type:
+def watched_class(base: type) -> type:
     """mpi4py makes some results of its caller's class. Those have no `_calls`, and are not watched."""
-    members: dict[str, Any] = {"_calls": None}
+    if hasattr(base, "_calls"):
+        return base
+    members: dict[str, Any] = {"_calls": None, "_communicators": None, "__module__": base.__module__}
     members |= {method.name: _watching(base, method) for method in watched_methods()}
     members |= {name: _making(base, name) for name in MAKERS if hasattr(base, name)}
-    members |= {name: _freeing(base, name) for name in ("Free", "free")}
+    members |= {name: _meeting(base, name) for name in MEETINGS if hasattr(base, name)}
+    members |= {name: _freeing(base, name) for name in ("Free", "free", "Disconnect")}
     members |= {name: _unseen(base, name) for name in (*UNSEEN_SENDS, *UNSEEN_RECEIVES)}
-    members["Set_name"] = _naming
+    members |= {name: _probing(members.get(name) or getattr(base, name), name) for name in PROBES}
+    members |= {"Set_name": _naming, "__init__": _copying(base), "__reduce__": _reducing(base)}
     return type(f"Watched{base.__name__}", (base,), members)
+
+
+def _copying(base: Any) -> Callable[..., None]:
+    def init(comm: Any, *positional: Any, **keywords: Any) -> None:
+        """`pkl5.Intracomm(comm)` is another object for the same communicator."""
+        if base.__init__ is not object.__init__:
+            base.__init__(comm, *positional, **keywords)
+        if positional and getattr(positional[0], "_calls", None):
+            comm._calls, comm._communicators = positional[0]._calls, positional[0]._communicators
+
+    return init
+
+
+def _reducing(base: Any) -> Callable[[Any], Any]:
+    def reduce(comm: Any) -> Any:
+        """Only a predefined communicator can be pickled, by its name."""
+        return "COMM_WORLD" if comm is MPI.COMM_WORLD else base.__reduce__(base(comm))
+
+    return reduce
 
 
 def _watching(base: type, method: Method) -> Callable[..., Any]:
     original = getattr(base, method.name)
-    signature = inspect.signature(original)
+    signature = inspect.signature(getattr(MPI.Intracomm, method.name))
+    synchronous = getattr(base, SYNCHRONOUS.get(method.name, method.name))
 
+    @wraps(original)
     def call(comm: Any, *positional: Any, **keywords: Any) -> Any:
         calls: Calls | None = comm._calls
-        if not calls:
+        if not calls or not comm:
             return original(comm, *positional, **keywords)
-        bound = signature.bind(comm, *positional, **keywords)
-        bound.apply_defaults()
-        arguments = dict(list(bound.arguments.items())[1:])
-        peers = [arguments[name] for name in ("root", "dest", "source") if name in arguments]
-        if any(peer not in range(comm.size) and peer not in (MPI.ANY_SOURCE, MPI.PROC_NULL) for peer in peers):
-            return original(comm, **arguments)  # for MPI's own error
-        for name in arguments.keys() & {"root", "dest", "source", "tag", "sendtag", "recvtag"}:
-            arguments[name] = int(arguments[name])  # it may be NumPy's
-        real = getattr(base, SYNCHRONOUS.get(method.name, method.name)) if calls.is_checked else original
-        watch = calls.message if method.kind == "exchange" else calls.collective
-        return watch(method, arguments, lambda **changes: real(comm, **arguments | changes))
+        try:
+            bound = signature.bind(comm, *positional, **keywords)
+            bound.apply_defaults()
+            watch = calls.prepare(method, dict(list(bound.arguments.items())[1:]))
+        except Exception:
+            watch = None
+        if not watch:  # mpi4py will refuse these arguments too, in its own words
+            return original(comm, *positional, **keywords)
+        real = synchronous if calls.is_checked else original
+        given = dict(zip(list(signature.parameters)[1:], positional, strict=False)) | keywords
+        return watch(lambda **changes: real(comm, **given | changes))
 
-    call.__doc__ = original.__doc__
     return call
 
 
+def _meeting(base: type, name: str) -> Callable[..., Any]:
+    """Of such a collective, mpar knows only that every rank has to make it."""
+    original, method = getattr(base, name), Method(name, "barrier", is_blocking=True)
+
+    @wraps(original)
+    def meet(comm: Any, *positional: Any, **keywords: Any) -> Any:
+        make = partial(original, comm, *positional, **keywords)
+        return comm._calls.prepare(method, {})(make) if comm._calls and comm else make()
+
+    return meet
+
+
 def _making(base: type, name: str) -> Callable[..., Any]:
-    original = getattr(base, name)
+    # Only the new group's members call Create_group.
+    original = getattr(base, name) if name == "Create_group" else _meeting(base, name)
 
+    @wraps(original)
     def make(comm: Any, *positional: Any, **keywords: Any) -> Any:
-        calls: Calls | None = comm._calls
-        if not calls:
-            return original(comm, *positional, **keywords)
-        if name == "Create_group":  # only the new group's members call this one
-            made = original(comm, *positional, **keywords)
-        else:
-            step = Method(name, "barrier", is_blocking=True)
-            made = calls.collective(step, {}, lambda: original(comm, *positional, **keywords))
-        return comm._communicators.watch(made, f"{calls.group.name}.{name}") if made else made
+        made = original(comm, *positional, **keywords)
+        if not made or not comm._calls:
+            return made
+        return comm._communicators.watch(made, f"{comm._calls.group.name}.{name}")
 
-    make.__doc__ = original.__doc__
     return make
+
+
+def _probing(original: Callable[..., Any], name: str) -> Callable[..., Any]:
+    @wraps(original)
+    def probe(comm: Any, source: int = MPI.ANY_SOURCE, *positional: Any, **keywords: Any) -> Any:
+        make = partial(original, comm, source, *positional, **keywords)
+        return comm._calls.probe(name, source, make) if comm._calls and comm else make()
+
+    return probe
 
 
 def _freeing(base: type, name: str) -> Callable[[Any], None]:

@@ -5,6 +5,7 @@ the messages do.
 """
 
 import time
+from collections import deque
 
 from mpi4py import MPI
 
@@ -21,7 +22,7 @@ class MessageTypes:
     def __init__(self, group: Group) -> None:
         self.group = group
         self.comm = group.transport.comm.Dup()
-        self._announcing: list[MPI.Request] = []
+        self._announcing: deque[MPI.Request] = deque()
         self._is_in_step = True
         self._is_silent = False
 
@@ -32,13 +33,19 @@ class MessageTypes:
     def announce(self, call: Call, sent: End) -> None:
         if self._is_silent:
             return
-        self._announcing = [request for request in self._announcing if not request.Test()]
         envelope = Envelope(f"{sent.contents.nbytes} {sent.contents.dtype}", call.line)
         self._announcing.append(self.comm.Isend(envelope.sealed(), sent.peer, sent.tag))
 
     def lose_track(self) -> None:
         """After a receive that takes no announcement, a later one could take that message's."""
         self._is_in_step = False
+
+    def tidy(self) -> None:
+        """Announcements go on coming after this rank has lost track. MPI would keep them all, and search them."""
+        while self._announcing and self._announcing[0].Test():
+            self._announcing.popleft()
+        while not self._is_in_step and (message := self.comm.Improbe()):
+            message.Recv(bytearray(ENVELOPE_BYTES))
 
     def compare(self, call: Call, received: End, status: MPI.Status) -> None:
         deadline = time.monotonic() + PATIENCE

@@ -27,7 +27,22 @@ _COLLECTIVES = {
     "Alltoallv": "all_to_all",
 }
 _MESSAGES = dict.fromkeys(("Send", "Ssend", "Bsend", "Rsend", "Recv", "Sendrecv", "Sendrecv_replace"), "exchange")
-MAKERS = ("Dup", "Clone", "Split", "Split_type", "Create", "Create_group", "Create_cart", "Create_graph", "Sub")
+MAKERS: tuple[str, ...] = (
+    "Dup",
+    "Clone",
+    "Split",
+    "Split_type",
+    "Create",
+    "Create_group",
+    "Create_cart",
+    "Create_graph",
+    "Sub",
+)
+MAKERS += ("Dup_with_info", "Create_dist_graph", "Create_dist_graph_adjacent")
+# Collectives whose buffers mpar does not read.
+MEETINGS: tuple[str, ...] = ("Alltoallw", "Neighbor_allgather", "Neighbor_allgatherv", "neighbor_allgather")
+MEETINGS += ("Neighbor_alltoall", "Neighbor_alltoallv", "Neighbor_alltoallw", "neighbor_alltoall")
+PROBES = ("Probe", "probe", "Mprobe", "mprobe")
 # These are not watched, but they send or take messages that a watched call could have been paired with.
 UNSEEN_SENDS = ("Send_init", "Ssend_init", "Bsend_init", "Rsend_init")
 UNSEEN_RECEIVES = ("Mprobe", "mprobe", "Improbe", "improbe", "Recv_init")
@@ -111,8 +126,8 @@ def message_ends(method: Method, arguments: Mapping[str, Any]) -> tuple[End | No
     if arguments.get("dest", MPI.PROC_NULL) != MPI.PROC_NULL:
         value = next(arguments[name] for name in ("sendbuf", "buf", "sendobj", "obj") if name in arguments)
         contents = of_object(value) if method.takes_objects else of_buffer(value)
-        sent = End(arguments["dest"], arguments.get("sendtag", arguments.get("tag")), contents)
+        sent = End(int(arguments["dest"]), int(arguments.get("sendtag", arguments.get("tag"))), contents)
     if arguments.get("source", MPI.PROC_NULL) != MPI.PROC_NULL:
         contents = NOTHING if method.takes_objects else of_buffer(arguments.get("recvbuf", arguments.get("buf")))
-        received = End(arguments["source"], arguments.get("recvtag", arguments.get("tag")), contents)
+        received = End(int(arguments["source"]), int(arguments.get("recvtag", arguments.get("tag"))), contents)
     return sent, received

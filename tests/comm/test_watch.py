@@ -184,3 +184,34 @@ def test_a_communicator_can_be_named(tmp_path):
     run(tmp_path, "row = comm.Dup(); row.Set_name('row'); row.Barrier(); world.watch(comm.Dup(), 'column').Barrier()")
     rows = read_trace(tmp_path / "trace").summary()["messages"]
     assert {row["group"] for row in rows if row["why"] == "Barrier"} == {"row", "column"}
+
+
+KINDS_OF_BUFFER = """
+class Foreign:
+    def __init__(self, array): self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+x = np.full(3, r, "f"); comm.Bcast(Foreign(x) if r else x); assert not x.any()
+z = np.full(2, r, "c8"); comm.Bcast([z, "Zf"] if r else z); assert not z.any()
+from mpi4py.util import pkl5
+big = world.watch(pkl5.Intracomm(MPI.COMM_WORLD)); assert isinstance(big, pkl5.Intracomm)
+asked = big.isend(x, 1 - r); big.recv(source=1 - r); assert isinstance(asked, pkl5.Request); asked.wait()
+"""
+
+
+def test_dlpack_every_typecode_and_pkl5_are_taken(tmp_path):
+    run(tmp_path, KINDS_OF_BUFFER, ranks=2, settings="hang_timeout=20, check=True")
+    rows = read_trace(tmp_path / "trace").summary()["messages"]
+    assert sorted(row["wire_bytes"] for row in rows if row["why"] == "Bcast") == [12, 16]
+
+
+def test_announcements_that_nobody_reads_do_not_pile_up(tmp_path):
+    body = """
+for _ in range(200): MPI.Request.Waitall([comm.Irecv(np.ones(1), 1 - r), comm.Isend(np.ones(1), 1 - r)])
+comm.Barrier(); comm.Barrier()
+assert not comm._calls.types.comm.Iprobe() and not world.monitor.outstanding
+"""
+    run(tmp_path, body, ranks=2, settings="hang_timeout=20, check=True")
+
+
+def test_finalize_within_connect_needs_no_watched_communicator(tmp_path):
+    source = "import mpar\nwith mpar.connect(device='cpu'):\n    from mpi4py import MPI\n    MPI.Finalize()\n"
+    assert not launch.script(2, tmp_path, source).stderr

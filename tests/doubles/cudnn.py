@@ -1,6 +1,7 @@
 """A strict stand-in for the attention of cuDNN's frontend. It takes bare pointers, and works in float64.
 
-DOUBLE_CUDNN makes it "absent", makes it "refuse" every graph, or makes its windows "one too wide".
+DOUBLE_CUDNN makes it "absent", makes it "refuse" every graph, makes its windows "one too wide", or
+lets its backward add only "in any order".
 """
 
 import os

@@ -176,4 +176,4 @@ def test_gloos_own_dumps(tmp_path, capsys):
     launch.torchrun(3, tmp_path / "script.py", tmp_path)
     assert explained(capsys, tmp_path / "healthy")["hang"] is None
     hang = explained(capsys, tmp_path / "stuck")["hang"]
-    assert hang["culprits"] == [2] and "its last was barrier" in hang["report"] and "script.py:16" in hang["report"]
+    assert hang["culprits"] == [2] and "the last was barrier" in hang["report"] and "script.py:16" in hang["report"]

@@ -128,12 +128,11 @@ def processes_with(word):
     return [line.split(maxsplit=1) for line in lines.splitlines() if word in line]
 
 
-def torchrun(ranks, *arguments):
+def torchrun(ranks, *arguments, status=0):
     """PyTorch's launcher, on loopback."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     settings = ["--nproc-per-node", ranks, "--master-addr", "127.0.0.1", "--master-port", port]
-    return python(
-        None, "-m", "torch.distributed.run", *settings, *arguments, env={"GLOO_SOCKET_IFNAME": LOOPBACK}, timeout=240
-    )
+    env = {"GLOO_SOCKET_IFNAME": LOOPBACK}
+    return python(None, "-m", "torch.distributed.run", *settings, *arguments, env=env, timeout=240, status=status)

@@ -133,6 +133,15 @@ def overheads(works, rounds):
     row("`--trace`, small, tp 2", f"{float(run([['mpirun', '-n', '2', *script]], [thread_settings(1)])):.3f}x")
 
 
+def watching(works: dict[str, Workload], rounds: int) -> None:
+    table("A step of DDP on 2 ranks", "Alone, ms", "Under mpar.watch, ms", "Ratio", "Ratio of the fastest steps")
+    work = works["small"]
+    sides = {watched: partial(run_torch, work, 2, steps=30, watched=watched) for watched in (False, True)}
+    alone, watched = alternate(rounds, sides).values()
+    ratios = (watched.seconds / alone.seconds, watched.fastest / alone.fastest)
+    row(work.name, *(f"{1000 * side.seconds:.1f}" for side in (alone, watched)), *(f"{x:.3f}x" for x in ratios))
+
+
 def growth(works, rounds):
     table("Ten times the", "Time to launch", "Time in steps", "Peak memory")
     scratch = works["small"].scratch
@@ -218,7 +227,7 @@ def against(works: dict[str, Workload], rounds: int, other: Path) -> None:
 
 SECTIONS = {
     section.__name__: section
-    for section in (speed, models, memory, zero, context, schedules, plan, overheads, growth, checkpoints)
+    for section in (speed, models, memory, zero, context, schedules, plan, overheads, watching, growth, checkpoints)
 }
 
 if __name__ == "__main__":

@@ -179,7 +179,7 @@ def run_mpar(work, ranks=1, *, steps, threads=1, timeout=1800, micro_batch=None,
     )
 
 
-def run_torch(work, ranks=1, *, steps, threads=1, timeout=1800, micro_batch=None, **options):
+def run_torch(work, ranks=1, *, steps, threads=1, timeout=1800, micro_batch=None, watched=False, **options):
     out = Path(tempfile.mkdtemp(dir=work.scratch))
     settings = {"folder": str(work.folder), "out": str(out), "steps": steps, "batch": work.batch, "ranks": ranks}
     settings |= {"seq_len": work.seq_len, "dropout": work.dropout}
@@ -187,7 +187,8 @@ def run_torch(work, ranks=1, *, steps, threads=1, timeout=1800, micro_batch=None
     loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
     began = time.time()
     envs = [thread_settings(threads) | loopback | {"RANK": str(rank)} for rank in range(ranks)]
-    run([[sys.executable, str(BENCH / "torch_train.py"), json.dumps(settings)]] * ranks, envs, timeout)
+    watch = ["-m", "mpar.watch"] if watched else []
+    run([[sys.executable, *watch, str(BENCH / "torch_train.py"), json.dumps(settings)]] * ranks, envs, timeout)
     found = [json.loads((out / f"{rank}.json").read_text()) for rank in range(ranks)]
     return Result(
         found[0]["seconds"], found[0]["loss"], found[0]["started"] - began, max(f["peak_bytes"] for f in found)

@@ -1,0 +1,103 @@
+"""`mpar.watch` on unedited mpi4py scripts. tests/comm/test_watch.py has the watched communicator itself."""
+
+import textwrap
+
+import pytest
+
+from mpar.trace.reader import read_trace
+from tests.comm.test_watch import EVERYTHING
+from tests.support import launch
+
+HEAD = """\
+import sys, time, numpy as np
+from mpi4py import MPI
+comm = MPI.COMM_WORLD; r, n = comm.rank, comm.size
+"""
+
+
+def watch(tmp_path, body, *flags, ranks=2, status=0, head=HEAD, arguments=()):
+    """The body starts at line 4."""
+    (tmp_path / "job.py").write_text(head + textwrap.dedent(body).strip() + "\n")
+    words = ["-m", "mpar.watch", *flags, "job.py", *arguments]
+    return launch.python(ranks, *words, cwd=tmp_path, status=status, cold=True, timeout=60)
+
+
+def test_a_right_program_runs_as_ever_and_is_traced(tmp_path):
+    done = watch(tmp_path, EVERYTHING, "--check", "--trace", "trace", ranks=3)
+    summary = read_trace(tmp_path / "trace").summary()
+    assert not done.stderr and not summary["unfinished"]
+    assert any(row["source"].endswith("job.py:4") and row["wire_bytes"] == 3 * 64 for row in summary["messages"])
+
+
+HANGS = {
+    "a sleeper": ("time.sleep(999 * r)\ncomm.Barrier()", ["the cause is rank 1", "is at", "job.py:4", "job.py:5"]),
+    "crossed receives": ("comm.Dup().recv(source=1 - r)", ["cycle: rank 0 -> rank 1", "MPI_COMM_WORLD.Dup"]),
+    "probes": ("comm.Probe(1 - r)", ["cycle", '"Probe" at']),
+    "pkl5": ("from mpi4py.util import pkl5\npkl5.Intracomm(comm).recv(source=1 - r)", ["cycle", "job.py:5"]),
+}
+
+
+@pytest.mark.parametrize("name", HANGS)
+def test_a_hang_gets_one_report(tmp_path, name):
+    body, words = HANGS[name]
+    done = watch(tmp_path, body, "--hang_timeout", 1, status=1)
+    assert len(launch.messages(done)) == 1 and all(word in done.stderr for word in words), done.stderr
+
+
+@pytest.mark.parametrize(
+    ("ending", "status", "words"),
+    [
+        ("{}[0]", 1, "has failed with KeyError at"),
+        ("sys.exit(7)", 7, "has exited with status 7 at"),
+        ("MPI.Finalize(); sys.exit()", 1, "has called MPI.Finalize at"),
+    ],
+)
+def test_a_rank_that_has_ended_is_named_without_waiting_for_the_deadline(tmp_path, ending, status, words):
+    done = watch(tmp_path, f"if r: {ending}\ncomm.allreduce(1)", status=status)
+    assert "no rank can go on\nthe cause is rank 1" in done.stderr and words in done.stderr, done.stderr
+
+
+def test_a_script_may_start_mpi_itself(tmp_path):
+    head = "import mpi4py; mpi4py.rc(initialize=False, finalize=False)\nfrom mpi4py import MPI\n"
+    done = watch(tmp_path, "MPI.Init(); MPI.COMM_WORLD.recv()", "--hang_timeout", 1, head=head, status=1)
+    assert "from any rank" in done.stderr
+
+
+PATIENT = """
+import threading
+other = comm.Dup()
+listener = threading.Thread(target=other.recv); listener.start()
+asked = comm.Irecv(np.ones(1), 1 - r), comm.Isend(np.ones(1), 1 - r)
+time.sleep(2.5)
+MPI.Request.Waitall(asked); other.send(0, 1 - r); listener.join()
+time.sleep(0 if r == 0 else 7)
+"""
+
+
+def test_long_work_beside_open_requests_a_listener_and_a_late_end_are_no_hang(tmp_path):
+    assert not watch(tmp_path, PATIENT, "--hang_timeout", 1, "--check").stderr
+
+
+def test_arguments_status_and_traceback_are_as_without_it(tmp_path):
+    body = """
+    print(__name__, sys.argv, sys.path[0], "numpy" in sys.modules)
+    from mpi4py import MPI
+    def fail(): MPI.COMM_WORLD.Barrier(); raise OSError("mine")
+    fail()
+    """
+    arguments = ("--check", "-h", "--a-b=c")
+    watched = watch(tmp_path, body, "--hang-timeout=9", ranks=None, status=1, head="import sys\n", arguments=arguments)
+    plain = launch.python(None, "job.py", *arguments, cwd=tmp_path, status=1, cold=True)
+    assert (watched.stdout, watched.stderr) == (plain.stdout, plain.stderr)
+
+
+def test_a_module_runs_and_a_script_that_joins_no_job_is_told_so(tmp_path):
+    (tmp_path / "lonely.py").write_text("import sys; print(sys.argv[1:])")
+    done = launch.python(None, "-m", "mpar", "watch", "-m", "lonely", "--trace", cwd=tmp_path, cold=True)
+    assert done.stdout == "['--trace']\n" and "nothing was watched" in done.stderr
+
+
+@pytest.mark.parametrize("words", [[], ["absent.py"], ["--hang_timeout", "-1", "x.py"], ["--chek", "x.py"]])
+def test_bad_usage_gets_one_message(words):
+    done = launch.python(None, "-m", "mpar.watch", *words, status=2)
+    assert len(done.stderr.splitlines()) == len(launch.messages(done)) == 1
