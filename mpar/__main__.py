@@ -16,7 +16,7 @@ COMMANDS = {
     "plan": ("mpar.plan.__main__", "show what a job would hold and send, without launching it"),
     "trace": ("mpar.trace.__main__", "show a recorded job's messages and timeline"),
     "watch": ("mpar.watch.__main__", "run an unedited mpi4py or PyTorch script, and explain its hang"),
-    "learn": ("mpar.learn.__main__", "run a lesson on collectives, silent errors or hangs"),
+    "learn": ("mpar.learn.__main__", "take the course, or run a lesson on collectives, silent errors or hangs"),
 }
 
 

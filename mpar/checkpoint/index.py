@@ -1,6 +1,37 @@
-"""metadata.json: which file holds which block of which tensor. docs/checkpoints.md specifies the format.
+"""metadata.json: which file holds which block of which tensor. This is checkpoint format 1.
 
 It is written last, so a folder that has one is a complete checkpoint.
+
+`checkpoint-N/` holds safetensors files such as `model_state.tp00_pp01` and `optimizer.tp00_pp01_shard02`. A part of
+the name appears when its degree is above 1, and `moeNN`, for a share of the experts, comes last. Each element is
+written once. A whole tensor has its Hugging Face name as its key, and a block has `name@offset`. Optimizer tensors
+are each rule's state, such as `exp_avg/<name>` and `exp_avg_sq/<name>`, and `master/<name>` beside 16-bit weights
+that are trained. The tokenizer's files and `generation_config.json` are copied in, and `tokenizer_owner.json` has the
+type of the model that the tokenizer came with.
+
+The index is written in each distinct folder that the ranks see, and has these keys:
+
+    format, format_version
+        `mpar-checkpoint`, 1
+    tensors
+        For each name its `shape`, `dtype` and `blocks`: `offset`, `shape`, `file`, `key`, and the XXH3-64 `checksum`
+        of the bytes.
+    step, samples, adam_updates, loss_scale
+        The run's position.
+    options, layout, model_config, data_fingerprint, run_id
+        What was run. `layout` has `cp`, `cp_mode`, `ep` and `zero_stage` only where the run used them.
+    program
+        `mpar.minimal`, if that saved it. Of the two groups above it then has only `step` and `model_config`, and its
+        files are named as `tp00_pp01_dp00.safetensors`.
+    update
+        Unless AdamW has every tensor: the rules' `file` and its `sha256`, and `groups`, each with its `rule` (null if
+        frozen), `state`, `lr_scale`, `weight_decay` and `tensors`.
+    ancestors
+        The `checksum` of each checkpoint that the run was resumed from, oldest first.
+    values
+        The scalars of a user's own state dict.
+    checksum
+        XXH3-64 of Python's `json.dumps` of the document, with sorted keys and this key null.
 """
 
 import json

@@ -203,7 +203,7 @@ class Group:
         if self.size == 1:
             return asked.x
         if asked.kind in self.monitor.own_collectives.functions:  # --collectives
-            return self.monitor.own_collectives.run(self, asked.kind, asked.x, asked.op, asked.root, asked.why)
+            return self.monitor.own_collectives.run(self, asked, library=self._call)
 
         # 1. Record it, for traces and hang reports.
         call = self._record(asked)

@@ -1,6 +1,10 @@
 """`--collectives FILE.py`: a user's functions in place of the library's collectives.
 
 Each is a blocking function over the group's sends and receives. examples/ring_collectives.py has them all.
+
+`reduce` may overwrite x on the other ranks than the root. `reduce_scatter` leaves its result in this rank's equal
+share of x, and `all_gather` fills x from those shares. Within a function, the group's method of the same name is the
+library's.
 """
 
 import difflib
@@ -9,10 +13,12 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from mpar.arrays import Array, contiguous, module_of
+import numpy as np
+
+from mpar.arrays import Array, contiguous, module_of, to_host
 from mpar.comm.record import Members
 from mpar.comm.transport import Messages
-from mpar.errors import UsageError
+from mpar.errors import MparError, UsageError
 
 # What each is given after the group. Its arrays are contiguous, and it works in place.
 PARAMETERS = {
@@ -24,6 +30,8 @@ PARAMETERS = {
     "all_to_all": ("outgoing", "incoming", "why"),
     "barrier": ("why",),
 }
+CHECKING = "check your collective"
+ROUNDING = 0.05  # of the largest element: more than another order of summation explains, even in 16 bits
 MISSPELT = 0.85  # a name that is this like one of them, by difflib's ratio, is taken for a slip
 
 
@@ -31,6 +39,7 @@ class OwnCollectives:
     def __init__(self) -> None:
         self.functions: dict[str, Callable[..., object]] = {}
         self.called: set[str] = set()
+        self._tried: set[tuple[object, ...]] = set()
 
     def load(self, names: Mapping[str, Any], file: str) -> None:
         """Take those that a module defines."""
@@ -55,8 +64,14 @@ class OwnCollectives:
                 raise UsageError(f"{file}: {kind} has a `yield`, so calling it would do nothing")
         self.functions = found
 
-    def run(self, group: Members, kind: str, x: Array, op: str | None, root: int | None, why: str) -> Array:
-        """x is left as the library would leave it."""
+    def run(self, group: Members, asked: Any, library: Callable[[Any], Array]) -> Array:
+        """`asked` is the group's `Collective`. Its x is left as the library would leave it."""
+        kind, x, op, root, why = asked.kind, asked.x, asked.op, asked.root, asked.why
+        right = None
+        if kind != "barrier" and self._is_new(kind, op, root, group.identity):
+            with self.set_aside():
+                right = library(asked._replace(x=x.copy(), why=CHECKING))
+
         is_only_read = group.rank != root if kind == "reduce" else group.rank == root
         dense = x.copy() if is_only_read else contiguous(x)
         flat = dense.reshape(-1)
@@ -66,15 +81,34 @@ class OwnCollectives:
             raise UsageError(f"your {kind} returned a new array, which would be lost; write it into x, as x[...] = ...")
         if dense is not x and not is_only_read:
             x[...] = dense
+        if right is not None and not is_only_read:
+            mine, right = flat, right.reshape(-1)
+            if kind == "reduce_scatter":  # the other shares are scratch
+                mine, right = (array.reshape(group.size, -1)[group.rank] for array in (mine, right))
+            _compare(f"{kind} with op {op!r}" if op else kind, group, mine, right)
         return x
 
-    def all_to_all(self, group: Members, sends: Messages, recvs: Messages, why: str) -> None:
+    def _is_new(self, *use: object) -> bool:
+        """Each function's first result for each use is held against the library's."""
+        is_new = use not in self._tried
+        self._tried.add(use)
+        return is_new
+
+    def all_to_all(self, group: Any, sends: Messages, recvs: Messages, why: str) -> None:
         """The messages are one or more rounds, each with an array for every rank in order."""
         for first in range(0, len(sends), group.size):
             outgoing = [contiguous(x) for x, _ in sends[first : first + group.size]]
             targets = [x for x, _ in recvs[first : first + group.size]]
             incoming = [contiguous(x) for x in targets]
+            right = [x.copy() for x in incoming] if self._is_new("all_to_all", group.identity) else []
+            if right:
+                with self.set_aside():
+                    peers = range(group.size)
+                    sent, received = (list(zip(arrays, peers, strict=True)) for arrays in (outgoing, right))
+                    group.exchange(sent, received, why=CHECKING)
             self._call("all_to_all", group, outgoing=outgoing, incoming=incoming, why=why)
+            for mine, theirs in zip(incoming, right, strict=False):
+                _compare("all_to_all", group, mine.reshape(-1), theirs.reshape(-1))
             for target, landed in zip(targets, incoming, strict=True):
                 if landed is not target:
                     target[...] = landed
@@ -99,3 +133,17 @@ class OwnCollectives:
             yield
         finally:
             self.functions = before
+
+
+def _compare(name: str, group: Members, mine: Array, right: Array) -> None:
+    share = 0 if mine.dtype.kind in "iu" else ROUNDING
+    mine, right = to_host(mine).astype(np.float64), to_host(right).astype(np.float64)
+    if not right.size or not np.isfinite(right).all():
+        return
+    wrong = np.flatnonzero(~(np.abs(mine - right) <= share * np.abs(right).max()))
+    if len(wrong):
+        first = wrong[0]
+        raise MparError(
+            f"your {name} is wrong on position {group.rank} of the {group.size} ranks of group {group.name}: "
+            f"element {first} of {mine.size} is {mine[first]:.6g}, and the library's is {right[first]:.6g}"
+        )

@@ -1,4 +1,26 @@
-"""A pack on the disk: manifest.json, init/ and step-N.safetensors. docs/golden.md specifies it."""
+"""A pack on the disk, in golden pack format 1. docs/golden.md lists its tensors' keys.
+
+    init/
+        a Hugging Face folder with the initial weights, for `from_pretrained`
+    init/optimizer.safetensors
+        only in a pack from a later step: the rules' state before its first. The manifest then has `start`, with
+        `step` and `adam_updates`.
+    step-N.safetensors
+        that step's tensors
+    manifest.json, written last
+        `format` (`mpar-golden`), `format_version`, `options`, `layout`, `conventions`; `keys` in the order of
+        execution; `steps`, each with its `learning_rate`, sample `lengths` and XXH3-64 `checksums`; `tolerances` by
+        precision, with `method`, `margin` and each tensor's `norm`, `error` and `tolerance`; and `update`, as in a
+        checkpoint's index, unless AdamW has every tensor
+
+Tensors are whole, and named and oriented as in the model's transformers checkpoint. 16-bit values are stored as
+float32.
+
+Short samples are padded at the end with token 0. `act/` has the embedding, each attention and MLP before the residual
+is added, each block after it, the final norm, and the logits as `lm_head`. `dact/` has no loss scale. Under
+--router_aux_loss_coef, `loss` includes the balance loss. Another rule's state has its own names, and a frozen tensor
+has only `param/`.
+"""
 
 import json
 from pathlib import Path

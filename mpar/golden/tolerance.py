@@ -1,4 +1,16 @@
-"""Measuring how far honest rounding moves each tensor of a pack, by running the pack again in that precision."""
+"""Measuring how far honest rounding moves each tensor of a pack, by running the pack again in that precision.
+
+mpar reruns the pack with its plain ops in the candidate's precision, once as one micro-batch and once a sequence at a
+time, with rotary angles in float32 as other stacks have them. A tensor's `error` is the larger 2-norm of its
+difference from the pack; the error for float64 is taken as that for float32 times 2^-29. The error of an Adam moment
+is at least the effect of rounding its beta to float32, as many kernels do, and of flushing subnormal numbers to zero,
+as XLA does. Its `tolerance` is a margin, 8 for the wide types and 3 for the 16-bit ones, times the largest of:
+
+- its `error`, its norm times the unit roundoff, and its norm times the median relative error of its kind;
+- for a tensor that is mathematically zero, the median error per element of its kind;
+- for `grad_norm`, the error of the whole gradient;
+- for a weight, in place of the median, what its first moment's error could do to Adam's update.
+"""
 
 import gc
 import math

@@ -1,4 +1,25 @@
-"""Other stacks' files, read without those stacks, as whole tensors under their own names."""
+"""Other stacks' files, read without those stacks, as whole tensors under their own names.
+
+    a paddle.save file
+        Both forms, protocols 2 to 4. Nested keys are joined by `/`, and uint16 is read as bfloat16. Values that are
+        not tensors are left out.
+    a save_state_dict folder
+        The formats of Paddle 2.6, 3.0 and 3.3, with 3.3's flattened blocks, `safetensors=True` and
+        `save_replicas=True`. Before 3.3 no global shape is stored, so a block missing from the end of the index
+        cannot be noticed.
+    a folder of PaddleNLP's model_state.*.pdparams and optimizer.*.pdopt
+        V1 and V2 shards are joined, with shapes from the weights beside them or from `model_meta.json`. With several
+        stages, optimizer keys take the weight's name, since Paddle's internal names repeat.
+
+Files split over tp record no axis, so they need `--tp_map FILE`. Its first matching pattern gives a weight's axis,
+the fields of a `Split`, or null for a replicated weight:
+
+    {"*.qkv_proj.weight": {"axis": 1, "fused": 3}, "*.o_proj.weight": 0, "*": null}
+
+A Paddle pickle may name only NumPy's array constructors and Paddle's index classes, and those resolve to inert stand-
+ins. One that names anything else is refused, and nothing in it runs. Paddle's files are read whole, so converting
+needs about twice their size in memory.
+"""
 
 import pickle
 import zipfile

@@ -4,6 +4,12 @@ They are joined in three rounds: sharding, then tp, then pp. Weights keep their 
 filed under Paddle's internal names, which repeat from stage to stage, so with several stages it takes the
 weight's name instead. Each dp rank of a model with experts writes its own `moeNN` files, under the same names,
 so the tensors of those after the first are put under `moeNN/`.
+
+- Nothing records the dp degree, so the loss of all the last dp rank's files cannot be noticed.
+- In bfloat16, `save_sharded_model` omits the weights that have a master. They are rebuilt from it, in float32, under
+  the names in `model_meta.json`. Those are dp rank 0's names, even under `moeNN/`.
+- `model_meta.json` gives the tp, pp and sharding degrees. Without it they come from the files' names, and a weight
+  that has no optimizer state draws a note, since the last shard may be lost.
 """
 
 import math

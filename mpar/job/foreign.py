@@ -2,6 +2,9 @@
 
 Keys that mean what an option of mpar's means are honoured. Harmless ones are listed in one notice. Any
 that would change the mathematics are refused, unless they are set to "off"; and all of them at once.
+
+In such a file the rate defaults to 5e-5 (2e-5 for TRL), `constant` has no warm-up, and an epoch's last batch runs
+short, as in that trainer. Any other key that is left out has mpar's default, with a notice where that differs.
 """
 
 import math

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import IO
 
 from mpar.errors import UsageError
 
@@ -25,13 +26,26 @@ def find_mpirun() -> str:
     return mpirun
 
 
-def run_on_ranks(ranks: int, arguments: Sequence[str], quiet: bool = False) -> subprocess.CompletedProcess[str]:
+def run_on_ranks(
+    ranks: int,
+    arguments: Sequence[str],
+    quiet: bool = False,
+    stdout: IO[bytes] | None = None,
+    timeout: float | None = None,
+) -> subprocess.CompletedProcess[str]:
     """Python with these arguments. The result has its stderr, and if `quiet` its stdout."""
-    return subprocess.run(
+    with subprocess.Popen(
         [find_mpirun(), "-n", str(ranks), sys.executable, *arguments],
         env=OPEN_MPI_PERMISSIONS | dict(os.environ),
-        stdout=subprocess.PIPE if quiet else None,
+        stdin=subprocess.DEVNULL if quiet or stdout else None,
+        stdout=subprocess.PIPE if quiet else stdout,
         stderr=subprocess.PIPE,
         text=True,
         errors="replace",
-    )
+    ) as launcher:
+        try:
+            printed, errors = launcher.communicate(timeout=timeout)
+        except BaseException:
+            launcher.terminate()  # which it passes on to its ranks, as it could not if it were killed
+            raise
+    return subprocess.CompletedProcess(launcher.args, launcher.returncode, printed, errors)

@@ -2,6 +2,18 @@
 
 This module does not import NumPy: a BLAS sizes its thread pool when it loads, and the right size is
 known only once MPI has said how many ranks share the node.
+
+`connect` and `train.run` change the caller's process in these ways, and no others:
+
+- MPI is started with `MPI_THREAD_MULTIPLE`, unless it is running, and is finalised at exit.
+- If none of `OMP_NUM_THREADS`, `OPENBLAS_NUM_THREADS`, `MKL_NUM_THREADS`, `BLIS_NUM_THREADS` and
+  `VECLIB_MAXIMUM_THREADS` is set, all are set to the rank's share of the cores, and a BLAS that is already loaded is
+  limited to it.
+- `OPENBLAS_THREAD_TIMEOUT` is set if it is unset, and with the fused CPU ops so are `OMP_WAIT_POLICY` and
+  `GOMP_SPINCOUNT`.
+- glibc's `malloc` keeps up to 1 GiB of freed memory, and serves blocks of up to 32 MiB from it.
+- On a GPU, the rank's device becomes CuPy's current one. With several ranks, `faulthandler`'s timer is in use until
+  the world is closed.
 """
 
 import contextlib

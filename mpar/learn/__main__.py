@@ -1,38 +1,44 @@
-"""List the lessons, or run one. It launches its own ranks."""
+"""List the lessons, or run one; or take the course, in which you rebuild mpar.minimal. All launch their own ranks.
 
-import ast
+mpar learn [NAME]
+mpar learn start DIR
+mpar learn grade DIR [NAME ...] [--json]
+"""
+
 import sys
 from collections.abc import Sequence
-from pathlib import Path
-from typing import NamedTuple
 
 from mpar.errors import UsageError, nearest
+from mpar.files.text import user_path
 from mpar.launch.spawn import find_mpirun, run_on_ranks
+from mpar.learn.catalogue import TOPICS
+from mpar.learn.catalogue import lessons as lessons
 from mpar.terminal.cli import Parser, run_command
 
-TOPICS = {"collectives": "Collectives from send and receive", "bugs": "Silent errors", "hangs": "Hangs"}
 
+def _course(argv: Sequence[str]) -> int:
+    parser = Parser("mpar learn", __doc__)
+    start = parser.command("start", "write the exercises: the files of mpar.minimal, with the answers cut out")
+    start.add_argument("folder", type=user_path, metavar="DIR")
+    grade = parser.command("grade", "mark each exercise by itself; the status is 1 unless all pass")
+    grade.add_argument("folder", type=user_path, metavar="DIR")
+    grade.add_argument("names", nargs="*", metavar="NAME", help="default: every exercise")
+    grade.add_argument("--json", action="store_true")
+    arguments = parser.parse(sorted(argv, key=lambda word: word == "--json"))  # argparse takes no names after a flag
+    if arguments.command == "start":
+        from mpar.learn.course import handout
 
-class Lesson(NamedTuple):
-    path: Path
-    text: str
-    ranks: int
+        handout.start(arguments.folder)
+        return 0
+    from mpar.learn.course import grader
 
-
-def lessons() -> dict[str, Lesson]:
-    found = {}
-    for path in (path for topic in TOPICS for path in sorted((Path(__file__).parent / topic).glob("[!_]*.py"))):
-        tree = ast.parse(path.read_text(encoding="utf-8"))
-        ranks = next(
-            int(ast.unparse(n.value))
-            for n in tree.body
-            if isinstance(n, ast.Assign) and ast.unparse(n.targets[0]) == "RANKS"
-        )
-        found[path.stem.replace("_", "-")] = Lesson(path, ast.get_docstring(tree) or "", ranks)
-    return found
+    return grader.grade(arguments.folder, arguments.names, arguments.json)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    if argv and argv[0] in ("start", "grade"):
+        return _course(argv)
     parser = Parser("mpar learn", __doc__)
     parser.add_argument("name", nargs="?", metavar="NAME")
     parser.add_argument("--ranks", type=int, metavar="N", help="default: the lesson's own")
@@ -43,7 +49,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             for name, lesson in known.items():
                 if lesson.path.parent.name == topic:
                     print(f"  {name:24}{lesson.text.splitlines()[0]}")
-        print("\nRun one with `mpar learn NAME`.")
+        print("\nRun one with `mpar learn NAME`. For homework that marks itself, `mpar learn start DIR`.")
         return 0
     name = arguments.name.replace("_", "-")
     if name not in known:
@@ -56,9 +62,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     print(lesson.text + "\n", flush=True)
     done = run_on_ranks(ranks, [str(lesson.path)])
     hung_as_planned = topic == "hangs" and "mpar: hang:" in done.stderr
-    print(done.stderr, end="", file=sys.stdout if hung_as_planned else sys.stderr, flush=True)
+    failed_as_planned = topic == "bugs" and done.returncode == 1 and "mpar: " not in done.stderr
+    if not failed_as_planned:  # where it would be only a launcher's notice of that status
+        print(done.stderr, end="", file=sys.stdout if hung_as_planned else sys.stderr, flush=True)
     print(f"\nTo experiment, copy {lesson.path} and run `mpirun -n {ranks} python {lesson.path.name}`.")
-    return 0 if hung_as_planned else done.returncode
+    return 0 if hung_as_planned or failed_as_planned else done.returncode
 
 
 if __name__ == "__main__":

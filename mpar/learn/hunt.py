@@ -1,5 +1,6 @@
 """Runs a planted bug against a golden pack: would the loss have told, and what does the comparison say?"""
 
+import sys
 import tempfile
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -19,6 +20,7 @@ from mpar.golden.tolerance import measure
 from mpar.job.flags import typed
 from mpar.job.make import make_job
 from mpar.job.options import Options
+from mpar.learn.catalogue import original_of, settings_of
 from mpar.models.families import model_from_config
 from mpar.models.source import RandomWeights
 from mpar.nn import IGNORE
@@ -96,7 +98,7 @@ def hunt(
     """`bug` is in force during the float32 run on `layout`, which has the training flags' names.
 
     The options from `model` to `max_grad_norm` hold for the pack too. `balance` weighs the experts' balance loss,
-    and `packed` puts several documents in each sample.
+    and `packed` puts several documents in each sample. Unless the run passes, the process ends with status 1.
     """
     data = _samples(packed)
     shared = {"dropout": dropout, "router_aux_loss_coef": balance, "max_grad_norm": max_grad_norm}
@@ -121,4 +123,21 @@ def hunt(
         if not verdict.ok:
             answer = "Yes" if gap > VISIBLE else "No"
             print(f"\nWould the loss have told? {answer}: the curves are at most {gap:.3%} apart.")
-        print(f"\n{verdict.text()}")
+        evasion = _evasion(world.size) if verdict.ok else ""
+        print(f"\nFAIL: {evasion}" if evasion else f"\n{verdict.text()}", flush=True)
+    if evasion or not verdict.ok:
+        sys.exit(1)
+
+
+def _evasion(ranks: int) -> str:
+    """A bug that needs tp is not mended by turning tp off."""
+    script = Path(sys.argv[0])
+    lesson = original_of(script) if script.is_file() else None
+    if not lesson:
+        return ""
+    own, original = settings_of(script), settings_of(lesson.path)
+    changed = [key for key in own | original if own.get(key) != original.get(key) and key not in ("bug", "reload")]
+    if not changed and ranks >= lesson.ranks:
+        return ""
+    needed = ", ".join([f"{lesson.ranks} rank(s)", *(f"{key}={original.get(key, 'its default')}" for key in changed)])
+    return f"this run agrees with the pack, but other settings can hide the bug. The lesson is marked on {needed}"

@@ -8,6 +8,15 @@ second forward. It leaves x and dy as they are, and `saved` serves one backward.
 
 Shapes show what is split: [batch, seq, hidden/tp]. "seq/sp" is seq/tp under sequence parallelism and
 the whole sequence otherwise. Under context parallelism, read "seq" as this rank's part of the sequence.
+
+    embedding.py, loss.py
+        VocabParallelEmbedding, PositionEmbedding, VocabParallelCrossEntropy
+    linear.py, mlp.py, moe.py
+        ColumnParallelLinear, RowParallelLinear, MLP, MixtureOfExperts
+    attention.py, rotary.py, norm.py, dropout.py
+        Attention, Rotary, HeadNorms, LayerNorm, RMSNorm, Dropout
+    containers.py, block.py, fused_block.py
+        Sequential, Residual, Added, Recomputed, Block; and for a GPU's kernels, TransformerBlock and Branch
 """
 
 from mpar.nn.attention import Attention

@@ -18,6 +18,7 @@ from mpar.layout.blocks import Box, Shard
 from mpar.nn.batch import MicroBatch
 from mpar.nn.context import Context
 from mpar.nn.layer import Layer
+from mpar.nn.mixing import UNFETCHED, mixes_unfetched_tokens
 from mpar.nn.parameter import Parameter
 from mpar.ops import random
 
@@ -79,6 +80,8 @@ def check_gradients(
 class _Check:
     def __init__(self, ctx: Context, layer: Layer, x: Array, batch: MicroBatch) -> None:
         self.ctx, self.layer, self.x, self.batch = ctx, layer, x, batch
+        if self._worst(mixes_unfetched_tokens(layer.forward, x, batch, ctx.cp)):
+            raise GradientError(f"the layer {UNFETCHED}", {INPUT: np.inf})
         x_before = _fingerprint(x)
         y, saved = layer.forward(x, batch)
         self.y_is_split = self._differs_over_tp(y)

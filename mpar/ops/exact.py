@@ -4,7 +4,11 @@ A float64 sum is exact when its terms are multiples of one power of two and stay
 So each operand is cut into two short slices on a grid set by its row's largest magnitude. Slices are
 multiplied and added by ordinary means, giving a high and a low plane that ordinary collectives can sum.
 The only rounding is in the cut and in the last addition, high + low, and neither depends on the layout.
-docs/exact.md has the reasoning and the limits.
+
+A slice has (53 - ceil(log2 K)) // 2 bits for an inner length K. Where tp splits K, the ranks first all-reduce the
+largest magnitudes, so that they cut at the same bits. Sums over the batch round each term to a multiple of 2^-40, and
+the terms' magnitudes must add up to at most 2^12. A magnitude above 2^400 is an error, and rows below 2^-400 lose
+precision, alike on every layout.
 """
 
 from collections.abc import Sequence

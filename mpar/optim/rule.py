@@ -4,6 +4,9 @@ A rule knows nothing of layouts. mpar keeps its state where ZeRO says, saves it,
 
     ElementRule    any flat run of elements, on the rank that owns them
     MatrixRule     one whole matrix, which optim/matrices.py has brought to one rank
+
+Each array of its state has the weights' shape and starts as zeros, and a rule may remember nothing else. For --exact
+to hold, its sums and products go through `step.ops`.
 """
 
 from abc import ABC, abstractmethod

@@ -140,17 +140,21 @@ def memory_by_zero_stage(job: Job, dry: DryRun) -> list[Chart]:
         footprints["no ZeRO" if sharding == 1 else zero_name(other.layout())] = _fullest(other, dry)
 
     unit, unit_bytes = _unit_for(max(map(sum, footprints.values())))
+    activations = min(footprint.activations for footprint in footprints.values())  # which ZeRO does not change
+    legend, (passing,) = colours.MEMORY | colours.PASSING, colours.PASSING
     lanes = []
     for name, footprint in footprints.items():
+        parts = footprint._asdict() | {"activations": activations, passing: footprint.activations - activations}
         boxes, start = [], 0.0
-        for kind, nbytes in footprint._asdict().items():
+        for kind, nbytes in parts.items():
             end, size = start + nbytes / unit_bytes, size_text(nbytes)
             if nbytes:
-                boxes.append(Box(start, end, colours.MEMORY[kind], [f"{kind}: {size}"], [f"{kind} {size}", size]))
+                boxes.append(Box(start, end, legend[kind], [f"{kind}: {size}"], [f"{kind} {size}", size]))
             start = end
         lanes.append(Lane(name, boxes, size_text(sum(footprint))))
-    note = f"Each bar is the fullest rank, with {shards} ranks in a sharding group. {ACTIVATIONS_NOTE}"
-    return [Chart("Memory by ZeRO stage", lanes, unit, colours.MEMORY, note)]
+    note = f"Each bar is the fullest rank, with {shards} ranks in a sharding group. "
+    note += "ZeRO-2 holds a layer's whole gradients while that layer runs, and ZeRO-3 its whole weights too."
+    return [Chart("Memory by ZeRO stage", lanes, unit, legend, note)]
 
 
 def _fullest(job: Job, dry: DryRun) -> Footprint:

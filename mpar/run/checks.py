@@ -1,17 +1,19 @@
-"""The part of `--check` that looks at numbers: where a NaN first appears, and replicas that have drifted."""
+"""The part of `--check` that looks at numbers: the first NaN, replicas that have drifted, and tokens that cp hides."""
 
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from mpar.arrays import checksum, is_finite, to_host
+from mpar.arrays import Array, checksum, is_finite, to_host
 from mpar.comm.record import Call
 from mpar.comm.values import all_gather_json, together
 from mpar.errors import MparError, some
 from mpar.layout.blocks import Shard
-from mpar.nn import MicroBatch
+from mpar.nn import Layer, MicroBatch, Sequential
+from mpar.nn.mixing import UNFETCHED, mixes_unfetched_tokens
 from mpar.trainer import Observer, Trainer
 
 
@@ -20,6 +22,20 @@ class NumberChecker(Observer):
         self.trainer, self.tp = trainer, trainer.axes.tp
         self.overflow_is_routine = trainer.progress.loss_scale is not None
         self._sent_bad_value = False  # this rank has put a bad value into a sum since the last activation
+
+    def run_started(self, trainer: Trainer) -> None:
+        if trainer.axes.cp.size == 1:
+            return
+        for layer in dict.fromkeys(Sequential(*trainer.layers).layers_within()):
+            if not type(layer).__module__.startswith("mpar."):
+                vars(layer)["forward"] = partial(self._first_forward, layer)
+
+    def _first_forward(self, layer: Layer, x: Array, batch: MicroBatch) -> tuple[Array, Any]:
+        """A user's layer is tried once, where it has a real input and its weights."""
+        del vars(layer)["forward"]
+        if mixes_unfetched_tokens(layer.forward, x, batch, self.trainer.axes.cp):
+            raise MparError(f"{type(layer).__name__} {UNFETCHED}")
+        return layer.forward(x, batch)
 
     def call_started(self, call: Call) -> None:
         if call.group is self.tp and call.op in ("all_reduce", "reduce_scatter") and "float" in call.dtype:

@@ -39,8 +39,8 @@ from mpar.sources.tokenizer import BYTES, Tokenizer, find_tokenizer
 from mpar.trainer import Trainer
 
 FLOAT32_ON_A_GPU = (
-    "float32 leaves a GPU's tensor cores idle. With --bf16, an H100 trains GPT-2 about NN times as fast; "
-    "a GPU older than the A100 needs --fp16 for that"
+    "float32 leaves a GPU's tensor cores idle. With --bf16 they work, and NVIDIA rates an A100's or an H100's products "
+    "about 15 times as fast; an older GPU needs --fp16 for that"
 )
 
 

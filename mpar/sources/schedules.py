@@ -1,4 +1,9 @@
-"""A user's own schedule: a CSV in PyTorch's form, or a Python file with one function. Also writing such a CSV."""
+"""A user's own schedule: a CSV in PyTorch's form, or a Python file with one function. Also writing such a CSV.
+
+Commas, semicolons or tabs may separate a CSV's cells, and empty cells mean nothing. A pair such as
+(0F7;7B3)OVERLAP_F_B runs as two ops. PyTorch's SEND, RECV, UNSHARD, RESHARD and REDUCE_GRAD cells are ignored, with a
+notice.
+"""
 
 import inspect
 import re

@@ -1,4 +1,8 @@
-"""Files that are one stream of token ids: .npy, and .bin as nanoGPT, llm.c and Megatron write it."""
+"""Files that are one stream of token ids: .npy, and .bin as nanoGPT, llm.c and Megatron write it.
+
+A .bin takes its type from Megatron's .idx beside it, or from llm.c's header. A bare one is uint16, unless it could
+also be a wider type, and then it needs --token_dtype.
+"""
 
 import struct
 import tokenize

@@ -27,6 +27,7 @@ GROUPS = {
 }
 SPARE = ("#ff7f50", "#00857a", "#7fa8ff", "#8a8a00", "#d24dd2", "#7a1f1f")
 MEMORY = {"weights": "#2468bd", "gradients": "#c75f00", "optimizer": "#46536a", "activations": "#1c7f57"}
+PASSING = {"held for one layer": "#6f4bb8"}  # whole weights and gradients, under ZeRO-2 and 3
 TRAFFIC = "#17519c"
 
 MOST_CHUNK_TINT = 0.6

@@ -19,9 +19,8 @@ CHUNKS_NOTE = "A stage's later chunks are lighter, and 2F0 is chunk 2's forward 
 
 def work_box(name: str, micro: int, chunk: int, own_chunks: Sequence[int], start: float, end: float) -> Box:
     """An F, B, I or W. `own_chunks` are those of its stage, in order."""
-    labels = [f"{LETTERS[name]}{micro}", str(micro)]
-    if len(own_chunks) > 1:
-        labels.insert(0, f"{chunk}{labels[0]}")
+    label = f"{LETTERS[name]}{micro}"
+    labels = [f"{chunk}{label}"] if len(own_chunks) > 1 else [label, str(micro)]  # a bare number could be a chunk's
     colour = colours.of_chunk(colours.WORK[name], own_chunks.index(chunk), len(own_chunks))
     return Box(start, end, colour, [f"{name} of micro-batch {micro}, chunk {chunk}"], labels)
 

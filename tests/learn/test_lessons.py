@@ -85,3 +85,21 @@ def test_without_its_bug_a_lesson_passes(ranks, options, tmp_path):
 def test_a_hang_is_reported_at_the_expected_call(name):
     text = learn(name)
     assert HANGS[name] in text and text.count("cycle: rank 0 -> rank 1 -> rank 0") == 1
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "status", "words"),
+    [
+        ("RANKS", "RANKS", 1, "is the first difference"),
+        ("tp=2", "tp=1", 1, "marked on 2 rank(s), tp=2"),
+        ("partial += self.bias.data", "partial += self.bias.data * (self.tp.rank == 0)", 0, "PASS"),
+    ],
+    ids=["as it is", "on another layout", "mended"],
+)
+def test_a_students_copy_has_status_0_only_once_it_is_mended(tmp_path, old, new, status, words):
+    source = lessons()["bias-before-sum"].path.read_text().replace(old, new)
+    assert words in launch.script(2, tmp_path, source, status=status).stdout
+
+
+def test_no_lesson_marks_its_bug():
+    assert not [name for name, lesson in lessons().items() if "# the bug" in lesson.path.read_text()]

@@ -54,7 +54,8 @@ def test_each_zero_bar_is_the_plan_of_that_stage(own):
     assert [lane.name for lane in chart.lanes] == ["no ZeRO", "ZeRO-1 V1", "ZeRO-2", "ZeRO-3"]
     for lane, flags in zip(chart.lanes, ("--shard 1", "--shard 4", "--zero 2", "--zero 3"), strict=True):
         fullest = max(plan_of(8, f"--tp 2 {flags}").memory, key=sum)
-        assert [box.labels[-1] for box in lane.boxes] == [size_text(nbytes) for nbytes in fullest]
+        assert [box.labels[-1] for box in lane.boxes[:3]] == [size_text(nbytes) for nbytes in fullest[:3]]
+        assert lane.boxes[3].labels == chart.lanes[0].boxes[3].labels and (len(lane.boxes) == 5) == ("zero" in flags)
         assert chart.unit == "MB" and lane.boxes[-1].end == pytest.approx(sum(fullest) / 1e6)
 
 

@@ -14,6 +14,7 @@ from mpar.terminal.cli import run_command
 from mpar.terminal.tables import size_text
 from mpar.trace.__main__ import main as trace
 from tests.support import launch
+from tools import tour_figures
 
 PAGES = {path.name: path for path in [launch.ROOT / "README.md", *sorted((launch.ROOT / "docs").glob("*.md"))]}
 
@@ -65,7 +66,7 @@ def test_the_tour_has_the_right_costs_and_one_loss(tmp_path, capsys):
             assert sent == printed_json(capsys, trace, tmp_path / name)["wire_bytes_per_step"][0], name
         if name not in ("ep", "bf16"):
             losses.append(launch.summary(run)["loss"])
-    assert losses == pytest.approx([losses[0]] * 11, abs=1e-4)
+    assert losses == pytest.approx([losses[0]] * 12, abs=1e-4)
     named = {name for line in text.splitlines() if "lesson" in line for name in re.findall(r"`([a-z]+-[\w-]+)`", line)}
     assert len(named) > 6 and named <= lessons().keys()
 
@@ -83,8 +84,8 @@ def test_an_example_runs(tmp_path, name, number):
     assert "AssertionError" in launch.script(4, tmp_path / "negated", ast.unparse(tree), status=1).stderr
 
 
-def test_the_tours_own_model_runs_on_one_rank_too(tmp_path):
-    assert "step 60" in launch.script(None, tmp_path, *blocks("tour.md", "python")).stdout
+def test_a_loop_of_ones_own_runs_on_one_rank_too():
+    assert "step 60" in launch.python(None, launch.ROOT / "examples/own_loop.py").stdout
 
 
 def anchors(page):
@@ -103,3 +104,10 @@ def test_links_lead_somewhere_and_every_option_word_is_in_the_table():
     assert all(
         f"`{word}`" in PAGES["training.md"].read_text(encoding="utf-8") for words in WORDS.values() for word in words
     )
+
+
+def test_the_tours_pictures_are_those_that_the_engine_gives(tmp_path):
+    tour_figures.main(tmp_path)
+    drawn = {path.name: path.read_text(encoding="utf-8") for path in tmp_path.iterdir()}
+    assert len(drawn) == 2 and drawn["zigzag.svg"].count(": 26 scores") == 3
+    assert drawn == {name: (launch.ROOT / "docs" / name).read_text(encoding="utf-8") for name in drawn}

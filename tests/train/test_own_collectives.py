@@ -70,3 +70,18 @@ def test_a_wrong_sum_cannot_stop_the_run_and_an_uncalled_function_is_named(tmp_p
 def test_a_result_that_is_returned_and_not_written_is_refused(tmp_path):
     done = train_with(tmp_path, "def all_reduce(group, x, op, why): return 2 * x", status=2)
     assert "your all_reduce returned a new array" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("body", "words"),
+    [
+        ("group.all_reduce(x, op=op, why=why); x /= group.size", "your all_reduce with op 'sum' is wrong"),
+        ("group.send(x, 1 - group.rank, why=why); group.recv(x, 1 - group.rank, why=why)", "no rank can go on"),
+    ],
+    ids=["a mean", "all send first"],
+)
+def test_a_wrong_function_is_named_at_once(tmp_path, body, words):
+    (tmp_path / "mine.py").write_text(f"def all_reduce(group, x, op, why):\n    {body}\n")
+    flags = {"data": "synthetic", "seq_len": 4, "max_steps": 1, "tp": 1, "collectives": tmp_path / "mine.py"}
+    (message,) = launch.messages(launch.train(2, tmp_path / "out", status=1, **flags))
+    assert words in message

@@ -128,7 +128,7 @@ def test_a_row_parallel_layer_adds_its_own_bias(lines_run):
 
 
 def test_the_manuals_lines_stop_a_rank_in_a_layer(tmp_path):
-    page = (launch.ROOT / "docs/own-communication.md").read_text(encoding="utf-8")
+    page = (launch.ROOT / "docs/debugging.md").read_text(encoding="utf-8")
     lines = re.search(r"^import os, pdb$.*?(?=^```)", page, re.S | re.M)[0]
     source = "import sys\nfrom mpar import nn, train\nforward = nn.VocabParallelCrossEntropy.forward\n"
     source += f"def stopping(self, x, batch):\n{textwrap.indent(lines, '    ')}    return forward(self, x, batch)\n"

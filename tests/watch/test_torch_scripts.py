@@ -310,3 +310,11 @@ def test_mpirun_can_launch_it_and_rank_0_can_host_the_store(tmp_path, more):
 
     assert not run(0, status=0).stderr
     assert "the cause is rank 1" in report_of(run(999, status=1))
+
+
+@pytest.mark.long
+def test_the_readme_shows_a_real_report():
+    done = launch.torchrun(
+        3, "-m", "mpar.watch", "--hang_timeout", 5, launch.ROOT / "examples/uneven_batches.py", status=1
+    )
+    assert f"```text\n{report_of(done)}\n```" in (launch.ROOT / "README.md").read_text(encoding="utf-8")

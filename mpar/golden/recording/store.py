@@ -1,7 +1,20 @@
-"""A recording on the disk. docs/recording.md specifies it.
+"""A recording on the disk, in recording format 1.
 
-rank-R.json    what each rank saw, step by step
-tensors/       each array once, under its own checksum. So copies on other ranks, and at other steps, take no room
+    tensors/<checksum>.safetensors
+        One array, under the key `array`. The name is the XXH3-128 of its type, shape and bytes, so the ranks' copies
+        are stored once.
+    rank-R.json
+        `format` (`mpar-recording`), `format_version`, `torch_version`, `script`, `rank` and `ranks`; the outermost
+        modules' classes as `roots`; a transformers model's `config` and `classes`; `weights`, in order of use if
+        `has_order`; the count of steps that the loss scaler `skipped`; and `steps`
+
+A step has `passes`, each with its `inputs` and its `losses`; the names of the `frozen` weights; `clips`;
+`optimizers`, each with its `groups`; `loss_scale`; the float64 copy's distances as `rounding` and `drift`; and
+`tensors`. A key of `tensors` is a kind and a weight's name. The kinds are `before` for the weights at the first pass,
+`grad`, `clipped`, `used` and `old` for the gradients and the weights that the optimizer was given, `param`, and each
+of the optimizer's states, with and without `before_`. Its value lists this rank's pieces, each with a `file`, a
+`shape`, a `dtype`, and `cuts` as `[axis, part, parts]`. If the ranks wrote to different disks, copy their folders
+into one.
 """
 
 import os

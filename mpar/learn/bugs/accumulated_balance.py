@@ -18,7 +18,7 @@ correct = Router._pressure
 
 
 def pressure(self: Router, chosen: Array, batch: MicroBatch) -> Array:
-    alone = replace(batch, global_rows=len(batch.rows))  # the bug: the mean should be over the global batch's rows
+    alone = replace(batch, global_rows=len(batch.rows))
     return correct(self, chosen, alone)
 
 

@@ -15,7 +15,7 @@ RANKS = 2
 def forward(self: RowParallelLinear, x: Array, batch: MicroBatch) -> tuple[Array, Array]:
     partial = self.ops.matmul(x, self.matrix, split=self.tp, length=self.in_features)
     if self.bias:
-        partial += self.bias.data  # the bug: this belongs after the next line
+        partial += self.bias.data
     return self.ops.finish(self.tp.all_reduce(partial, why="sum the partial products")), x
 
 

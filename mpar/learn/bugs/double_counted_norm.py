@@ -15,7 +15,7 @@ RANKS = 2
 
 
 def grad_norm(self: ZeroAdamW) -> float:
-    squares = sum(np.square(bucket.grad).sum() for bucket in self.buckets)  # the bug: copies count too
+    squares = sum(np.square(bucket.grad).sum() for bucket in self.buckets)
     return float(np.sqrt(self.axes.tp.all_reduce(np.array([squares]), why="sum the squared norm")[0]))
 
 

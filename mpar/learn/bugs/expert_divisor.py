@@ -17,7 +17,7 @@ def reduce(self: ZeroAdamW) -> None:
     correct(self)
     for bucket in self.buckets:
         if bucket.copies.spread:
-            bucket.grad *= self.axes.dp.size  # the bug: the division that was left out
+            bucket.grad *= self.axes.dp.size
 
 
 if __name__ == "__main__":

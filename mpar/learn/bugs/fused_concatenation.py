@@ -15,7 +15,7 @@ RANKS = 1
 def reload(state: State) -> State:
     for name in [name for name in state if "c_attn" in name]:
         saved = Split(axis=-1, fused=3).split(state[name], ranks=2)
-        state[name] = np.concatenate(saved, axis=-1)  # the bug: Split.merge would interleave them
+        state[name] = np.concatenate(saved, axis=-1)
     return state
 
 

@@ -13,7 +13,7 @@ LAYERS_PER_STAGE = 2
 
 
 def saved_as(name: str) -> str:
-    return re.sub(r"\.h\.(\d+)\.", lambda layer: f".h.{int(layer[1]) % LAYERS_PER_STAGE}.", name)  # the bug
+    return re.sub(r"\.h\.(\d+)\.", lambda layer: f".h.{int(layer[1]) % LAYERS_PER_STAGE}.", name)
 
 
 def reload(state: State) -> State:

@@ -17,7 +17,7 @@ correct = Sampler.micro_batches
 
 def micro_batches(self: Sampler, *arguments: Any) -> list[MicroBatch]:
     batches = correct(self, *arguments)
-    for batch in batches:  # the bug: the divisor should be the global batch's count
+    for batch in batches:
         batch.target_count = int((batch.targets != IGNORE).sum()) * len(batches) * self.replicas
     return batches
 

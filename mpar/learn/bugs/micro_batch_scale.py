@@ -17,7 +17,7 @@ correct = VocabParallelCrossEntropy.backward
 
 
 def backward(self: VocabParallelCrossEntropy, saved: Any, dy: None, batch: MicroBatch) -> Array:
-    return correct(self, saved, dy, batch) * MICRO_BATCHES  # the bug: the division that was left out
+    return correct(self, saved, dy, batch) * MICRO_BATCHES
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ correct = Ops.partial_exp_sum
 
 def partial_exp_sum(self: Ops, logits: Array, peak: Array, vocab: int) -> Array:
     padding = -(-vocab // 2) - logits.shape[-1]  # rows of zeros, so logits of zero
-    return correct(self, np.pad(logits, [(0, 0), (0, 0), (0, padding)]), peak, vocab)  # the bug: they are not -inf
+    return correct(self, np.pad(logits, [(0, 0), (0, 0), (0, padding)]), peak, vocab)
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ correct = Recomputed.backward
 
 
 def backward(self: Recomputed, x: Array, dy: Array, batch: MicroBatch) -> Array:
-    return correct(self, x, dy, replace(batch, step=batch.step + 1000))  # the bug: the generator has moved on
+    return correct(self, x, dy, replace(batch, step=batch.step + 1000))
 
 
 if __name__ == "__main__":

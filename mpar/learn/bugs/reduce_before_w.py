@@ -25,7 +25,7 @@ def input_gradient(zero: Any, units: Any, saved: Any, dy: Array, batch: MicroBat
     result = correct(zero, units, saved, dy, batch)
     rows_left = batch.global_rows - batch.rows.stop
     if rows_left < len(batch.rows) * zero.reducer.axes.dp.size:  # this replica's last micro-batch
-        zero.reducer.finish()  # the bug: at least this micro-batch's W is still to come
+        zero.reducer.finish()
     return result
 
 

@@ -18,7 +18,7 @@ def backward(self: ColumnParallelLinear, x: Array, dy: Array, batch: MicroBatch)
     if self.bias:
         self.ops.add_token_sum(self.bias.grad, dy)
     partial = self.ops.matmul(dy, self.matrix.T, split=self.tp, length=self.out_features)
-    self.tp.all_reduce(partial.copy(), why="sum the input's gradient")  # the bug: the sum is thrown away
+    self.tp.all_reduce(partial.copy(), why="sum the input's gradient")
     return self.ops.finish(partial)
 
 

@@ -19,7 +19,7 @@ RANKS = 2
 def mask_between(queries: Runs, keys: Runs, batch: MicroBatch, window: int | None, xp: Any) -> Mask:
     if keys == queries:  # this rank's own
         return masks.mask_between(queries, keys, batch, window, xp)
-    asking, offered = Tokens(positions_in(queries)), Tokens(positions_in(keys))  # the bug: no documents are given
+    asking, offered = Tokens(positions_in(queries)), Tokens(positions_in(keys))
     return visible_keys(asking, offered, len(batch.rows), xp, window)
 
 

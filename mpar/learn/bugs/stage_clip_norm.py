@@ -17,7 +17,7 @@ RANKS = 2
 
 def grad_norm(self: ZeroAdamW) -> float:
     squares = np.zeros(1)
-    if self.axes.pp.rank == 0:  # the bug: the other stages hold other weights, and not copies
+    if self.axes.pp.rank == 0:
         squares += sum(np.square(bucket.grad).sum() for bucket in self.buckets)
     return float(np.sqrt(self.axes.pp.all_reduce(squares, why="sum the squared norm")[0]))
 

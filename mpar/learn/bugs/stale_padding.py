@@ -19,7 +19,7 @@ def reload(state: State) -> State:
         buffer = np.zeros(max(old[-1], new[-1]), np.float32)
         for tensor, start in zip(tensors.values(), old, strict=False):
             buffer[start : start + tensor.size] = tensor.ravel()
-        for (name, tensor), start in zip(tensors.items(), new, strict=False):  # the bug: these should be `old`
+        for (name, tensor), start in zip(tensors.items(), new, strict=False):
             state[name] = buffer[start : start + tensor.size].reshape(tensor.shape)
     return state
 

@@ -16,7 +16,7 @@ RANKS = 2
 
 
 def grad_norm(self: ZeroAdamW) -> float:
-    squares = sum(np.square(bucket.grad).sum() for bucket in self.buckets)  # the bug: only a first copy should count
+    squares = sum(np.square(bucket.grad).sum() for bucket in self.buckets)
     return float(np.sqrt(self.axes.pp.all_reduce(np.array([squares]), why="sum the squared norm")[0]))
 
 

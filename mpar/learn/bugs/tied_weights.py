@@ -17,7 +17,7 @@ correct = Reducer.sum
 
 
 def sum_along(self: Reducer, bucket: Bucket, axis: str) -> None:
-    if axis == "pp":  # the bug: the stages should sum here, first
+    if axis == "pp":
         return None
     if axis != "sharding" or "pp" not in bucket.copies.summed:
         return correct(self, bucket, axis)

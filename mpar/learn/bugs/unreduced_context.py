@@ -15,7 +15,7 @@ correct = Reducer.finish
 
 
 def finish(self: Reducer) -> None:
-    if self.axes.dp.size > 1:  # the bug: cp ranks hold copies of the weights too
+    if self.axes.dp.size > 1:
         correct(self)
 
 

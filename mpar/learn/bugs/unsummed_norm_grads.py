@@ -16,7 +16,7 @@ correct = Context.declare
 
 
 def declare(self: Context, spec: ParamSpec) -> Parameter:
-    return correct(self, replace(spec, partial=()) if ".ln_" in spec.name else spec)  # the bug
+    return correct(self, replace(spec, partial=()) if ".ln_" in spec.name else spec)
 
 
 if __name__ == "__main__":

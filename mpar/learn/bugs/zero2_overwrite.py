@@ -14,7 +14,7 @@ RANKS = 2
 
 
 def keep_own_sum(self: Zero2Bucket) -> None:
-    self.own_grad[...] = self.own(self.grad)  # the bug: this should be +=
+    self.own_grad[...] = self.own(self.grad)
     self.set_grad(None)
 
 

@@ -14,5 +14,5 @@ if __name__ == "__main__":
     with mpar.connect(device="cpu", hang_timeout=3) as world:
         pipeline, peer = world.group(name="pp"), world.rank ^ 1
         if peer < world.size:
-            pipeline.send(np.ones(4), peer, why="send gradient" if world.rank % 2 else "send activation")  # the bug
+            pipeline.send(np.ones(4), peer, why="send gradient" if world.rank % 2 else "send activation")
             pipeline.recv(np.empty(4), peer, why="receive")

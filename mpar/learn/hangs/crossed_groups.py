@@ -14,6 +14,6 @@ if __name__ == "__main__":
     with mpar.connect(device="cpu", hang_timeout=3) as world:
         groups = [world.group(name="dense"), world.group(name="experts")]
         if world.rank % 2:
-            groups.reverse()  # the bug
+            groups.reverse()
         for group in groups:
             group.all_reduce(np.ones(4), why=f"sum the gradients of the {group.name} bucket")

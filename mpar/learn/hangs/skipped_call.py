@@ -14,6 +14,6 @@ if __name__ == "__main__":
     with mpar.connect(device="cpu", hang_timeout=3) as world:
         replicas = world.group(name="replicas")
         grad = np.array([np.inf if world.rank == 1 else 1.0])
-        if np.isfinite(grad).all():  # the bug: this rank's own view
+        if np.isfinite(grad).all():
             replicas.all_reduce(grad * grad, why="sum the squared norm")
         world.host.barrier(why="end the step")
