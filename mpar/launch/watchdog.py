@@ -88,6 +88,7 @@ class Watchdog:
         self._last_report = time.monotonic()
         self._last_question = time.monotonic()
         self._has_timer = False
+        self._is_ending = False
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="mpar watchdog", daemon=True)
         self._thread.start()
@@ -243,6 +244,7 @@ class Watchdog:
 
     def _end(self, cause: Cause, report: Callable[[], str], status: int) -> NoReturn:
         """`report` is asked for last, when the other ranks have answered."""
+        self._is_ending = True
         exit_after(CLAIMING_SECONDS)
         try:
             if self._channel:

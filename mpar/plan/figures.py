@@ -16,6 +16,7 @@ from mpar.trace import colours
 from mpar.trace.chart import Arrow, Box, Chart, Lane
 from mpar.trace.figures import ARROWS_NOTE, CHUNKS_NOTE, traffic, work_box, work_legend
 
+LABEL_PIXELS, WIDEST = 31, 2400  # for a box that can show 2F0, and for a figure
 ACTIVATIONS_NOTE = "Activations include the weights and gradients that ZeRO-2 and 3 hold only while a layer runs."
 
 
@@ -50,7 +51,9 @@ def side_by_side(own: SchedulePlan) -> list[Chart]:
         lanes += [first._replace(heading=_summary(plan)), *rest]
     title = f"The schedules that fit {own.job.micro_batches} micro-batches"
     note = f"The unit of time is one micro-batch's forward through a stage's layers. {CHUNKS_NOTE}"
-    return [Chart(title, lanes, "", _legend(plans), note)]
+    chart = Chart(title, lanes, "", _legend(plans), note)
+    labelled_width = round(LABEL_PIXELS * 2 * chart.extent[1])  # a V schedule's boxes are half a unit long
+    return [replace(chart, width=min(max(chart.width, labelled_width), WIDEST))]
 
 
 def _summary(plan: SchedulePlan) -> str:

@@ -310,6 +310,7 @@ class TorchWatcher:
         try:
             yield
         except RuntimeError:
+            self.monitor.outstanding.pop(call, None)  # so that a trace has it as unfinished
             if self.watchdog and not self.watchdog.failed_call:
                 self.watchdog.failed_call = call
             raise

@@ -24,7 +24,7 @@ class ScriptWatchdog(Watchdog):
 
     def is_being_ended(self) -> bool:
         """Has a rank begun to end the job? Any error from then on is only an effect of that."""
-        return bool(self._channel and self._channel.claims)
+        return self._is_ending or bool(self._channel and self._channel.claims)
 
     def _seconds_waited(self) -> float:
         """A rank that has ended may wait for the others for as long as they have work."""
