@@ -2,6 +2,7 @@
 
 import os
 import sys
+import threading
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
@@ -11,7 +12,7 @@ from typing import Protocol
 
 from mpar.comm.envelope import Envelopes
 from mpar.comm.own_collectives import OwnCollectives
-from mpar.comm.record import EVERY_MEMBER, Call, Members, Span, Watcher, calling_line
+from mpar.comm.record import EVERY_MEMBER, UNREACHABLE, Call, Members, Span, Watcher, calling_line
 from mpar.comm.transport import Request
 
 RUN_AHEAD = 256  # calls queued on a GPU before the host waits for the oldest
@@ -38,6 +39,7 @@ class Monitor:
         self.events = 0  # calls and spans so far, which is a sign of life
         self.waiting: Call | None = None  # the call that the main thread is held up in
         self.outstanding: dict[Call, WatchedWork] = {}
+        self.thread: int | None = None  # if a watched program may call from several, the one whose waits count
         self.locate: Callable[[FrameType], str] = calling_line  # which line of a stack a report gives
         self.own_collectives = OwnCollectives()
         self._calls_until_sweep = 0
@@ -65,6 +67,9 @@ class Monitor:
 
     @contextmanager
     def held_up_in(self, call: Call) -> Iterator[None]:
+        if self.thread not in (None, threading.get_ident()):  # another may rightly wait for as long as the job runs
+            yield
+            return
         self.waiting = call
         try:
             yield
@@ -84,6 +89,9 @@ class Monitor:
         call.source = call.source or self.locate(sys._getframe(1))
         me, channel = group.ranks[group.rank], group.identity
         self.events += 1
+        if call.is_from_anyone and not call.sends:
+            call.needs += [(peer, channel, UNREACHABLE) for peer in group.ranks if peer != me]
+            return
         if call.terms or not (call.sends or call.recvs):  # a collective
             number = self._count(channel)
             call.needs.append((EVERY_MEMBER, channel, number))
@@ -148,7 +156,7 @@ class Monitor:
 
     def open_requests(self, frame: FrameType) -> list[Call]:
         """Those that a thread whose innermost frame this is could be waiting for. The watchdog's thread asks this."""
-        return [call for call, request in self.outstanding.copy().items() if request and request.may_block(frame)]
+        return [call for call, request in self.outstanding.copy().items() if request.may_block(frame) and request]
 
     def drain(self, keep: int = 0) -> None:
         """Wait for calls that a GPU still has queued."""
@@ -161,8 +169,8 @@ class Monitor:
         return next((call for call, request in self._queued.copy() if not request.finished()), None)
 
     def wait(self, call: Call, done: Callable[[], bool]) -> None:
-        began, self.waiting = time.monotonic(), call
-        try:
+        began = time.monotonic()
+        with self.held_up_in(call):
             while not done():
                 waited = time.monotonic() - began
                 if not self.crowded and waited < SPIN_SECONDS:
@@ -171,5 +179,3 @@ class Monitor:
                     return
                 else:  # yielding is not enough: Linux shares a core evenly between the ranks' sessions
                     time.sleep(min(waited / 64, LONGEST_NAP))
-        finally:
-            self.waiting = None

@@ -11,6 +11,7 @@ from types import FrameType
 from typing import Any, NamedTuple, Protocol
 
 EVERY_MEMBER = -1  # in Call.needs
+UNREACHABLE = 2**62  # in Call.needs, where no count can tell whether the peer has made its side of the call
 MOST_TRANSFERS = 8  # that a report lists, each way
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _PASSING_ON = ("comm", "dtensor", "launch", "watch")
@@ -54,6 +55,7 @@ class Call:
     is_watched: bool = (
         False  # a program's own call of mpi4py or PyTorch, which has no reason, so only its line tells it apart
     )
+    is_from_anyone: bool = False  # a receive that any one rank can answer
     terms: str = ""  # of a watched collective, what all its ranks must have in common
     meeting: str = ""  # which collective of which group it is, in words that all its ranks share
     # What the call waits for: (world rank, one of that rank's counters, the value it has to reach).

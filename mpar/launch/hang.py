@@ -9,6 +9,7 @@ from mpar.launch.standstill import Entered, Standstill, Wait, doing_lines, ranks
 # What a rank tells the one that writes the report:
 #   call, source, needs     if it is in a call
 #   meeting, terms          if that is a collective: which one, and what the other ranks in it must say too
+#   is_from_anyone          if any one of those ranks would do
 #   outside                 if it is in none, what it is doing
 #   counters, gpu_is_busy
 #   is_stuck                it has been blocked for some seconds, or has ended, and so cannot move by itself
@@ -60,6 +61,8 @@ def _awaited(status: Status, statuses: Mapping[int, Status]) -> list[int]:
         counters = statuses.get(peer, {}).get("counters", {})
         if counters.get(counter, 0) < value:
             late.add(peer)
+    if status.get("is_from_anyone"):  # a rank that has ended is not missed while another could still send
+        late = {peer for peer in late if "exit" not in statuses.get(peer, {})} or late
     return sorted(late)
 
 

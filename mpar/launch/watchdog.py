@@ -64,7 +64,7 @@ class Stopwatch:
 
 def in_call(call: Call) -> hang.Status:
     status = {"call": str(call), "source": call.source, "needs": call.needs_by_rank()}
-    return status | {"meeting": call.meeting, "terms": call.terms}
+    return status | {"meeting": call.meeting, "terms": call.terms, "is_from_anyone": call.is_from_anyone}
 
 
 class Watchdog:
@@ -149,7 +149,11 @@ class Watchdog:
 
     def _is_stuck(self) -> bool:
         call, stopwatch = self.monitor and self.monitor.waiting, self._stopwatches["wait"]
-        return call is not None and call is stopwatch.value and stopwatch.seconds > STUCK_SECONDS
+        if call is None or call is not stopwatch.value or stopwatch.seconds <= STUCK_SECONDS:
+            return False
+        # Any other thread of the program's could yet send what a rank is waiting for. tqdm's only redraws.
+        others = [thread for thread in threading.enumerate() if thread.ident != self._main_thread]
+        return all(thread is self._thread or type(thread).__module__.startswith("tqdm") for thread in others)
 
     def _status_of_a_hang(self) -> int:
         """A script that has failed, and so left the others waiting, keeps its own."""
@@ -231,6 +235,7 @@ class Watchdog:
                 return status | in_call(requests[0])
             needs = [need for call in requests for need in call.needs_by_rank()]
             names = some((f"{call} from {call.source}" for call in requests), 3)
+            status["is_from_anyone"] = all(call.is_from_anyone for call in requests)
             return status | {"call": f"the requests {names},", "source": self._main_line(), "needs": needs}
         return status | {"outside": f"is waiting for {awaited.what}" if awaited else f"is at {self._main_line()}"}
 

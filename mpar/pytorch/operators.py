@@ -94,6 +94,7 @@ def _message(arguments: Mapping[str, Any], tensor: torch.Tensor, group: Members,
         call.recvs = (transfer(arguments["src"], tensor),)
     else:
         call.why += ", from any rank"
+        call.is_from_anyone = True
     return call
 
 
@@ -102,7 +103,7 @@ def _shares(tensors: Sequence[torch.Tensor], splits: Sequence[int] | None, ranks
     if splits is None:
         return tuple(transfer(peer, tensor) for peer, tensor in enumerate(tensors))
     (whole,) = tensors
-    length, *row = whole.shape
+    length, *row = whole.shape or (1,)
     shapes = [(rows, *row) for rows in splits or [length // ranks] * ranks]
     return tuple(transfer(peer, whole, shape) for peer, shape in enumerate(shapes))
 

@@ -52,6 +52,8 @@ def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
 class Pending:
     """A call that has been started. `work` is PyTorch's handle, or an event on the GPU's stream."""
 
+    is_capturing = False  # a CUDA graph, anywhere in the process
+
     def __init__(self, call: Call, work: Any, is_on_gpu: bool) -> None:
         self.call, self.work, self.is_on_gpu = call, work, is_on_gpu
         self.on_arrival: Callable[[int], None] | None = None  # for a receive from any rank
@@ -61,7 +63,7 @@ class Pending:
 
     def may_block(self, frame: FrameType) -> bool:
         if self.is_on_gpu:  # any line may wait for the GPU
-            return True
+            return not Pending.is_capturing
         if self.call.op == "exchange":  # gloo calls a message unfinished until it is waited for, which mpar sees
             return False
         return str(frame.f_globals.get("__name__")).startswith("torch.") or looks_like_a_wait(frame)
@@ -76,7 +78,6 @@ class TorchWatcher:
         self.groups: dict[tuple[str, str], Group | None] = {}
         self.pending: dict[int, Pending] = {}  # by the id of the work
         self.batch: list[Call] = []  # NCCL's messages that will start together
-        self.jobs = 0
         self.lock = threading.RLock()  # backward has threads of its own on a GPU
 
     def install(self) -> None:
@@ -90,12 +91,15 @@ class TorchWatcher:
             ([functions], "_new_process_group_helper", self.new_group),
             ([functions, dist], "destroy_process_group", self.destroy_group),
             ([dist.Work], "wait", self.wait),
+            ([torch.cuda.CUDAGraph], "capture_begin", partial(self.capture, True)),
+            ([torch.cuda.CUDAGraph], "capture_end", partial(self.capture, False)),
             ([dist.ProcessGroup], "_end_coalescing", self.start_batch),
         ):
-            intercept(owners, name, uncompiled(handler), lambda: False)
+            intercept(owners, name, handler, lambda: False)
 
     # Joining and leaving.
 
+    @uncompiled
     def new_group(self, make: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         given = inspect.signature(make).bind(*args, **kwargs).arguments
         is_world = not given["global_ranks_in_group"]
@@ -107,6 +111,8 @@ class TorchWatcher:
         name = "world" if is_world else f"group {given['group_name']}"
         group = Group(name, ranks, given["group_rank"], self.monitor)
         group.identity += " new"
+        if self.watchdog and self.session.timeout is None:
+            self.watchdog.timeout = _default_timeout(given["backend"], given["timeout"])
         call = Call("connect", group, "init_process_group" if is_world else "new_group")
         try:
             with self.monitor.blocking(call), self._noting_failure(call):
@@ -124,8 +130,9 @@ class TorchWatcher:
             if rank <= 0:
                 print(f"mpar: this {backend} job of PyTorch's is not watched; see docs/debugging.md", file=sys.stderr)
             return
-        self.jobs += 1
-        prefix = f"mpar {os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)} {self.jobs}"
+        attempt = f"mpar {os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+        prefix = f"{attempt} {store.add(f'{attempt} joined by {rank}', 1)}"  # a store may serve one job after another
+        self.monitor.thread = threading.main_thread().ident
         # A connection serves one thread at a time, and PyTorch's own may be waiting for a rank.
         if session.is_checked:
             self.checker = StoreChecker(PrefixStore(prefix, store.clone()))
@@ -135,6 +142,7 @@ class TorchWatcher:
             session.begin(self.watchdog, self._leave)
         self.is_on = True
 
+    @uncompiled
     def destroy_group(self, destroy: Callable[..., None], group: Any = None) -> None:
         if self.is_on and group in (None, dist.GroupMember.WORLD):
             self._drain()
@@ -189,11 +197,12 @@ class TorchWatcher:
         if group is None or not _has_peers(arguments, group):  # a compiler's trial run, or a mistake that PyTorch names
             return make()
         is_nccl = group.identity.endswith("nccl")
-        if is_nccl and torch.cuda.is_current_stream_capturing():  # nothing runs, and no event may be queried
+        if Pending.is_capturing:  # nothing runs, and no event may be queried
             return make()
 
+        self._follow_timeout(arguments["process_group"], tensors[0].device)
         why, module = reason(sys._getframe())
-        call = call_of(name, arguments, _any_of(group) if name == "recv_any_source_" else group, why)
+        call = call_of(name, arguments, group, why)
         call.terms += module if call.terms else ""
         call.is_watched, call.can_be_checked = True, False
         tag = 0 if is_nccl else arguments.get("tag")  # NCCL pairs messages by their order alone
@@ -211,8 +220,8 @@ class TorchWatcher:
                 watcher.call_posted(call)
             if work is not None:
                 pending = self._follow(call, work, is_nccl)
-                if name == "recv_any_source_":
-                    pending.on_arrival = partial(self._arrived, call, group, tensors[0], tag)
+                if call.is_from_anyone:
+                    pending.on_arrival = partial(self._arrived, call, tensors[0], tag)
             elif is_nccl and call.op == "exchange":
                 self.batch.append(call)
             elif is_nccl:  # a blocking call is queued on the current stream
@@ -237,6 +246,13 @@ class TorchWatcher:
             self.groups[key] = group
         return self.groups[key]
 
+    def _follow_timeout(self, boxed: Any, device: torch.device) -> None:
+        """Each group has a timeout of its own, which the script may change."""
+        if self.watchdog and self.session.timeout is None:
+            with suppress(RuntimeError, AttributeError):  # a backend that does not tell
+                backend: Any = dist.ProcessGroup.unbox(boxed)._get_backend(device)
+                self.watchdog.timeout = _default_timeout(backend.name(), backend.options._timeout)
+
     def _check(self, call: Call, tag: object) -> None:
         try:
             if self.checker and call.terms:
@@ -248,10 +264,21 @@ class TorchWatcher:
         except dist.DistNetworkError:  # the store's host has gone, and the call itself will show whether that matters
             self.checker = None
 
-    def _arrived(self, call: Call, group: Group, tensor: torch.Tensor, tag: object, sender: int) -> None:
-        self.monitor.count_receipt(group, sender)
-        self._check(replace(call, group=group, recvs=(transfer(sender, tensor),)), tag)
+    def _arrived(self, call: Call, tensor: torch.Tensor, tag: object, sender: int) -> None:
+        self.monitor.count_receipt(call.group, sender)
+        self._check(replace(call, recvs=(transfer(sender, tensor),)), tag)
 
+    def capture(self, begins: bool, function: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        """A query of the GPU from the watchdog's thread would spoil a CUDA graph that is being captured."""
+        watchdog = self.session.watchdog
+        try:
+            with watchdog.lock if watchdog else nullcontext():
+                Pending.is_capturing |= begins
+            function(*args, **kwargs)
+        finally:
+            Pending.is_capturing = begins
+
+    @uncompiled
     def start_batch(self, start: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         calls, self.batch = self.batch, []
         with self._holding(calls[0]) if calls else nullcontext():
@@ -267,6 +294,7 @@ class TorchWatcher:
         pending = self.pending[id(work)] = self.monitor.outstanding[call] = Pending(call, work, is_on_gpu)
         return pending
 
+    @uncompiled
     def wait(self, wait: Callable[..., Any], work: Any, *args: Any, **kwargs: Any) -> Any:
         pending = self.pending.get(id(work))
         if pending is None or pending.is_on_gpu:  # there, it is only the stream that waits
@@ -300,9 +328,7 @@ class TorchWatcher:
 
     @contextmanager
     def _holding(self, call: Call) -> Iterator[None]:
-        """Another thread than the main one may rightly wait for as long as the job runs."""
-        is_main = threading.current_thread() is threading.main_thread()
-        with self.monitor.held_up_in(call) if is_main else nullcontext(), self._noting_failure(call):
+        with self.monitor.held_up_in(call), self._noting_failure(call):
             yield
 
     @contextmanager
@@ -314,13 +340,6 @@ class TorchWatcher:
             if self.watchdog and not self.watchdog.failed_call:
                 self.watchdog.failed_call = call
             raise
-
-
-def _any_of(group: Group) -> Group:
-    """A receive from any rank has no place in the order of the group's calls."""
-    anyone = Group(group.name, group.ranks, group.rank, group.monitor)
-    anyone.identity = f"{group.identity} any"
-    return anyone
 
 
 def _has_peers(arguments: Mapping[str, Any], group: Group) -> bool:

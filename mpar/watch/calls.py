@@ -4,10 +4,8 @@ mpar's envelopes and checks travel on a duplicate, where they cannot meet the pr
 """
 
 import sys
-import threading
 from collections import deque
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -17,7 +15,7 @@ from mpar.comm.envelope import Envelopes
 from mpar.comm.group import Group
 from mpar.comm.monitor import Monitor
 from mpar.comm.operands import refuse
-from mpar.comm.record import Call, Transfer
+from mpar.comm.record import UNREACHABLE, Call, Transfer
 from mpar.watch.lines import looks_like_a_wait
 from mpar.watch.message_types import MessageTypes
 from mpar.watch.methods import End, Method, clashing_types, collective_contents, message_ends, operation
@@ -33,7 +31,6 @@ class WatchedRequest(MPI.Request):
     monitor: Monitor
     envelopes: Envelopes | None = None
     may_block = staticmethod(looks_like_a_wait)
-    holding: Callable[[Call], AbstractContextManager[None]]
 
     def _waited(self, wait: Make) -> Any:
         if not hasattr(self, "call") or self.call not in self.monitor.outstanding:
@@ -42,7 +39,7 @@ class WatchedRequest(MPI.Request):
             watcher.call_awaited(self.call)
         if self.envelopes:
             self.monitor.wait(self.call, self.envelopes.agree)
-        with self.holding(self.call):
+        with self.monitor.held_up_in(self.call):
             result = wait()
         self.monitor.collect(self.call)
         return result
@@ -69,16 +66,13 @@ class ForeignRequest:
 class Calls:
     """Of one communicator, `comm`. `group` has its members, and the duplicate as its transport."""
 
-    def __init__(self, comm: MPI.Intracomm, group: Group, is_checked: bool, main_thread: int) -> None:
+    def __init__(self, comm: MPI.Intracomm, group: Group, is_checked: bool) -> None:
         self.comm = comm
         self.group = group
         self.monitor = group.monitor
         self.is_checked = is_checked
         self.types = MessageTypes(group) if is_checked else None
-        self._main_thread = main_thread
-        # A receive from any source has no place in the order of this group's calls.
-        self._anyone = Group(group.name, group.ranks, group.rank, group.monitor)
-        self._anyone.identity += " any"
+        self._has_lost_count = False  # of the messages received, since a nonblocking receive from any rank
         self._unopened: deque[Envelopes] = deque()  # of nonblocking collectives
 
     def prepare(self, method: Method, arguments: Mapping[str, Any]) -> Callable[[Make], Any]:
@@ -124,7 +118,7 @@ class Calls:
         why = f"{method.name}, " + " and ".join(
             "any tag" if end.tag == MPI.ANY_TAG else f"tag {end.tag}" for end in ends
         )
-        call = Call("exchange", self.group if sent or not is_from_anyone else self._anyone, why)
+        call = Call("exchange", self.group, why, is_from_anyone=is_from_anyone)
         call.can_be_checked = False  # tags pair these messages, and not order alone
         if sent:
             call.sends, call.nbytes = (_transfer(sent),), sent.contents.nbytes
@@ -133,6 +127,10 @@ class Calls:
         elif received:
             call.recvs = (_transfer(received),)
         self._start(call)
+        if self._has_lost_count and call.recvs:
+            peer, counter, _ = call.needs.pop()
+            call.needs.append((peer, counter, UNREACHABLE))
+        self._has_lost_count |= is_from_anyone and not method.is_blocking
         if self.types and sent:
             self.types.announce(call, sent)
         if not method.is_blocking:
@@ -156,10 +154,11 @@ class Calls:
         """It waits for the next message, and moves nothing. So it is in no trace."""
         group, peers = self.group, range(self.group.size)
         call = Call("probe", group, name, source=self.monitor.locate(sys._getframe()))
+        call.is_from_anyone = source == MPI.ANY_SOURCE
         for peer in peers if source == MPI.ANY_SOURCE else set(peers) & {source}:
             if peer != group.rank:
                 call.needs.append(self.monitor.next_message_from(group, peer))
-        with self._holding(call):
+        with self.monitor.held_up_in(call):
             return make()
 
     def _receive_whole_elements(self, received: End, make: Make, status: MPI.Status) -> Any:
@@ -175,7 +174,7 @@ class Calls:
         return make(source=status.source, tag=status.tag, status=status)
 
     def rename(self, name: str) -> None:
-        self.group.name = self._anyone.name = name
+        self.group.name = name
 
     def free(self) -> None:
         """MPI has room for only so many communicators."""
@@ -192,31 +191,22 @@ class Calls:
         call.is_watched = True
         self.monitor.start(call)
 
-    def _holding(self, call: Call) -> AbstractContextManager[None]:
-        """Another thread may rightly wait for a message for as long as the job runs."""
-        return self.monitor.held_up_in(call) if threading.get_ident() == self._main_thread else nullcontext()
-
-    def _posted(self, call: Call, make: Make) -> Any:
-        """mpi4py lets go of the GIL while it waits, so the watchdog can see the call."""
-        with self._holding(call):
-            result = make()
-        for watcher in self.monitor.watchers:
-            watcher.call_posted(call)
-        return result
-
     def _blocking(self, call: Call, make: Make) -> Any:
-        result = self._posted(call, make)
+        """mpi4py lets go of the GIL while it waits, so the watchdog can see the call."""
+        with self.monitor.posting(call):
+            result = make()
         self.monitor.finish(call, ())
         return result
 
     def _request(self, call: Call, make: Make, envelopes: Envelopes | None = None) -> Any:
-        made = self._posted(call, make)
+        with self.monitor.posting(call):
+            made = make()
         if not isinstance(made, MPI.Request):
             self.monitor.outstanding[call] = ForeignRequest(made)
             return made
         request = WatchedRequest(made)
         request.call, request.monitor = call, self.monitor
-        request.envelopes, request.holding = envelopes, self._holding
+        request.envelopes = envelopes
         self.monitor.outstanding[call] = request
         return request
 

@@ -29,7 +29,7 @@ class Communicators:
         self.monitor = monitor
         self.is_checked = is_checked
         self._made: Counter[tuple[int, ...]] = Counter()  # by their members, who therefore count alike
-        self._thread = threading.get_ident()
+        monitor.thread = threading.get_ident()
 
     def watch(self, comm: Any, name: str | None = None) -> Any:
         if not isinstance(comm, MPI.Intracomm) or not comm:
@@ -49,7 +49,7 @@ class Communicators:
         with self.monitor.blocking(Call("connect", unconnected, "watch the communicator")):
             group = Group(name, ranks, comm.rank, self.monitor, MpiTransport(comm.Dup()))
             group.identity += f" {self._made[ranks]}"
-            watched._calls = Calls(comm, group, self.is_checked, self._thread)
+            watched._calls = Calls(comm, group, self.is_checked)
         watched._communicators = self
         return watched
 

@@ -37,7 +37,7 @@ class Session:
         self.trace = trace.absolute() if trace else None  # the script may change its directory
         self.watchdog: ScriptWatchdog | None = None
         self.leave: Callable[[Ending], None] | None = None  # takes this rank out of the job
-        self._ending = Ending("has reached the end of its script")
+        self._ending = Ending("has reached the end of the script")
         self._main_thread = threading.get_ident()
         self._process = os.getpid()
         self._has_watched = False

@@ -100,6 +100,11 @@ WRONG = {
     "zero-buffer": [
         ({GATHER: ""}, "numbers", "keeps the stretch"),
         ({"self.updates = 0": "self.updates = 0; self.moments = xp.zeros((2, padded_size), 'f')"}, "memory", "whole"),
+        (
+            {"min(1.0, MAX_GRAD_NORM / (norm + CLIP_EPSILON))": "MAX_GRAD_NORM / (norm + CLIP_EPSILON)"},
+            "numbers",
+            "Adam",
+        ),
     ],
     "gradient-norm": [
         ({"self.own_grad * self.counts_in_norm": "self.own_grad"}, "numbers", "the gradient's norm"),
@@ -134,6 +139,7 @@ WRONG = {
     "resharding": [
         ({'optimizer.updates = index["step"]': ""}, "numbers", "in step 2"),
         ({"if is_first_replica and reader_of[file] == grid.replica.rank": "if True"}, "messages", "read each once"),
+        ({"    # 3. Broadcast.": "    world.Barrier()"}, "messages", "needs no barrier"),
     ],
     "ring-all-reduce": [
         ({RING_SUM: PASS_THE_WHOLE + RING_SUM}, "messages", "bytes on the wire"),

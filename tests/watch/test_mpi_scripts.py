@@ -57,6 +57,28 @@ def test_a_rank_that_has_ended_is_named_without_waiting_for_the_deadline(tmp_pat
     assert "no rank can go on\nthe cause is rank 1" in done.stderr and words in done.stderr, done.stderr
 
 
+WORKERS = """
+if r == 0: [comm.{receive} for _ in (1, 2)]
+else: time.sleep(999 * (r == 2)); comm.send(r, 0)
+"""
+
+
+@pytest.mark.parametrize("receive", ["recv()", "mprobe().recv()"])
+def test_a_master_waits_for_the_stuck_worker_and_not_for_the_finished_one(tmp_path, receive):
+    done = watch(tmp_path, WORKERS.format(receive=receive), "--hang_timeout", 2, ranks=3, status=1)
+    assert "the cause is rank 2\n" in done.stderr, done.stderr
+
+
+def test_a_nonblocking_receive_from_any_rank_hides_no_later_cause(tmp_path):
+    body = "comm.send(1, 0) if r else comm.irecv().wait()\ntime.sleep(999) if r else comm.recv(source=1)"
+    assert "the cause is rank 1" in watch(tmp_path, body, "--hang_timeout", 1, status=1).stderr
+
+
+def test_main_threads_that_wait_for_other_threads_are_no_deadlock(tmp_path):
+    body = "import threading\nthreading.Timer(8, comm.send, (1, 1 - r)).start()\ncomm.recv(source=1 - r)"
+    assert not watch(tmp_path, body, "--check").stderr
+
+
 def test_a_script_may_start_mpi_itself(tmp_path):
     head = "import mpi4py; mpi4py.rc(initialize=False, finalize=False)\nfrom mpi4py import MPI\n"
     done = watch(tmp_path, "MPI.Init(); MPI.COMM_WORLD.recv()", "--hang_timeout", 1, head=head, status=1)
@@ -66,10 +88,10 @@ def test_a_script_may_start_mpi_itself(tmp_path):
 PATIENT = """
 import threading
 other = comm.Dup()
-listener = threading.Thread(target=other.recv); listener.start()
+listener = threading.Thread(target=other.bcast if r else other.recv, args=(None,)); listener.start()
 asked = comm.Irecv(np.ones(1), 1 - r), comm.Isend(np.ones(1), 1 - r)
 time.sleep(2.5)
-MPI.Request.Waitall(asked); other.send(0, 1 - r); listener.join()
+MPI.Request.Waitall(asked); other.send(0, 0) if r else other.bcast(0); listener.join()
 time.sleep(0 if r == 0 else 7)
 """
 

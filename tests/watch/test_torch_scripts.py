@@ -96,7 +96,7 @@ HANGS = {
     "the same, as the others end": (
         "if r == 0: dist.all_reduce(x)",
         2,
-        ["the cause is rank 1", "has reached the end of its script", "job.py:6"],
+        ["the cause is rank 1", "has reached the end of the script", "job.py:6"],
     ),
     "groups in two orders": (ORDERS, 2, ["cycle: rank 0 -> rank 1 -> rank 0", "on group 1", "on group 2", "job.py:8"]),
     "an expert with no tokens": (EXPERTS, 2, ["FSDP"]),
@@ -150,6 +150,13 @@ def test_a_timeout_of_the_scripts_own_is_explained_and_stays_its_exception(tmp_p
     head = HEAD.replace('"gloo"', '"gloo", timeout=datetime.timedelta(seconds=8)')
     done = watch(tmp_path, "if r: time.sleep(999)\ndist.all_reduce(x)", head=head)
     assert "the cause is rank 1" in report_of(done) and "RuntimeError" in done.stderr
+
+
+@pytest.mark.long
+def test_a_group_with_a_long_timeout_may_wait_that_long(tmp_path):
+    head = HEAD.replace('"gloo"', '"gloo", timeout=datetime.timedelta(seconds=8)')
+    body = "slow = dist.new_group(timeout=datetime.timedelta(hours=2))\ntime.sleep(21 * r)\ndist.barrier(slow)"
+    assert "mpar" not in watch(tmp_path, body, head=head, status=0).stderr
 
 
 DISAGREEMENTS = {

@@ -52,6 +52,10 @@ def methods(owner: str, *names: str) -> tuple[str, ...]:
     return tuple(f"{owner}.{name}" for name in names)
 
 
+BUFFERS = (
+    "optimizer.places maps each Parameter to its slice of a flat buffer, and optimizer.owned is this replica's slice. "
+    "A tensor's name is a prefix from state(), and then parameter.name."
+)
 EXERCISES = [
     Exercise(
         "column-parallel",
@@ -111,7 +115,8 @@ EXERCISES = [
         task="Lay the parameters end to end in the flat buffers self.data and self.grad, padded to split evenly over "
         "the replicas, and make each one's data and grad a view of them. Give each room for its largest_size, so that "
         "it has the same place on every tp rank. The other methods also need: self.xp and self.dp, from the grid; "
-        "self.places, a slice for each parameter; self.owned, this replica's slice; self.own_data, a view of that; "
+        "self.places, a dict from each Parameter to the slice that its data.size elements fill; self.owned, this "
+        "replica's slice; self.own_data, a view of that; "
         "self.own_grad, self.exp_avg and self.exp_avg_sq; self.counts_in_norm, which is 0 for an extra copy and else "
         "1; and the count self.updates. `update` scales the gradient by min(1, MAX_GRAD_NORM / (norm + "
         "CLIP_EPSILON)), applies AdamW to the owned stretch, with decay on matrices alone, and leaves every replica "
@@ -159,7 +164,7 @@ EXERCISES = [
         task="Each rank writes what it owns of optimizer.state() to a file of its own, with write_new_file and "
         "safetensors.numpy.save. Every element is saved once, so an extra copy is left out. Rank 0 then calls "
         "write_index with each rank's list of (tensor's name, whole shape, entry). An entry is a dict of the piece's "
-        "file, key, offset, shape and checksum, which is hash_of its values. No two pieces have one key.",
+        "file, key, offset, shape and checksum, which is hash_of its values. No two pieces have one key. " + BUFFERS,
         shapes="a stretch [padded size / replicas]; a piece has as many axes as its tensor",
         may_send="No array. One gather of the entries, and two uses of `together`.",
     ),
@@ -170,7 +175,8 @@ EXERCISES = [
         RESHARDED,
         task="Fill optimizer.data, the stretches of optimizer.state() and optimizer.updates from a checkpoint of any "
         "layout, in the three steps that the top of this file gives. Use read_index, and read_file on one rank for "
-        "each file. index['tensors'][name] has a 'shape' and 'blocks', which are the entries that `save` made.",
+        "each file. index['tensors'][name] has a 'shape' and 'blocks', which are the entries that `save` made. "
+        + BUFFERS,
         shapes="gather_whole returns a whole tensor, of which a parameter's box is this rank's share",
         may_send="The index, one all-gather for each tensor, three broadcasts of a flat buffer, and two `together`.",
     ),

@@ -18,7 +18,8 @@ from mpar.launch.cores import usable_cores
 from mpar.launch.spawn import find_mpirun, run_on_ranks
 from mpar.learn.course.exercises import BY_NAME, EXERCISES, Exercise, find_function, modules, solution
 
-PACK_FLAGS = "--thorough --max_steps 2 --global_batch_size 12 --max_grad_norm 1 --data synthetic --tolerances float32"
+PACK_FLAGS = "--thorough --max_steps 2 --global_batch_size 12 --data synthetic --tolerances float32"
+PACK_FLAGS += " --max_grad_norm 1 --seed 1"  # with which the clip acts in the first step, and not in the second
 TRIAL_SECONDS = 120  # a trial has deadlines of its own, so this is for one that has got round them
 MOST_AT_ONCE = 4
 OUTPUT_CHARACTERS = 2000
@@ -41,6 +42,10 @@ QUESTIONS = {  # for a difference whose cause is not found
     "exp_avg": "is it made from the clipped gradient, and kept from step to step?",
     "exp_avg_sq": "is it made from the clipped gradient's square, and kept from step to step?",
     "param": "check the decay, and the count of updates in the bias correction",
+}
+AFTER_A_LOAD = {  # by step
+    1: "it has changed in a save and a load, so check each piece's offset, and which stretch and share each rank takes",
+    2: "the arrays have come back right, so check the count of updates: the index's step, and optimizer.updates",
 }
 UNSUMMED = "ranks that should have the same values differ, as when each has a term of a sum that is not all-reduced"
 UNSHARED = "the replicas' weights differ, as when a rank keeps the stretch that it has updated to itself"
@@ -211,7 +216,7 @@ def _found_in_the_dumps(exercise: Exercise, pack: Path, out: Path, ranks: int) -
         except UsageError as error:  # an array has another shape, or a rank has left before its end
             return [Finding("numbers", str(error), str(layout))]
         if not verdict.ok:
-            return [Finding("numbers", _in_words(verdict, ranks), str(layout))]
+            return [Finding("numbers", _in_words(exercise, verdict, ranks), str(layout))]
     return []
 
 
@@ -220,12 +225,15 @@ def _is_worth_a_search(verdict: Verdict) -> bool:
     return not str(verdict.first_difference).startswith(("act/", "dact/"))
 
 
-def _in_words(verdict: Verdict, ranks: int) -> str:
+def _in_words(exercise: Exercise, verdict: Verdict, ranks: int) -> str:
     key = verdict.first_difference or verdict.drifted[0]
     kind, _, name = key.partition("/")
     lines = [f"the first wrong tensor is {KINDS[kind].format(name)}, in step {verdict.step}"]
-    if verdict.cause:
-        lines.append(f"likely cause: {verdict.explanation}")
+    if exercise.module in ("checkpoint", "reshard"):  # the steps themselves are the reference's
+        lines.append(AFTER_A_LOAD[verdict.step])
+    elif verdict.cause:
+        cause = str(verdict.explanation).partition("; if that is meant")[0]  # the engine's flags are no help here
+        lines.append(f"likely cause: {cause}")
     elif key in verdict.drifted:
         lines.append(f"likely cause: {UNSHARED if kind == 'param' else UNSUMMED}")
     else:

@@ -165,6 +165,8 @@ def _fault(calls: list[Call], allowance: Allowance) -> str:
     collectives = [call for call in calls if call.op != "exchange"]
     if not allowance.calls:
         fault = "has nothing to send, so this is needless:"
+    elif barriers := [call for call in calls if call.why == "Barrier"]:
+        fault, calls = "needs no barrier, since each call already waits for what it needs:", barriers
     elif allowance.only_messages and collectives:
         fault, calls = "may only send and receive, but it calls a collective:", collectives
     elif len(calls) > allowance.calls:

@@ -49,6 +49,8 @@ class Training:
             self.optimizer = package.zero3.shard(self.grid, self.stage)
         else:
             self.optimizer = package.zero.ZeroAdamW(self.grid, self.stage.parameters)
+        if exercise.name == "zero-buffer":
+            self._check_places()
         self.in_flight = self.most_in_flight = 0
         _observe(self.stage, "forward", lambda *_: self._after_a_pass(1))
         _observe(self.stage, "backward", lambda *_: self._after_a_pass(-1))
@@ -59,6 +61,16 @@ class Training:
         sizes.tokens, sizes.hidden = micro_size * model.SEQ, model.HIDDEN
         sizes.tensors = kinds * len(weights)
         sizes.checkpoint_bytes = kinds * FLOAT * sum(weight.size for weight in weights.values())
+
+    def _check_places(self) -> None:
+        places = self.optimizer.places
+        if not isinstance(places, dict) or places.keys() != set(self.stage.parameters):
+            raise WrongForm("self.places must be a dict, with each Parameter as a key")
+        for parameter, place in places.items():
+            if place.stop - place.start != parameter.data.size:
+                raise WrongForm(f"the place of {parameter.name} must have just its {parameter.data.size} elements")
+        if len(set(self.grid.tp.allgather(tuple(place.start for place in places.values())))) > 1:
+            raise WrongForm("a parameter starts at different places on different tp ranks; give each its largest_size")
 
     def step(self, step: PackStep, dump: Dump) -> None:
         self.ledger.uses.clear()
@@ -164,11 +176,11 @@ class Training:
         MPI.COMM_WORLD.Barrier()
         tensors = json.loads((folder / checkpoint.INDEX).read_bytes())["tensors"]
         if len(tensors) != self.ledger.sizes.tensors:
-            raise WrongFiles(f"the index has {len(tensors)} tensors, and the state {self.ledger.sizes.tensors}")
+            raise WrongForm(f"the index has {len(tensors)} tensors, and the state {self.ledger.sizes.tensors}")
         for name, tensor in tensors.items():
             boxes = [Box(tuple(entry["offset"]), tuple(entry["shape"])) for entry in tensor["blocks"]]
             if fault := tiling_fault(tuple(tensor["shape"]), boxes):
-                raise WrongFiles(f"the pieces of {name} must have each element once: {fault}")
+                raise WrongForm(f"the pieces of {name} must have each element once: {fault}")
 
     def load(self, folder: Path) -> None:
         self.ledger.sizes.index_bytes = (folder / self.package.checkpoint.INDEX).stat().st_size
@@ -179,8 +191,8 @@ class Training:
             self.ledger.find("messages", f"the ranks call read_file {reads} times, for {files} files; read each once")
 
 
-class WrongFiles(Exception):
-    """A checkpoint that cannot be loaded."""
+class WrongForm(Exception):
+    """A result that the rest of the program cannot go on from."""
 
 
 def _observe(layer: Any, method: str, see: Callable[[Any, Any], None]) -> None:

@@ -58,7 +58,7 @@ class Trial:
 
     def run(self) -> None:
         from mpar.learn.course.package import load
-        from mpar.learn.course.training import WrongFiles
+        from mpar.learn.course.training import WrongForm
 
         signal.signal(signal.SIGALRM, self._on_alarm)
         signal.alarm(LAYOUT_SECONDS)
@@ -75,7 +75,7 @@ class Trial:
             self.find("endless", f"it is still running after {LAYOUT_SECONDS} s, at {error}")
         except MparError as error:
             self.find("hang", str(error))
-        except WrongFiles as error:
+        except WrongForm as error:
             self.find("numbers", str(error))
         except BaseException as error:
             self.find("error", self._described(error))
