@@ -28,7 +28,7 @@ from mpar.models.source import RandomWeights
 from mpar.ops.exact import ExactOps
 from mpar.optim.weights import Weights
 from mpar.run.budget import ExactBudget
-from mpar.run.collectives import UncalledCollectives, use_own_collectives
+from mpar.run.collectives import CollectivesReport, use_own_collectives
 from mpar.run.inputs import read_inputs, with_steps
 from mpar.run.memory import check_memory, least_gpu_memory, refuse_hopeless
 from mpar.run.resume import Resume, new_run_id
@@ -131,7 +131,7 @@ def set_up(world: World, given: Given, start: Callable[[Trainer], None] | None =
 
     trainer = Trainer(world, job, data, eval_data)
     if options.collectives and world.size > 1:
-        trainer.observers.append(UncalledCollectives())
+        trainer.observers.append(CollectivesReport())
     if isinstance(trainer.ops, ExactOps):
         trainer.observers.append(ExactBudget(trainer.ops))
     if resume:

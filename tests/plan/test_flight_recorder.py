@@ -60,6 +60,11 @@ HANGS = {
     "a collective on rank 0 alone": ([IN, DONE, DONE, DONE], "straggler", [1, 2, 3]),
     "a barrier on rank 0 alone": ([f"{DONE} | all_reduce_barrier 0", IN, IN, IN], "mismatch", [0]),
     "another size": ([IN, f"{DONE} | all_reduce:9 0", IN, IN], "mismatch", [1]),
+    "an expert with no tokens under FSDP": (
+        ["| _all_gather_base 0", "| _reduce_scatter_base 0", *["| _all_gather_base 0"] * 2],
+        "mismatch",
+        [1],
+    ),
     "no majority": (["| all_reduce low", "| broadcast low", "", ""], "mismatch", [0, 1]),
     "a message of another size": (["| send 0->1 low", "| recv 1<-0:4 low", "", ""], "mismatch", [0, 1]),
     "a crashed rank": ([IN, IN, IN, None], "no_file", [3]),

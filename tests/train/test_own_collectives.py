@@ -63,7 +63,8 @@ def train_with(tmp_path, source, status=0):
 
 def test_a_wrong_sum_cannot_stop_the_run_and_an_uncalled_function_is_named(tmp_path):
     source = "def all_reduce(group, x, op, why): x += 1\ndef reduce_scatter(group, x, op, why): 1 / 0"
-    assert "never called your reduce_scatter\n" in train_with(tmp_path, source).stdout
+    printed = train_with(tmp_path, source).stdout
+    assert "never called your reduce_scatter\n" in printed and printed.count("WRONG: your all_reduce") == 1
     assert len(launch.metrics(tmp_path / "out")) == 2
 
 
@@ -73,15 +74,15 @@ def test_a_result_that_is_returned_and_not_written_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("body", "words"),
+    ("body", "check", "words"),
     [
-        ("group.all_reduce(x, op=op, why=why); x /= group.size", "your all_reduce with op 'sum' is wrong"),
-        ("group.send(x, 1 - group.rank, why=why); group.recv(x, 1 - group.rank, why=why)", "no rank can go on"),
+        ("group.all_reduce(x, op=op, why=why); x /= group.size", True, "your all_reduce with op 'sum' is wrong"),
+        ("group.send(x, 1 - group.rank, why=why); group.recv(x, 1 - group.rank, why=why)", False, "no rank can go on"),
     ],
     ids=["a mean", "all send first"],
 )
-def test_a_wrong_function_is_named_at_once(tmp_path, body, words):
+def test_a_wrong_function_is_named_at_once(tmp_path, body, check, words):
     (tmp_path / "mine.py").write_text(f"def all_reduce(group, x, op, why):\n    {body}\n")
     flags = {"data": "synthetic", "seq_len": 4, "max_steps": 1, "tp": 1, "collectives": tmp_path / "mine.py"}
-    (message,) = launch.messages(launch.train(2, tmp_path / "out", status=1, **flags))
+    (message,) = launch.messages(launch.train(2, tmp_path / "out", status=1, check=check, **flags))
     assert words in message
