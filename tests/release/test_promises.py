@@ -133,3 +133,11 @@ def test_a_releases_model_schedule_and_collectives_give_the_digest_of_one_rank(t
     launch.train(4, tmp_path / "split", **run, **files, tp=2, pp=2)
     assert launch.summary(tmp_path / "split")["digest"] == launch.summary(tmp_path / "alone")["digest"]
     assert "agree with finite differences" in launch.python(2, files["model"]).stdout
+
+
+def test_a_recording_opens_whole(tmp_path):
+    shutil.unpack_archive(FIXTURES / "recording-v1.tar.gz", tmp_path)
+    verdict = surface.printed_json("mpar.golden", "compare", tmp_path)
+    assert verdict["ok"] and verdict["steps"] == [1, 2]
+    kinds = ("grad", "clipped", "exp_avg", "exp_avg_sq", "param")
+    assert verdict["coverage"] == {"token_loss": [1, 1]} | {kind: [12, 12] for kind in kinds}
