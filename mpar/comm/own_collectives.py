@@ -67,7 +67,8 @@ class OwnCollectives:
 
     def run(self, group: Members, asked: Any, library: Callable[[Any], Array]) -> Array:
         """`asked` is the group's `Collective`. Its x is left as the library would leave it."""
-        kind, x, op, root, why = asked.kind, asked.x, asked.op, asked.root, asked.why
+        kind, x = asked.kind, asked.x
+        op, root = asked.op, asked.root
         right = None
         if kind != "barrier" and self._is_new(kind, op, root, group.identity):
             with self.set_aside():
@@ -76,7 +77,7 @@ class OwnCollectives:
         is_only_read = group.rank != root if kind == "reduce" else group.rank == root
         dense = x.copy() if is_only_read else contiguous(x)
         flat = dense.reshape(-1)
-        result = self._call(kind, group, x=flat, root=root, op=op, why=why)
+        result = self._call(kind, group, x=flat, root=root, op=op, why=asked.why)
         xp = module_of(x)
         if isinstance(result, xp.ndarray) and flat.size and not xp.may_share_memory(result, flat):
             raise UsageError(f"your {kind} returned a new array, which would be lost; write it into x, as x[...] = ...")

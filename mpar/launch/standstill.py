@@ -115,7 +115,9 @@ class Standstill:
                 waiting_for[rank].append(wait)
         lines, front = [], sorted(named)
         seen = set(front)
-        while waits := list(dict.fromkeys(w for rank in front for w in waiting_for[rank] if w.calls.keys() - seen)):
+        while front:
+            behind = dict.fromkeys(wait for rank in front for wait in waiting_for[rank])
+            waits = [wait for wait in behind if wait.calls.keys() - seen]
             lines += [f"so {line}" for line in _briefly(waits)]
             front = sorted({rank for wait in waits for rank in wait.calls} - seen)
             seen.update(front)

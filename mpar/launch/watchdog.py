@@ -220,7 +220,9 @@ class Watchdog:
 
     def _main_line(self) -> str:
         frame = sys._current_frames().get(self._main_thread)
-        return (self.monitor.locate if self.monitor else line_of)(frame) if frame else "its end"
+        if frame is None:
+            return "its end"
+        return self.monitor.locate(frame) if self.monitor else line_of(frame)
 
     def _status(self) -> hang.Status:
         monitor, awaited = self.monitor, file_work.awaited

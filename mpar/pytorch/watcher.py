@@ -345,7 +345,9 @@ class TorchWatcher:
 def _has_peers(arguments: Mapping[str, Any], group: Group) -> bool:
     peers = [arguments[name] for name in ("root_rank", "dst", "src") if name in arguments]
     splits = [arguments.get(name) for name in ("input_split_sizes", "output_split_sizes")]
-    return all(peer in range(group.size) for peer in peers) and all(len(each) == group.size for each in splits if each)
+    peers_exist = all(peer in range(group.size) for peer in peers)
+    splits_fit = all(len(each) == group.size for each in splits if each)
+    return peers_exist and splits_fit
 
 
 def _default_timeout(backend: str, timeout: timedelta) -> float:

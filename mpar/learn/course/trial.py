@@ -32,7 +32,11 @@ class Trial:
 
         from mpar.learn.course.ledger import Ledger
 
-        self.world, self.exercise, self.folder, self.pack, self.out = world, exercise, folder, pack, out
+        self.world = world
+        self.exercise = exercise
+        self.folder = folder  # the student's
+        self.pack = pack
+        self.out = out
         self.layouts = [layout for layout in exercise.layouts if layout.ranks == world.size]
         self.layout = self.layouts[0]
         self.found: set[str] = set()
