@@ -24,7 +24,6 @@ LINKS = ("batch", "forward", "gradients", "clip", "update", "replicas")
 OF_PASSES = frozenset(("act", "token_loss", "loss", "dact", "grad"))  # the kinds that forward and backward give
 LINK_OF_KIND = dict.fromkeys(TOKEN_KEYS, "batch") | dict.fromkeys(OF_PASSES, "forward")
 LINK_OF_KIND |= {"dact": "gradients", "grad": "gradients", "grad_norm": "clip", "clipped": "clip"}
-LANES = 4  # the fewest that a CPU's vector unit has
 
 
 def link_of(key: str) -> str:
@@ -62,6 +61,7 @@ class Step:
     # A recording also has each link's inputs: `before`, `carried`, `used`, `old`, and `before_` with a state's name.
     tensors: Mapping[str, TensorInfo] = field(default_factory=dict)
     read: Callable[[str], Array] = np.array
+    handed_over: Collection[str] = ()  # the weights that another optimizer was the last to update
 
     def has(self, key: str) -> bool:
         return key in self.tensors
@@ -79,18 +79,6 @@ class Step:
     def squares(self) -> dict[str, float]:
         """Of the gradients that it clips."""
         return {name: distance(self.read(f"grad/{name}")) ** 2 for names in self.clip.groups for name in names}
-
-    @cached_property
-    def norm_error(self) -> float:
-        """Relative, when the squares are added one by one in float32, in a few lanes, as PyTorch does on a CPU.
-
-        Once the sum is large it swallows the small squares, so a long gradient's norm can be 0.1% off.
-        """
-        total = 0.0
-        for name in self.squares:
-            squares = np.square(self.read(f"grad/{name}").astype(np.float32).ravel())
-            total += float(np.pad(squares, (0, -squares.size % LANES)).reshape(-1, LANES).sum(axis=0).sum())
-        return abs(math.sqrt(total / (sum(self.squares.values()) or math.inf)) - 1) if total else 0.0
 
     def roundoff(self, key: str) -> float:
         """Of the type in which the candidate kept the tensor."""

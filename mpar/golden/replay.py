@@ -50,14 +50,17 @@ class Reference(ABC):
         """Step 0 is the state that it starts from."""
         return None
 
-    # These two are for one that has a `model`.
 
+class ModelReference(Reference):
+    """One that can take the passes again with mpar's model, if it has that, and for any part of the batch."""
+
+    @abstractmethod
     def batch(self, recipe: Recipe, step: int) -> list[Rows]:
-        raise NotImplementedError
+        """The step's micro-batches, weighed as the recipe has it."""
 
+    @abstractmethod
     def gradients_of(self, replay: "Replay", parts: Sequence[Rows]) -> Iterator[Computed]:
         """For each part of the batch by itself."""
-        raise NotImplementedError
 
 
 class Case(ABC):
@@ -138,11 +141,11 @@ class Replay:
         """A weight, or a state of its rule."""
         kind, _, name = key.partition("/")
         is_state = kind != "param"
-        if is_state and self.recipe.state_lost_at == self.number:
+        own, is_new = f"before_{key}" if is_state else f"old/{name}", name in self.step.handed_over
+        if is_state and (self.recipe.state_lost_at == self.number or (is_new and not self.step.has(own))):
             return np.zeros(self.case.shapes[name])
         # A state should be as the last step left it. A weight may have been changed since, on purpose.
-        was_left = is_state and self.number > 1 and self.previous.step.has(key)
-        own = f"before_{key}" if is_state else f"old/{name}"
+        was_left = is_state and self.number > 1 and self.previous.step.has(key) and not is_new
         if self.step.has(own) and not was_left:
             return self.step.wide(own)
         if self.number > 1:
@@ -232,7 +235,7 @@ class Replay:
         grad = self.taken(name)
         values = grad * self.clip(name) if clip.norm_type else grad.clip(-clip.limit, clip.limit)
         largest = max(map(math.prod, self.case.shapes.values()))
-        sums = SUM_ROUNDOFFS * FLOAT32 * max(1.0, math.sqrt(largest / 2**12)) + self.step.norm_error
+        sums = SUM_ROUNDOFFS * FLOAT32 * max(1.0, math.sqrt(largest / 2**12))
         return Expected(values, rounding(self.step.roundoff(key), values) + sums * distance(values))
 
     # The update.

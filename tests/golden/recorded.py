@@ -30,7 +30,7 @@ def _rank(words, environment, log, memory):
         os.dup2(file.fileno(), 2)
     torch.set_num_threads(1)
     if memory:
-        sys.modules["mpar.golden.recorder.tape"].host_limits = lambda: {"host": memory}
+        sys.modules["mpar.golden.recorder.graph"].host_limits = lambda: {"host": memory}
     status = run_command(main, words)
     sys.stdout.flush()
     os._exit(status)

@@ -67,12 +67,6 @@ def test_faults_that_need_no_reference_fail_even_with_none(tmp_path, fault, caus
     assert (verdict.verdict, verdict.cause) == ("fail", cause) and "of memory" in verdict.text(), verdict.text()
 
 
-@pytest.mark.long
-def test_pytorchs_own_rounding_of_a_long_gradients_norm_is_no_fault(tmp_path):
-    verdict = compare_recording(record(tmp_path / "out", "any_model.py long", steps=1))
-    assert verdict.ok and "clip" in verdict.checked, verdict.text()
-
-
 def test_a_factor_that_the_script_was_not_seen_to_apply_fails(tmp_path):
     verdict = compare_recording(record(tmp_path / "out", "any_model.py preference halved"))
     assert verdict.cause == "gradient_scale", verdict.text()

@@ -67,7 +67,7 @@ def test_recording_changes_neither_the_losses_nor_the_random_numbers(tmp_path, f
 
 TF32 = """
 import torch
-from mpar.golden.recorder.tape import uses_tf32
+from mpar.golden.recorder.operators import uses_tf32
 assert uses_tf32(is_matrix_product=False) and not uses_tf32(is_matrix_product=True)  # PyTorch's defaults
 torch.set_float32_matmul_precision("high")
 assert uses_tf32(is_matrix_product=True)

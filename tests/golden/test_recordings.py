@@ -102,7 +102,6 @@ DOUBTS = {
     "own_loop.py --optimizer own_adam --fault epsilon_place": ("update", "before the bias correction"),
     "habits.py edited_gradient": ("edits", "between the clip and the update"),
     "own_loop.py --optimizer signs": ("update", "no formula for __main__.Signs"),
-    "own_loop.py --fault clip_each_tensor": ("split_clip", "each by its own norm"),
     "habits.py early_clip": ("clip", "before backward"),
     "habits.py own_decay": ("edits", "between a forward pass and its update"),
 }

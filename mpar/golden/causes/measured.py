@@ -14,6 +14,7 @@ from mpar.golden.causes.search import Evidence, Guess
 from mpar.golden.form import OF_PASSES, link_of
 from mpar.golden.keys import kind_of
 from mpar.golden.recipe import ClipEach
+from mpar.golden.replay import ModelReference
 from mpar.golden.rules import Setting, adam
 from mpar.golden.tolerance import distance
 from mpar.job.fit import divisors
@@ -130,7 +131,7 @@ def lost_samples(evidence: Evidence) -> Iterator[Guess]:
     """A gradient is a sum over the samples, so least squares gives each one's weight in the candidate's."""
     reference, own, step = evidence.case.reference, evidence.own, evidence.step
     keys = evidence.smallest(key for key in evidence.differing if kind_of(key) == "grad")
-    if not keys:
+    if not keys or not isinstance(reference, ModelReference):
         return
     samples = [part for rows in reference.batch(own, step.number) for part in rows.parts(1)]
     sources = (each.read for each in reference.gradients_of(evidence.replay, samples))

@@ -15,13 +15,13 @@ from mpar.golden.keys import kind_of
 from mpar.golden.memory import BYTES_FOR_PASSES, CACHE_BYTES, Cache, lack_of_memory
 from mpar.golden.passes import Computed, Passes, Rows, Settings, with_lost_samples
 from mpar.golden.recipe import Recipe
-from mpar.golden.replay import Figures, Reference, Replay
+from mpar.golden.replay import Figures, ModelReference, Replay
 from mpar.golden.rerun import pack_options, start_of
 from mpar.golden.tolerance import measure
 from mpar.nn import IGNORE, Model
 
 
-class StoredPack(Reference):
+class StoredPack(ModelReference):
     """`declared` is None for a user's own model that has not been named. `trained` has the weights' names."""
 
     name, links = "the pack's", LINKS

@@ -35,11 +35,12 @@ def record(folder: Path, steps: int, script: Sequence[str]) -> int:
 def start(folder: str, steps: int, script: list[str]) -> None:
     """In the script's own process, and in each that it starts."""
 
-    def install(_: object) -> None:
-        from mpar.golden.recorder.recorder import Recorder
+    def begin(_: object) -> None:
+        from mpar.golden.recorder.log import Log
+        from mpar.golden.recorder.recorder import install
 
-        Recorder(Path(folder), steps, script).install()
+        install(Log(Path(folder), steps, script))
 
-    on_import("torch", install)
+    on_import("torch", begin)
     # Compiled code would hide its operations.
     on_import("torch._dynamo", lambda _: sys.modules["torch"].compiler.set_stance("force_eager"))

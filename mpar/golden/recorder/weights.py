@@ -45,6 +45,9 @@ class Weights:
         """The others may be copies, to which backward adds nothing."""
         return [weight for weight, name in self.names.items() if self._about[name]["module"]]
 
+    def gradients(self) -> list[torch.Tensor]:
+        return [weight.grad for weight in self.names if weight.grad is not None]
+
     def note_use(self, module: torch.nn.Module) -> None:
         self._order_of_use.update(dict.fromkeys(self._holders.get(id(module), ())))
 
@@ -59,6 +62,10 @@ class Weights:
             "classes": _classes(model),
             "weights": {name: self._about[name] for name in {**self._order_of_use, **self._about}},
         }
+
+
+def weights_of(*optimizers: Any) -> list[torch.Tensor]:
+    return [weight for each in optimizers for group in each.param_groups for weight in group["params"]]
 
 
 def _classes(value: object) -> list[str]:

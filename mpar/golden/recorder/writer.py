@@ -72,11 +72,14 @@ class Writer:
         except (OSError, SafetensorError) as error:
             end(f"{self.store.folder} cannot be written: {error}")
 
-    def put(self, tensor: torch.Tensor) -> dict[str, Any]:
-        """This rank's piece of it."""
+    def put(self, tensor: torch.Tensor, with_norm: bool = False) -> dict[str, Any]:
+        """This rank's piece of it. Its norm is as PyTorch adds it up on this machine."""
         with torch.no_grad():
             ((array, cuts),) = local_parts(tensor.to_dense() if tensor.is_sparse else tensor)
-        return self.put_array(array) | {"cuts": cuts}
+        entry = self.put_array(array) | {"cuts": cuts}
+        if with_norm and array.dtype == "float32":
+            entry["norm"] = float(torch.linalg.vector_norm(torch.from_numpy(array)))
+        return entry
 
     def write(self, record: dict[str, Any]) -> None:
         rank, ranks = place()

@@ -69,8 +69,14 @@ class RecordedCase(Case):
         if link_of(key) == "clip" and self.recording.steps[replay.number].has_several_limits:
             raise Unjudged("it clips by several limits")
         expected, found = replay.expected(key), replay.step.read(key)
-        is_far = link_of(key) == "update" and not distance(found, expected.values) <= expected.tolerance
-        return expected._replace(values=found) if is_far and muon.is_iterated_in_bfloat16(replay, key) else expected
+        if distance(found, expected.values) <= expected.tolerance:
+            return expected
+        if link_of(key) == "clip":  # PyTorch's own rounding of the norm is taken as it was, and is given no tolerance
+            ratio = self.recording.steps[replay.number].norm_ratio(key.partition("/")[2])
+            if distance(found, ratio * expected.values) <= expected.tolerance and ratio:
+                return expected._replace(values=ratio * expected.values)
+        is_muons = link_of(key) == "update" and muon.is_iterated_in_bfloat16(replay, key)
+        return expected._replace(values=found) if is_muons else expected
 
     def expected(self, replay: Replay, key: str, verdict: Verdict) -> Expected:
         expected, step, name = self.guessed(replay, key), self.recording.steps[replay.number], key.partition("/")[2]

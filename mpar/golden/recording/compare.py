@@ -43,7 +43,10 @@ def compare_recording(
         if name not in habits.DOUBTS:
             hint = nearest(name, habits.DOUBTS) or f"; they are {', '.join(habits.DOUBTS)}"
             raise UsageError(f"--allow {name}: there is no such doubt{hint}")
-    recording, one = Recording(Path(path)), Recording(Path(reference)) if reference else None
+    recording, one = (
+        Recording(Path(path), allow, must_agree=bool(reference)),
+        Recording(Path(reference)) if reference else None,
+    )
     if one:
         pair.check_that_they_are_alike(one, recording)
     notes: list[str] = []
@@ -161,6 +164,9 @@ def _explain(case: RecordedCase, verdict: Verdict, has_named_model: bool) -> Non
         links = ("forward", "gradients") if link in case.reference.links else (link,)
         scope = {kind_of(key) for key in step.keys if link_of(key) in links}
         causes = find_causes(case, table.table(bool(case.reference.model), is_pack=False), scope)
+    if not causes.found and link == "gradients" and case.forward and case.forward is not case.reference:
+        by_model = RecordedCase(case.recording, case.forward, case.forward, case.one, case.lent)
+        causes = find_causes(by_model, [table.OF_THE_LOSS], ["grad"])
     whole = math.sqrt(sum(step.squares.values()))
     norms = sorted({call["norm"] for record in step.by_rank for call in record["clips"] if call["norm"]})
     if not causes.found and link == "clip" and norms and not any(math.isclose(n, whole, rel_tol=0.02) for n in norms):

@@ -3,12 +3,15 @@
 A habit is a doubt. It makes the verdict incomplete until the user mends it, or waives it by its name.
 """
 
+import math
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import combinations, pairwise
 
 import numpy as np
 
+from mpar.arrays import SIGNIFICANT_BITS
 from mpar.errors import some
 from mpar.golden.form import Fault
 from mpar.golden.recording.losses import Weighing, are_ahead, calls_of, laid_out, tokens_of
@@ -22,8 +25,10 @@ DOUBTS = (
     *("forward", "gradients", "clip", "update"),  # links that were not checked
     *("shifted_labels", "same_batch", "mean_of_means", "loss_scale", "detach", "lost_tie", "shards"),
     *("no_optimizer", "never_moves", "huge_weights", "edits", "carried_over", "split_clip"),
+    *("no_backward", "stray_backward", "unreduced_gradient", "gradient_precision", "state_lost"),
 )
 COPIES_ROUNDOFFS = 64  # of float32, by which copies may differ; or one of a narrower type
+STATE_KINDS = ("exp_avg", "momentum_buffer")
 HUGE = 1e8  # in a weight
 FEWEST_TARGETS = 8  # for a shift not to be chance
 
@@ -75,12 +80,13 @@ def faults(recording: Recording, number: int) -> Iterator[Fault]:
 
     if not step.is_reduced_late:
         words = "each rank still has its own gradient of NAMES at the update"
+        words += "; if that is local SGD, add --allow unreduced_gradient" * recording.may_train_apart
         if step.clip.calls and not _drifted(step, "param"):
             words = "it clips before the reduction, so each rank goes by the norm of its own gradient alone"
         yield from fault("grad", _drifted(step, "grad"), "unreduced_gradient", words)
-    for kind in ("exp_avg", "momentum_buffer"):
+    for kind in STATE_KINDS:
         had = [name for name in step.settings if before and before.has(f"{kind}/{name}") and step.has(f"{kind}/{name}")]
-        lost = [name for name in had if not step.has(f"before_{kind}/{name}")]
+        lost = [name for name in had if not step.has(f"before_{kind}/{name}") and name not in step.handed_over]
         words = f"its optimizer's state is zero again at step {number}, as when a resume loses it"
         yield from fault(kind, lost, "state_lost", words, "update")
 
@@ -101,6 +107,19 @@ def doubts(recording: Recording) -> Iterator[tuple[str, str]]:
     if any(Weighing(step, recording.store).is_mean_of_means for step in steps):
         yield "mean_of_means", MEAN_OF_MEANS
     yield from _lost_ties(recording)
+    yield from _of_losses(steps)
+    if len(recording.islands) > 1:
+        words = f"its ranks train in {len(recording.islands)} groups, between which the gradients are never reduced"
+        yield "unreduced_gradient", f"{words}. That is right only if the weights are averaged later, as in local SGD"
+    for step in steps:
+        if step.sent and SIGNIFICANT_BITS[step.sent] < SIGNIFICANT_BITS[recording.dtype]:
+            yield "gradient_precision", f"its gradients are sent in {step.sent}, and were judged only to that precision"
+    left: dict[str, set[str]] = {}  # the files of the optimizers' states
+    for step in steps:
+        taken = (key for kind in STATE_KINDS for name in step.handed_over if (key := f"{kind}/{name}") in left)
+        if any(step.files(f"before_{key}") != left[key] for key in taken):
+            yield "state_lost", "a new optimizer takes over its weights, without the last one's state"
+        left |= {key: step.files(key) for key in step.tensors}
     for step in steps:
         keys = [key for name in step.trained if step.has(key := f"carried/{name}") and step.read(key).any()]
         if names := [key.removeprefix("carried/") for key in keys]:
@@ -141,6 +160,29 @@ MEAN_OF_MEANS = (
     "its micro-batches or ranks each take their own mean, over unequal numbers of targets, so some targets count for "
     "more than others. Divide by the step's whole count"
 )
+
+
+def _of_losses(steps: list[RecordedStep]) -> Iterator[tuple[str, str]]:
+    """What is given to backward, and what is not."""
+    for step in steps:
+        record = step.by_rank[-1]
+        for words in step.terms.doubts(record["loss_scale"]):
+            yield "loss_scale", words
+        kept = [each for each in record["passes"] if not each.get("is_cleared")]
+        trained = {(each["module"], each["backward"]) for each in kept if each.get("role") == "training"}
+        probed = {(each["module"], each["backward"]) for each in kept if each.get("role") == "probe"}
+        if dict(probed - trained).keys() & dict(trained).keys() and not record["tape"]["excuse"]:  # as FGSM has
+            yield "stray_backward", "a backward in eval mode, or for an input's gradient, adds to those of the training"
+    if all(step.by_rank[-1].get("lost_passes") for step in steps):
+        yield "no_backward", "in every step, a loss that is made in training mode and with gradients gets no backward"
+
+    # A true constant, such as log(2 pi), is round or comes again in another step.
+    added = Counter(n for step in steps for n in {number for loss in step.terms.losses for number in loss.numbers})
+    if any(count == 1 and not math.isclose(n, float(f"{n:.4g}"), rel_tol=1e-7) for n, count in added.items()):
+        yield (
+            "detach",
+            "a term of its loss is a number with no slope, as from .item() or no_grad, and trains nothing",
+        )
 
 
 def _has_targets_ahead(recording: Recording, shift: int) -> bool:

@@ -14,6 +14,7 @@ from mpar.golden.recording.ranks import samples_of
 from mpar.golden.recording.reader import Recording
 from mpar.golden.recording.slopes import Factor, Read, Slopes
 from mpar.golden.recording.store import Json
+from mpar.golden.recording.terms import name_of, nodes_of
 from mpar.golden.rules import Unjudged
 from mpar.golden.tolerance import MARGINS, distance
 from mpar.job.fit import divisors
@@ -26,7 +27,7 @@ STEP_FUNCTIONS = ("round", "floor", "ceil", "trunc", "sign")
 
 
 def player(recording: Recording, tapes: Sequence[Json], source: Callable[[int, Json], Array], **how: bool) -> "Player":
-    nodes = list(map(recording.nodes, tapes))
+    nodes = [nodes_of(tape, recording.store) for tape in tapes]
     if not find_spec("torch"):
         raise Unjudged("to play its tape needs PyTorch; run `compare` where the script ran")
     from mpar.golden.recording.player import Player  # which imports torch
@@ -47,7 +48,7 @@ class OwnForward(Slopes):
     ) -> None:
         super().__init__(recording, dtype)
         self.has_stops, self.weights = has_stops, weights
-        self.with_losses: dict[int, int] = {}  # by step, how many ranks have any
+        self.with_losses: dict[int, int] = {}  # by step, how many ranks of an island have any
         self.twins: dict[int, dict[str, int]] = {}  # by step, as `_twins` gives them
         self.norms: dict[tuple[int, bool], list[tuple[float, float]]] = {}  # of each loss as played, and the script's
 
@@ -70,12 +71,16 @@ class OwnForward(Slopes):
                 total = totals.setdefault(f"grad/{name}", np.zeros(recording.shapes[name]))
                 if arguments["weight"] not in loss["cleared"]:
                     places = read_places(arguments["places"]["file"]) if "places" in arguments else slice(None)
-                    total.reshape(-1)[places] += gradient.ravel() / recorded.by_rank[rank]["loss_scale"]
+                    scale = recorded.by_rank[rank]["loss_scale"]
+                    if recorded.sent and not is_exact:
+                        sent = (gradient / recording.ranks).astype(dtype_named(recorded.sent))
+                        gradient = sent.astype(np.float64) * recording.ranks
+                    total.reshape(-1)[places] += gradient.ravel() / scale
                     if not is_exact:  # the script adds up its micro-batches in the weight's own type
                         total[...] = total.astype(dtype_named(arguments["value"]["dtype"]))
         if not ranks:
             raise Unjudged("no backward of a loss was seen")
-        self.with_losses.setdefault(step, len(ranks))
+        self.with_losses.setdefault(step, max(len(ranks) // len(recording.islands), 1))
         self.norms.setdefault((step, is_exact), misses)
 
         sources = {f"grad/{recording.names[rank][name]}" for rank, name in playing.weights()}
@@ -129,7 +134,10 @@ class OwnForward(Slopes):
             late = Factor(1 / max(record["backwards"], 1), "it divides by its micro-batches after backward")
             doubt = "its gradients are {:.4g} times the slope of the mean of its ranks' losses"
             others = [Factor(n * by, doubt=doubt.format(n * by)) for n in sums for by in (1, scale)]
-            return [Factor(1), *[late] * (scale != 1), *others]
+            recorded = self.recording.steps[step]
+            is_one_model = len(recorded.classes) + len(recorded.frozen) >= len(self.recording.weights)
+            plain = [Factor(1), *[late] * (scale != 1)]
+            return [f._replace(doubt=recorded.terms.doubt_of(f.value, record, is_one_model)) for f in plain] + others
         meant = self.of_a_mean(step, total)
         for count in sums:
             if not any(math.isclose(each.value, count, rel_tol=2.0**-7) for each in meant):
@@ -143,7 +151,7 @@ class OwnForward(Slopes):
         for tape in self.recording.steps[step].tapes:
             if tape["excuse"]:
                 return str(tape["excuse"])
-            names = {node["op"].split(".")[:2][-1].rstrip("_") for node in self.recording.nodes(tape).values()}
+            names = set(map(name_of, nodes_of(tape, self.recording.store).values()))
             if found := names.intersection(STEP_FUNCTIONS):
                 return f"its forward pass has {min(found)}, which has no slope, so its backward may rightly be another"
         return None

@@ -16,14 +16,14 @@ from mpar.golden.recording.losses import passes_of, predicts_next_tokens
 from mpar.golden.recording.reader import Recording
 from mpar.golden.recording.slopes import TOKEN_LOSS, Factor, Read, Slopes
 from mpar.golden.recording.store import Json
-from mpar.golden.replay import Replay
+from mpar.golden.replay import ModelReference, Replay
 from mpar.golden.rules import Unjudged
 from mpar.golden.tolerance import distance
 from mpar.models.families import model_from_config
 from mpar.nn import IGNORE, Model
 
 
-class OwnModel(Slopes):
+class OwnModel(Slopes, ModelReference):
     """mpar takes each step again. It knows the architecture's mathematics, but no other model, and no dropout.
 
     If the targets' weights were not measured, they are those of one mean, or else with `by_pass` of a mean of means.
@@ -155,6 +155,8 @@ class OwnModel(Slopes):
                 return None  # it has the forward pass right
         if not self.recording.has_order:
             return "its precision and the order in which it uses its weights were not seen"
+        if recorded.tapes[0].get("excuse", "").startswith("DDP") or recorded.sent:
+            return "its gradients are compressed on their way"
         if changed := recorded.changed("before", "old"):
             return f"its forward pass may change {some(changed, 2)}"
         if any(len(set(team) & set(recorded.replicas)) > 1 for team in self.recording.partners.values()):

@@ -8,6 +8,9 @@ from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Sequence
 from typing import TypeVar
 
+import numpy as np
+
+from mpar.golden.keys import kind_of
 from mpar.golden.recording.store import Json, Store
 from mpar.golden.tolerance import distance
 
@@ -35,8 +38,37 @@ def samples_of(record: Json) -> str:
     return str([each["inputs"] for each in record["passes"]])
 
 
-def name_the_weights(documents: Sequence[Json], store: Store) -> tuple[list[dict[str, str]], list[str]]:
-    """For each rank, its weights' names in the whole job. Also those that are shards by their gradients alone."""
+def islands(documents: Sequence[Json], store: Store, step: int) -> list[set[int]]:
+    """Groups of ranks that take a step apart: they share no message of the forward pass, no gradient and no update."""
+    by_update, by_gradient = defaultdict(set), defaultdict(set)
+    for rank, document in enumerate(documents):
+        by_update[str(_files(document, step, "param"))].add(rank)
+        for file in _files(document, step, "grad"):
+            by_gradient[file].add(rank)
+    groups = joined([*by_update.values(), *teams(documents, "weights", "activations", "stages").values()])
+    for file, ranks in by_gradient.items() if len(groups) > 1 else ():
+        if len(ranks) > 1 and np.count_nonzero(store.get({"file": file})) > 1:  # zeros or one number agree by chance
+            groups = joined([*groups, ranks])
+    return groups
+
+
+def _files(document: Json, step: int, kind: str) -> list[str]:
+    return sorted(each[0]["file"] for key, each in document["steps"][step]["tensors"].items() if kind_of(key) == kind)
+
+
+def start_alike(documents: Sequence[Json], groups: Iterable[set[int]], step: int) -> bool:
+    """Do these groups of ranks begin the step with the same weights?"""
+    starts = (sorted(_files(documents[rank], step, "before") for rank in group) for group in groups)
+    return len(set(map(str, starts))) == 1
+
+
+def name_the_weights(
+    documents: Sequence[Json], store: Store, island_of: Sequence[int]
+) -> tuple[list[dict[str, str]], list[str]]:
+    """For each rank, its weights' names in the whole job. Also those that are shards by their gradients alone.
+
+    Each island has weights of its own.
+    """
     team_of, stages = teams(documents, "weights", "activations"), teams(documents, "stages")
     firsts = [each["steps"][0] for each in documents]
 
@@ -61,10 +93,10 @@ def name_the_weights(documents: Sequence[Json], store: Store) -> tuple[list[dict
         first, second = map(store.get, grads[:2])
         return others.index(rank) if distance(first, second) > UNLIKE * distance(first) else 0
 
-    places = [
-        {name: (stages[rank].index(rank), by_values(rank, name), by_gradients(rank, name)) for name in each["weights"]}
-        for rank, each in enumerate(documents)
-    ]
+    def place_of(rank: int, name: str) -> tuple[int, ...]:
+        return stages[rank].index(rank), by_values(rank, name), by_gradients(rank, name), island_of[rank]
+
+    places = [{name: place_of(rank, name) for name in each["weights"]} for rank, each in enumerate(documents)]
     shards: dict[str, list[tuple[int, ...]]] = defaultdict(list)
     for own in places:
         for name, place in own.items():

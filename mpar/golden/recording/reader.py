@@ -1,10 +1,10 @@
 """A recording's steps in the judge's form, with every rank's pieces joined."""
 
-import json
+import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 
 import numpy as np
@@ -17,9 +17,10 @@ from mpar.golden.form import Clip, Step
 from mpar.golden.keys import kind_of
 from mpar.golden.memory import CACHE_BYTES, Cache
 from mpar.golden.pieces import Piece, Pieces
-from mpar.golden.recording.ranks import joined, name_the_weights, rename, samples_of, teams
+from mpar.golden.recording.ranks import islands, joined, name_the_weights, rename, samples_of, start_alike, teams
 from mpar.golden.recording.store import FORMAT, FORMAT_VERSION, Json, Store
-from mpar.golden.rules import Setting, Unjudged
+from mpar.golden.recording.terms import Terms
+from mpar.golden.rules import Setting
 from mpar.layout.blocks import Shape, TensorInfo
 from mpar.layout.params import ParamSpec, Part
 from mpar.optim.muon import COEFFICIENTS, ITERATIONS
@@ -54,17 +55,18 @@ def _setting(classes: list[str], group: Json, updates: float, name: str, shape: 
 class RecordedStep(Step):
     """`by_rank` has each rank's own record of it."""
 
-    def __init__(
-        self, number: int, by_rank: list[Json], pieces: Pieces, weights: dict[str, Json], cache: Cache
-    ) -> None:
-        self.by_rank, self.pieces = by_rank, pieces
+    def __init__(self, recording: "Recording", number: int, by_rank: list[Json], pieces: Pieces) -> None:
+        self.recording, self.by_rank, self.pieces, weights = recording, by_rank, pieces, recording.weights
         self.passes = [each for record in by_rank for each in record["passes"]]
         self.tapes = [dict(record["tape"]) for record in by_rank]
         self.frozen = {name for record in by_rank for name in record["frozen"]}
         self.derived: dict[str, Array] = {}  # tensors that are worked out from what was recorded
         self.classes: dict[str, str] = {}  # of each weight's optimizer
+        earlier = recording.steps[number - 1].owners if number > 1 else {}
+        self.owners: dict[str, int | None] = dict(earlier)  # the number of the latest optimizer to update each weight
         settings = {}
         for optimizer in (optimizer for record in by_rank for optimizer in record["optimizers"]):
+            self.owners |= dict.fromkeys(optimizer["counts"], optimizer.get("number"))
             for group in optimizer["groups"]:
                 for name in group["names"]:
                     shape, self.classes[name] = tuple(weights[name]["shape"]), optimizer["classes"][0]
@@ -76,26 +78,46 @@ class RecordedStep(Step):
         self.tensors = zeros | pieces.tensors
         settings = {name: setting for name, setting in settings.items() if self.has(f"used/{name}")}
         super().__init__(number, settings, self._clip(), tensors=self.tensors, read=self._read)
+        self.handed_over = {name for name in earlier if self.owners[name] != earlier[name]}
 
         # An optimizer of its own may sum the gradients. Then they differ between the ranks, and the weights do not.
         is_own = not all(map(self.is_pytorchs, settings))
         self.is_reduced_late = is_own and not self.clip.calls and any(self.unlike("used"))
         self.is_reduced_late &= not any(self.unlike("param"))
-        self._cache, self._means = cache, pieces.reduced(is_mean=True)
+        self._means = pieces.reduced(is_mean=True)
+
+    @property
+    def sent(self) -> str | None:
+        """The 16-bit type in which its gradients were sent, if they were not computed in that."""
+        return min(
+            {tape.get("sent", "float32") for tape in self.tapes} - {"float32", self.recording.dtype}, default=None
+        )
+
+    @cached_property
+    def terms(self) -> Terms:
+        """Of the last rank, which has the losses even in a pipeline."""
+        return Terms(self.tapes[-1], self.recording.store)
 
     def _clip(self) -> Clip:
-        """The ranks' calls for one optimizer must share a norm, as a pipeline's stages must. One rank's need not."""
-        calls, groups = [], []
-        for record in self.by_rank:
-            norms: dict[int, list[float | None]] = defaultdict(list)  # by optimizer, those that its calls went by
-            for call in record["clips"]:
-                if call["passes"] == len(record["passes"]) and call["limit"] < np.inf:
-                    calls.append(call)
+        """The ranks' calls for one optimizer must share a norm, as a pipeline's stages must.
+
+        One rank's calls for the parts of a model need not. Those for each tensor must, unless that is waived.
+        """
+        calls, groups, self.has_split_clip = [], [], False
+        for record, island in zip(self.by_rank, self.recording.island_of, strict=True):
+            own = [
+                each for each in record["clips"] if each["passes"] == len(record["passes"]) and each["limit"] < np.inf
+            ]
+            may_split = "split_clip" in self.recording.allowed or any(len(call["names"]) > 1 for call in own)
+            calls += own
+            for number, optimizer in enumerate(record["optimizers"]):
+                norms = []  # that its calls went by
+                for call in own:
                     names = {name for name in call["names"] if f"clipped/{name}" in record["tensors"]}
-                    optimizers = enumerate(each["counts"].keys() for each in record["optimizers"])
-                    for number in (number for number, own in optimizers if own & names):
-                        norms[number] += [call["norm"]] * (call["norm"] not in norms[number])
-                        groups.append({*names, (number, norms[number].index(call["norm"]))})
+                    if names & optimizer["counts"].keys():
+                        norms.append(call["norm"])
+                        groups.append({*names, (island, number, norms.index(call["norm"]) * may_split)})
+                self.has_split_clip |= len(set(norms)) > 1
         limits = {(call["limit"], call["norm_type"], call["scale"]) for call in calls}
         self.has_several_limits = len(limits) > 1
         limit, norm_type, scale = min(limits, key=str, default=(0.0, 2, 1.0))
@@ -103,8 +125,6 @@ class RecordedStep(Step):
             limit /= scale
         order = list(dict.fromkeys(name for call in calls for name in call["names"]))
         sharing = [[name for name in order if name in group] for group in joined(groups)]
-        held = (each["counts"].keys() for record in self.by_rank for each in record["optimizers"])
-        self.has_split_clip = any(sum(not own.isdisjoint(group) for group in sharing) > 1 for own in held)
         return Clip(limit, CLIP_EPSILON, norm_type, sharing, [call["names"] for call in calls])
 
     def _read(self, key: str) -> Array:
@@ -113,7 +133,7 @@ class RecordedStep(Step):
         if key not in self.pieces.tensors:
             return np.zeros(self.tensors[key].shape)
         pieces = self._means if self.is_reduced_late and kind_of(key) in ("grad", "used") else self.pieces
-        return self._cache.get((self.number, key), partial(pieces.read, key))
+        return self.recording.cache.get((self.number, key), partial(pieces.read, key))
 
     def keys_to_judge(self) -> list[str]:
         updates = (
@@ -122,12 +142,26 @@ class RecordedStep(Step):
         clipped = (f"clipped/{name}" for names in self.clip.groups for name in names)
         return [*(f"grad/{name}" for name in self.trained), *clipped, *filter(self.has, updates)]
 
+    def norm_ratio(self, name: str) -> float:
+        """Of the norm that a weight is clipped by: the true one, to that which PyTorch adds up from the gradients.
+
+        On a CPU a long sum in float32 swallows its small squares, so the two can be 0.1% apart.
+        """
+        names = next(group for group in self.clip.groups if name in group)
+        shards = {
+            (n, str(entry["cuts"])): entry.get("norm", np.inf) for n in names for entry in self.entries(f"grad/{n}")
+        }
+        return math.sqrt(sum(map(self.squares.__getitem__, names))) / (math.hypot(*shards.values()) or np.inf)
+
+    def entries(self, key: str) -> list[Json]:
+        return [entry for record in self.by_rank for entry in record["tensors"].get(key, ())]
+
     def is_pytorchs(self, name: str) -> bool:
         return self.classes[name].startswith("torch.optim.")
 
     def files(self, key: str) -> set[str]:
         """These are the same only for the same values."""
-        return {entry["file"] for record in self.by_rank for entry in record["tensors"].get(key, ())}
+        return {entry["file"] for entry in self.entries(key)}
 
     def changed(self, first: str, then: str) -> list[str]:
         """The updated weights whose tensors of these two kinds are not the same."""
@@ -151,10 +185,11 @@ class RecordedStep(Step):
 
 
 class Recording:
-    """A folder that `golden record` wrote."""
+    """A folder that `golden record` wrote. `allowed` names the habits that are meant. A pair's ranks `must_agree`."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder, self.store = folder, Store(folder)
+    def __init__(self, folder: Path, allowed: Collection[str] = (), must_agree: bool = False) -> None:
+        self.folder, self.allowed, self.must_agree = folder, allowed, must_agree
+        self.store, self.cache = Store(folder), Cache(CACHE_BYTES)
         if not (folder / "rank-0.json").is_file():
             raise UsageError(f"{folder} is not a complete recording: it has no rank-0.json")
         try:
@@ -168,7 +203,9 @@ class Recording:
         self.ranks, self.config = len(documents), first["config"]
         self.has_order, self.skipped = bool(first["has_order"]), int(first["skipped"])
         self.partners = teams(documents, "activations", "stages")  # the ranks that compute one forward pass together
-        self.names, self.unsure_shards = name_the_weights(documents, self.store)
+        self.islands = self._islands(documents)
+        self.island_of = [[rank in each for each in self.islands].index(True) for rank in range(self.ranks)]
+        self.names, self.unsure_shards = name_the_weights(documents, self.store, self.island_of)
         for document, names in zip(documents, self.names, strict=True):
             rename(document, names)
         self.weights: dict[str, Json] = {name: about for each in documents for name, about in each["weights"].items()}
@@ -192,7 +229,6 @@ class Recording:
             return partial(self.store.get, {"file": file})
 
         self.steps: dict[int, RecordedStep] = {}
-        kept = Cache(CACHE_BYTES)
         for number, by_rank in enumerate(zip(*(each["steps"] for each in documents), strict=False), start=1):
             pieces = defaultdict(list)
             for rank, record in enumerate(by_rank):
@@ -200,10 +236,28 @@ class Recording:
                     for entry in entries:
                         info = TensorInfo(tuple(entry["shape"]), dtype_named(entry["dtype"]))
                         pieces[key].append(Piece(rank, entry["cuts"], False, info, reader(entry["file"])))
-            self.steps[number] = RecordedStep(number, list(by_rank), Pieces(self.folder, pieces), self.weights, kept)
+            self.steps[number] = RecordedStep(self, number, list(by_rank), Pieces(self.folder, pieces))
         # Even in float64, most scripts have some float32 in them.
         dtypes = (each["dtype"] for step in self.steps.values() for each in step.passes)
         self.dtype = min(["float32", *dtypes], key=SIGNIFICANT_BITS.__getitem__)
+
+    def _islands(self, documents: list[Json]) -> list[set[int]]:
+        """The groups of ranks that may be meant to train apart for a while, as in local SGD. Most jobs are one.
+
+        A script that has DDP is taken to mean it, unless its weights are seen to be averaged.
+        """
+        steps = range(min(len(each["steps"]) for each in documents))
+        by_step = [islands(documents, self.store, step) for step in steps]
+        apart = max(by_step, key=len)
+        is_averaged = any(start_alike(documents, apart, step) for step in steps[by_step.index(apart) + 1 :])
+        may_be_meant = is_averaged or not self.first.get("has_ddp") or "unreduced_gradient" in self.allowed
+        self.may_train_apart = len(apart) > 1 and start_alike(documents, apart, 0) and not self.must_agree
+        if not (self.may_train_apart and may_be_meant):
+            return [set(range(self.ranks))]
+        for step, groups in zip(documents[0]["steps"], by_step, strict=False):
+            if len(groups) < len(apart):
+                step["tape"]["excuse"] = "its ranks reduce their gradients in some steps, and not in others"
+        return apart
 
     def _document(self, rank: int) -> Json:
         path = self.folder / f"rank-{rank}.json"
@@ -215,8 +269,3 @@ class Recording:
             for step in document["steps"]:
                 step["tape"] = {"obstacle": "it was recorded by an earlier release; record it again"}
         return document
-
-    def nodes(self, tape: Json) -> dict[int, Json]:
-        if tape["obstacle"]:
-            raise Unjudged(f"there is no tape of it: {tape['obstacle']}")
-        return {int(number): node for number, node in json.loads(self.store.get(tape["nodes"]).tobytes()).items()}
