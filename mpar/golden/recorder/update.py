@@ -78,7 +78,8 @@ def _keep_gradients(log: Log, weights: Sequence[torch.Tensor], gradient_of: Func
     unseen = [weight for weight in weights if f"grad/{log.weights.name(weight)}" not in log.step.tensors]
     tensors, earlier = log.step.tensors, dict(log.step.tensors)
     log.keep("grad", unseen if log.has_gradients else list(log.weights.names), gradient_of)
-    for clip in log.step.clips:  # one that no later backward has reached still stands, as for one of two models
+    # A clip that no later backward has reached still stands, as for one of two models.
+    for clip in () if log.has_gradients else log.step.clips:
         left = {f"grad/{name}": earlier[key] for name in clip["names"] if (key := f"clipped/{name}") in earlier}
         if all(key in tensors and tensors[key][0]["file"] == entries[0]["file"] for key, entries in left.items()):
             tensors |= {key: earlier[key] for key in left}

@@ -136,6 +136,7 @@ class OwnForward(Slopes):
             others = [Factor(n * by, doubt=doubt.format(n * by)) for n in sums for by in (1, scale)]
             recorded = self.recording.steps[step]
             is_one_model = len(recorded.classes) + len(recorded.frozen) >= len(self.recording.weights)
+            is_one_model &= len(record["optimizers"]) == 1  # a GAN's losses are no micro-batches
             plain = [Factor(1), *[late] * (scale != 1)]
             return [f._replace(doubt=recorded.terms.doubt_of(f.value, record, is_one_model)) for f in plain] + others
         meant = self.of_a_mean(step, total)

@@ -117,7 +117,7 @@ class RecordedStep(Step):
                     if names & optimizer["counts"].keys():
                         norms.append(call["norm"])
                         groups.append({*names, (island, number, norms.index(call["norm"]) * may_split)})
-                self.has_split_clip |= len(set(norms)) > 1
+                self.has_split_clip |= len(set(norms)) > 1 and len(joined(call["names"] for call in own)) > 1
         limits = {(call["limit"], call["norm_type"], call["scale"]) for call in calls}
         self.has_several_limits = len(limits) > 1
         limit, norm_type, scale = min(limits, key=str, default=(0.0, 2, 1.0))
