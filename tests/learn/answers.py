@@ -115,6 +115,13 @@ ALL_AT_ONCE = """    whole = np.zeros(tensor["shape"], np.float32)
         whole[tuple(slice(a, a + n) for a, n in zip(entry["offset"], entry["shape"]))] = arrays[entry["key"]]
     return whole
 """
+PASS_A_TOTAL = "comm.Sendrecv(outgoing, dest=after, recvbuf=incoming, source=before)"
+POST_A_TOTAL = "sent = comm.Isend(outgoing, after); comm.Recv(incoming, before)"
+KEEP_SHARE = "                buffers[prefix][place] = whole[parameter.box].ravel()\n"
+SHARES_AT_THE_END = """                wanted[name] = (buffers[prefix][place], whole[parameter.box])
+        for target, share in wanted.values():
+            target[:] = share.ravel()
+"""
 BACKWARD = "    scale = 1 / math.sqrt(q.shape[-1])\n"
 QUERIES_TRAVEL = """    dk, dv, dq, length = np.zeros(k.shape), np.zeros(k.shape), np.zeros_like(q), q.shape[-2]
     parcel = np.concatenate([q, dout, log_total, (dout * out).sum(-1, keepdims=True)], axis=-1)
@@ -137,6 +144,7 @@ RIGHT = {
             "    shares = np.array_split(x, ranks)  # views": "    whole, x = x, np.concatenate([x, np.zeros(-len(x) % ranks)]); shares = np.split(x, ranks)",
             "recvbuf=incoming, source=before)\n": "recvbuf=incoming, source=before)\n    whole[:] = x[: len(whole)]\n",
         },
+        {PASS_A_TOTAL: POST_A_TOTAL + "\n        while not sent.Test(): pass"},
     ],
     "column-parallel": [
         {SUM_DX: "dx = self.tp.allreduce(dx)"},
@@ -193,6 +201,7 @@ RIGHT = {
             "        grid.dp.Bcast(buffers[prefix], root=0)\n        stretch[:] = buffers[prefix][optimizer.owned]\n": "        grid.dp.Scatter(buffers[prefix], stretch) if prefix else grid.dp.Bcast(buffers[prefix])\n",
             **WITH_MPI,
         },
+        {KEEP_SHARE: SHARES_AT_THE_END.replace("box]", "box].copy()"), "own_row = np.zeros": "own_row = np.empty"},
     ],
     "ring-attention": [
         {HOP: "            k, v = pass_on(ring, np.stack([k, v]))\n        scores"},
@@ -218,6 +227,7 @@ WRONG = {
             "hang",
             "fails with messages too large",
         ),
+        ({PASS_A_TOTAL: POST_A_TOTAL}, "messages", "returns without waiting"),
     ],
     "column-parallel": [
         (
@@ -307,6 +317,8 @@ WRONG = {
     "replica-sum": [
         ({SCATTER: f"{SCATTER}; self.own_grad /= self.dp.size"}, "numbers", "0.33333 times the reference's"),
         ({SCATTER: "self.own_grad[:] = self.dp.allreduce(self.grad)[self.owned]"}, "messages", "numbers, where"),
+        ({"self.grad.fill(0)": "self.grad *= 0"}, "numbers", "fails with a gradient that has overflowed"),
+        ({SCATTER: f"{SCATTER} if self.grad.any() else self.own_grad.fill(0)"}, "messages", "whose gradient is zero"),
     ],
     "gradient-norm": [
         ({"self.own_grad * self.counts_in_norm": "self.own_grad"}, "numbers", "the gradient's norm"),
@@ -319,6 +331,7 @@ WRONG = {
             "numbers",
             "own_grad",
         ),
+        ({NORM: "own_squares and " + NORM}, "messages", "fails with a second step whose gradient is zero"),
     ],
     "zero-buffer": [
         (
@@ -346,6 +359,12 @@ WRONG = {
             },
             "memory",
             "the optimizer keep",
+        ),
+        ({"self.data = xp.zeros(": "self.data = xp.empty("}, "numbers", "padding of self.data is not zero"),
+        (
+            {"        self.updates += 1\n": "        self.updates += 1\n        if not norm: return\n"},
+            "numbers",
+            "fails with a second step whose gradient is zero",
         ),
     ],
     "zero3": [
@@ -378,6 +397,7 @@ WRONG = {
             "memory",
             "growth in memory",
         ),
+        ({"self.pp.Ssend(dx,": "self.sent = self.pp.Isend(dx,"}, "messages", "returns without waiting"),
     ],
     "step": [
         (
@@ -420,13 +440,18 @@ WRONG = {
             {
                 "write_new_file(folder / file, safetensors.numpy.save(arrays))": "(folder / file).write_bytes(safetensors.numpy.save(arrays))"
             },
-            "numbers",
+            "files",
             "calls of write_new_file",
+        ),
+        (
+            {GATHER_ENTRIES: GATHER_ENTRIES.replace("with together()", "if True")},
+            "error",
+            "fails with an index that cannot be written",
         ),
     ],
     "resharding": [
         ({'optimizer.updates = index["step"]': ""}, "numbers", "the count of updates"),
-        ({"if is_first_replica and reader_of[file] == grid.replica.rank": "if True"}, "numbers", "calls of read_file"),
+        ({"if is_first_replica and reader_of[file] == grid.replica.rank": "if True"}, "files", "calls of read_file"),
         ({"    # 3. Broadcast.": "    world.Barrier()"}, "messages", "1 x barrier"),
         (
             {
@@ -448,8 +473,10 @@ WRONG = {
                 "            if name in wanted:": "            kept = [*locals().get('kept', []), whole]\n            if name in wanted:"
             },
             "memory",
-            "peaks of memory",
+            "kept at once of gather_whole",
         ),
+        ({"stretch[:] = buffers": "stretch += buffers"}, "numbers", "fails with an optimizer that has trained"),
+        ({KEEP_SHARE: SHARES_AT_THE_END}, "memory", "kept at once of gather_whole"),
     ],
     "ring-attention": [
         ({"weighted * shrink": "weighted"}, "numbers", "out is wrong"),
@@ -472,6 +499,7 @@ WRONG = {
             "memory",
             "more on a ring of 6",
         ),
+        ({"weighted = np.zeros_like": "weighted = np.empty_like"}, "numbers", "is nan"),
     ],
     "collectives-cost": [
         ({"2 * (ranks - 1) * latency": "2 * ranks * latency"}, "numbers", "and the reference's run gives")
@@ -482,6 +510,18 @@ WRONG = {
     "checkpoint-cost": [
         ({"3 * parameters * 4": "3 * (parameters + (tp - 1) * gains) * 4"}, "numbers", "saved_bytes gives")
     ],
-    "attention-cost": [({"2 * ranks)": "2 * (ranks - 1))"}, "numbers", "ring_bytes gives")],
-    "layout-cost": [({"(pp - 1) * tp *": "(pp - 1) *"}, "numbers", "step_bytes gives")],
+    "attention-cost": [
+        ({"2 * ranks)": "2 * (ranks - 1))"}, "numbers", "ring_bytes gives"),
+        ({"2 * flops / bandwidth": "round(2 * flops / bandwidth)"}, "numbers", "break_even_tokens gives"),
+    ],
+    "layout-cost": [
+        ({"(pp - 1) * tp *": "(pp - 1) *"}, "numbers", "step_bytes gives"),
+        (
+            {
+                "over_replicas = 2 * (replicas - 1) * (parameters + (tp - 1)": "over_replicas = 2 * (replicas - 1) * (parameters + (tp > 1)"
+            },
+            "numbers",
+            "'tp': 3, 'pp': 1, 'replicas': 2",
+        ),
+    ],
 }

@@ -101,6 +101,13 @@ def test_a_hint_names_the_case_that_fails_and_those_that_pass(tmp_path):
     assert "It passes with a second micro-batch" in printed and "passes every case" not in printed
 
 
+@pytest.mark.exhaustive
+def test_a_mark_names_the_layout_on_which_a_load_has_failed(tmp_path):
+    edits = {"resharding": {"    # 3. Broadcast.": "    assert grid.pp.size < 3"}}
+    [finding] = marks(hand_in(tmp_path, edits), "resharding", status=1)["resharding"]["findings"]
+    assert "pp 3" in finding["layout"]
+
+
 def test_a_cost_question_shows_both_numbers_and_cannot_be_learnt_by_heart(tmp_path):
     path, shown = hand_in(tmp_path, {}) / "costs.py", {}
     for _ in range(2):

@@ -16,6 +16,7 @@ import numpy as np
 
 from mpar.arrays import Array
 from mpar.comm.record import Call, Watcher
+from mpar.comm.watched.communicators import Communicators
 from mpar.learn.course.exercises import Exercise
 from mpar.learn.course.ledger import overspending
 
@@ -35,8 +36,24 @@ class Bench(Watcher):
         self.watchdog = watchdog
         self.found: dict[str, str] = {}  # the first fault of each kind
         self.calls: list[Call] = []
+        self.requests: list[Any] = []  # of nonblocking calls. Each is true until it has been waited for.
         self.kept: deque[Any] = deque()  # from the reference's run
         self.runs = 0
+
+    def leave_nothing_to_luck(self) -> None:
+        """Two faults often give the right numbers: reading what was never written, and not waiting for a send.
+
+        So from here on, an empty array is full of NaN. And requests are kept, since the monitor takes one that has been
+        dropped for one that has ended.
+        """
+
+        def spoil(array: Array) -> None:
+            if array.dtype.kind == "f":
+                array.fill(np.nan)
+
+        pass_results(np, "empty", spoil)
+        pass_results(np, "empty_like", spoil)
+        pass_results(Communicators, "_start", self.requests.append)
 
     def run(self, course: Any, trial: Any, *settings: Any) -> None:
         self.course = course  # the package that is run
@@ -72,13 +89,15 @@ class Bench(Watcher):
             calls = self.calls[before:]
             if fault := overspending(calls, self._right(calls), self.exercise.spare):
                 self.find("messages", f"{name} {fault}")
+            if any(self.requests):
+                self.find("messages", f"{name} returns without waiting for a nonblocking call, whose array is in use")
         return result
 
-    def see(self, what: str, value: Any) -> None:
+    def see(self, what: str, value: Any, kind: str = "numbers") -> None:
         """It must be the reference's, but for rounding."""
         right = pickle.loads(self._right(pickle.dumps(value)))  # `held` does not count a pickle
         if right is not None and (fault := _difference(np.asarray(value), np.asarray(right), self.tolerance)):
-            self.find("numbers", f"{what} {fault}")
+            self.find(kind, f"{what} {fault}")
 
     def held(self) -> int:
         """The bytes of all arrays that have been made since the run's first call of this, wherever they are kept."""
@@ -92,6 +111,17 @@ class Bench(Watcher):
         right = max(self._right(nbytes), 0)
         if nbytes > spare * right + SPARE_BYTES:
             self.find("memory", f"{what} is {nbytes:,} bytes, where {right:,} would do")
+
+
+def pass_results(owner: Any, name: str, see: Any) -> None:
+    """Has a function or a method give each of its results to `see`, before it returns that."""
+    function = getattr(owner, name)
+
+    def stand_in(*arguments: Any, **named: Any) -> Any:
+        see(result := function(*arguments, **named))
+        return result
+
+    setattr(owner, name, stand_in)
 
 
 def normal(random: Any, *shape: int) -> Array:

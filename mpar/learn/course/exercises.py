@@ -5,6 +5,7 @@ Whatever a statement claims, trials/cases.py tries.
 
 import ast
 import re
+from itertools import permutations
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,9 +19,9 @@ COSTS = '''"""The cost questions, which the chapters ask. Each answer is a formu
 
 The grader runs the reference at sizes of its own, and compares what that really sent and held with your number.
 
-Every array is of float32, which takes 4 bytes. Only arrays count, and the Python objects of the lower-case methods do
-not. Every size splits evenly, so there is no padding. `bandwidth` is in bytes a second, `flops` in operations a second,
-and `latency` in seconds.
+Every array is of float32, which takes 4 bytes. Only arrays count. The reference sends a step's loss and the gradient's
+norm as Python objects, so those do not. Every size splits evenly, so there is no padding. `bandwidth` is in bytes a
+second, `flops` in operations a second, and `latency` in seconds.
 """
 '''
 
@@ -49,6 +50,8 @@ UNEVEN = (ALONE, Layout(tp=2, replicas=3), Layout(pp=3, replicas=2))
 RESHARDED = (*UNEVEN[:2], Layout(tp=2, pp=3))  # a save on one of the two is loaded on the other
 OVER_REPLICAS = (*UNEVEN, Layout(replicas=6))
 THREE_OR_FOUR = (Layout(replicas=3), Layout(replicas=4))
+# Each two axes meet both ways round, since a formula may be right only for a length of 1 or 2.
+EACH_PAIR = tuple(map(Layout._make, permutations((1, 2, 3))))
 
 
 class Exercise(NamedTuple):
@@ -160,7 +163,8 @@ EXERCISES = [
         OVER_REPLICAS,
         """
         Each rank of self.dp has the gradient of its own samples in self.grad. Leave the replicas' sum for the stretch
-        self.owned in self.own_grad. Then clear self.grad for the next step. The parameters' grads are views of it.
+        self.owned in self.own_grad. Then clear self.grad for the next step, even if it has overflowed. The parameters'
+        grads are views of it.
 
         self.grad        [padded size]
         self.own_grad    [padded size / replicas]
@@ -277,7 +281,8 @@ EXERCISES = [
         of one piece's "file", "key", "offset", "shape" and "checksum". The last is hash_of its values, and no two
         pieces in the checkpoint have one key. A tensor's name is a prefix from state(), and then parameter.name.
 
-        If any rank cannot write its file, there must be no index, and all the ranks must stop: see `together`.
+        If any rank cannot write its file, there must be no index. After any write that fails, all the ranks must stop:
+        see `together`.
 
         optimizer.places maps each Parameter to its slice of a flat buffer, and optimizer.owned is this replica's slice.
 
@@ -296,7 +301,7 @@ EXERCISES = [
         Fill optimizer.data, the stretches of optimizer.state() and optimizer.updates from a checkpoint of any layout,
         in the three steps that the top of this file gives. Use read_index, and read_file on just one rank for each
         file. If either refuses, all the ranks must stop: see `together`. Put one tensor together at a time, in
-        one call, and keep no more of it than this rank needs.
+        one call, and keep no more of it than this rank needs. The optimizer may have trained before.
 
         index["step"] is the count of updates. index["tensors"][name] has the tensor's "shape" and its "blocks", which
         are the entries that `save` made. Only those say where a piece lies: its file and key may be any names. A
@@ -328,7 +333,7 @@ EXERCISES = [
         """,
     ),
     Exercise("attention-cost", 6, "costs", "ring_bytes break_even_tokens", THREE_OR_FOUR),
-    Exercise("layout-cost", 7, "costs", "step_bytes least_replica_tokens", (*UNEVEN[1:], Layout(tp=3, pp=2))),
+    Exercise("layout-cost", 7, "costs", "step_bytes least_replica_tokens", EACH_PAIR),
 ]
 # This is no exercise. It is tried once all those of PROGRAM have passed, with all their answers at once.
 TOGETHER = Exercise("together", 0, "", "", RESHARDED[1:])

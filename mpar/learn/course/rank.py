@@ -31,6 +31,7 @@ def main(world: mpar.World, folder: Path, out: Path, name: str, *answered: str) 
 
     bench = Bench(BY_NAME.get(name, TOGETHER), out, world._watchdog)
     world.monitor.watchers.append(bench)
+    bench.leave_nothing_to_luck()
     signal.signal(signal.SIGALRM, _on_alarm)
     signal.alarm(CASE_SECONDS)
     try:

@@ -10,14 +10,15 @@ from mpar.learn.course.trials import checkpoints, costs, layers, rings, training
 Cases = dict[str, tuple[Any, ...]]
 
 WHOLE_STEPS: Cases = {"whole training steps": (training.steps, 6, True)}
-RESUME: Cases = {"a step, a save, and a load on another layout": (checkpoints.resume,)}
+NO_GRADIENT: Cases = {"a second step whose gradient is zero": (training.updates, 1, 0)}
+RESUME: Cases = {"a step, a save and a load": (checkpoints.resume,)}
 
 
 def in_each_order(trial: Any) -> Cases:
     """F is a forward pass, and B a backward one."""
     return {
         "one micro-batch": (trial, "FB"),
-        "a second micro-batch after the first, whose gradient adds to it": (trial, "FBFB"),
+        "a second micro-batch after the first": (trial, "FBFB"),
         "two micro-batches in flight at once, which come back oldest first": (trial, "FFBB"),
         "many micro-batches, each of which is forgotten after its backward": (trial, "FFBFBFBFBFBFBFBFBFBB"),
     }
@@ -53,14 +54,20 @@ CASES: dict[str, Cases] = {
         "logits that are hundreds apart": (layers.cross_entropy, "FB", 0, 0, 300),
         "whole training steps, in which a micro-batch has no targets": (training.steps,),
     },
-    "replica-sum": {"one step": (training.updates, 1), "a second step": (training.updates, 1, 1)},
-    "gradient-norm": {"a random gradient": (training.updates, 1), **WHOLE_STEPS},
+    "replica-sum": {
+        "one step": (training.updates, 1),
+        "a second step": (training.updates, 1, 1),
+        **NO_GRADIENT,
+        "a gradient that has overflowed": (training.overflow,),
+    },
+    "gradient-norm": {"a random gradient": (training.updates, 1), **NO_GRADIENT, **WHOLE_STEPS},
     "zero-buffer": {  # the settings are the scales of the gradients
         "the buffers as they start": (training.updates,),
         "one update, whose norm is below MAX_GRAD_NORM": (training.updates, 2**-15),
         "one update, whose norm is above MAX_GRAD_NORM": (training.updates, 1),
         "a gradient that is about as small as ADAM_EPSILON": (training.updates, 2**-27),
         "two updates in a row": (training.updates, 2**-12, 1),
+        **NO_GRADIENT,
         "a third update, before which self.updates is set as a resume sets it": (training.updates, 2**-12, 1, 2**-12),
     },
     "zero3": in_each_order(layers.sharded) | {"whole training steps": (training.sharded_steps,)},
@@ -76,10 +83,15 @@ CASES: dict[str, Cases] = {
         "18 samples that have different numbers of targets, or none": (training.steps, 18),
         "12 samples, whose share MICRO_BATCH may not divide": (training.steps, 12),
     },
-    "saving": RESUME | {"a disk that is full on the last rank": (checkpoints.save_cut_short,)},
+    "saving": {
+        **RESUME,
+        "a disk that is full on the last rank": (checkpoints.save_cut_short,),
+        "an index that cannot be written": (checkpoints.save_without_index,),
+    },
     "resharding": {
         **RESUME,
         "many files, whose pieces have any shape, name and order": (checkpoints.load_any_pieces,),
+        "an optimizer that has trained before it loads": (checkpoints.load_any_pieces, "", True),
         "a file that is missing": (checkpoints.load_any_pieces, "7"),
         "an index that is missing": (checkpoints.load_any_pieces, "metadata.json"),
     },

@@ -3,11 +3,13 @@
 from contextlib import suppress
 from resource import RLIMIT_FSIZE, getrlimit, setrlimit
 from typing import Any
+from weakref import WeakValueDictionary
 
+import numpy as np
 from safetensors.numpy import save_file
 
 from mpar.layout.blocks import Box, tiling_fault
-from mpar.learn.course.bench import Bench, normal, with_peak
+from mpar.learn.course.bench import Bench, normal, pass_results, with_peak
 from mpar.learn.course.package import COUNTED
 from mpar.learn.course.trials.training import build, see_state, step
 
@@ -20,11 +22,13 @@ def _see_calls(bench: Bench) -> None:
     """Each file is written once and read once, by the functions that flush it and check it."""
     for name in COUNTED:
         calls = getattr(bench.course.checkpoint, name).cache_info().misses
-        bench.see(f"the ranks' count of calls of {name}", bench.world.allreduce(calls))
+        bench.see(f"the ranks' count of calls of {name}", bench.world.allreduce(calls), "files")
 
 
 def resume(bench: Bench) -> None:
-    checkpoint, folder, grid = bench.course.checkpoint, bench.folder, bench.grid
+    checkpoint, folder, grid, new_grid = bench.course.checkpoint, bench.folder, bench.grid, bench.other_grid
+    if bench.exercise.name == "resharding":  # a mark names bench.grid, so that is where the answer must run
+        grid, new_grid = new_grid, grid
     stage, optimizer = build(bench, grid)
     step(bench, grid, stage, optimizer)
     checkpoint.make_folder(folder)
@@ -41,12 +45,12 @@ def resume(bench: Bench) -> None:
         bench.find("files", "two pieces have the same key")
     bench.hold("the checkpoint", sum(path.stat().st_size for path in folder.iterdir()))
 
-    stage, optimizer = build(bench, bench.other_grid)
+    stage, optimizer = build(bench, new_grid)
     checkpoint.read_file.cache_clear()
-    bench.call(bench.course.reshard, "load", bench.other_grid, optimizer, folder)
+    bench.call(bench.course.reshard, "load", new_grid, optimizer, folder)
     _see_calls(bench)
     see_state(bench, optimizer)
-    step(bench, bench.other_grid, stage, optimizer)
+    step(bench, new_grid, stage, optimizer)
 
 
 def _must_stop(bench: Bench, function: Any, optimizer: Any) -> None:
@@ -69,11 +73,21 @@ def save_cut_short(bench: Bench) -> None:
     _see_calls(bench)  # or an index may have been written, and then deleted
 
 
-def load_any_pieces(bench: Bench, missing: str = "") -> None:
+def save_without_index(bench: Bench) -> None:
+    _, optimizer = build(bench, bench.grid)
+    (bench.folder / bench.course.checkpoint.INDEX).mkdir(parents=True, exist_ok=True)
+    _must_stop(bench, bench.course.checkpoint.save, optimizer)
+
+
+def load_any_pieces(bench: Bench, missing: str = "", is_used: bool = False) -> None:
     """Eight matrices, cut as no layout would cut them. So only the index tells what lies where."""
     course, grid, checkpoint, folder = bench.course, bench.grid, bench.course.checkpoint, bench.folder
     parameters = [course.layers.Parameter(grid, f"w{number}", SHAPE, number % 2) for number in range(8)]
     optimizer = course.zero.ZeroAdamW(grid, parameters[grid.pp.rank :: grid.pp.size])
+    if is_used:
+        for stretch in optimizer.state().values():
+            stretch += 1
+        optimizer.updates = 9
     checkpoint.make_folder(folder)
     if bench.world.rank == 0:
         entries: Any = []
@@ -96,6 +110,17 @@ def load_any_pieces(bench: Bench, missing: str = "") -> None:
 
     if missing:
         return _must_stop(bench, course.reshard.load, optimizer)
+    alive: Any = WeakValueDictionary()  # a view keeps a whole tensor alive too
+    kept = [0]
+
+    def count(whole: Any) -> None:
+        if isinstance(whole, np.ndarray):
+            alive[id(whole)] = whole
+            kept.append(len(alive) * whole.nbytes)
+
+    pass_results(course.reshard, "gather_whole", count)
     _, peak = with_peak(course.reshard.load, grid, optimizer, folder)
+    if grid.tp.size > 1:  # or else a rank's share is the whole
+        bench.hold("the most that is kept at once of gather_whole's results", max(kept), spare=2)
     bench.hold("the mean of the ranks' peaks of memory", bench.world.allreduce(peak) // bench.world.size, spare=2)
     see_state(bench, optimizer)

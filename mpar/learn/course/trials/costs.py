@@ -25,7 +25,7 @@ def ask(bench: Bench, trial: Any, draw: int) -> None:
     a, b, c, d = (24 * random.permutation([1, 2, 3, 4, 5])[:4]).tolist()  # every layout divides 24
     run = SimpleNamespace(hidden=a * grid.tp.size, ffn=b, vocab=c, blocks=2 + draw, tokens=96 * draw)
     run.length, run.own_tokens, run.head_dim, run.micro_batches = a * d, b, c, 2 if draw == 1 else d // 4
-    run.flops, run.bandwidth, run.latency = d * 1e13, c * 1e9, b * 1e-7
+    run.flops, run.bandwidth, run.latency = d * 1e10, c * 1.07e9, b * 1e-7  # so that no ratio is a whole number
     run.tp, run.stage = grid.tp.size, grid.pp.rank
     run.pp = run.stages = grid.pp.size
     run.replicas = run.ranks = grid.dp.size

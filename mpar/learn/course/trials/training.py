@@ -34,6 +34,8 @@ def updates(bench: Bench, *scales: float) -> None:
     starts = [optimizer.places[parameter].start for parameter in parameters]
     if any(other != starts for other in bench.grid.tp.allgather(starts)):
         bench.find("numbers", "a parameter starts at different places on different tp ranks")
+    if np.delete(optimizer.data, np.r_[tuple(optimizer.places.values())]).any():
+        bench.find("numbers", "the padding of self.data is not zero")
     if not optimizer.xp.shares_memory(optimizer.own_data, optimizer.data[optimizer.owned]):
         bench.find("memory", "self.own_data is not a view of self.data[self.owned]")
 
@@ -52,6 +54,13 @@ def updates(bench: Bench, *scales: float) -> None:
         bench.call(optimizer, "update", 0.1 / number, float(norm))
     see_state(bench, optimizer)
     bench.hold("what the weights and the optimizer keep", bench.held() - before)
+
+
+def overflow(bench: Bench) -> None:
+    _, optimizer = build(bench, bench.grid)
+    optimizer.grad += np.inf
+    optimizer.reduce()
+    bench.see("self.grad", optimizer.grad)
 
 
 class Clock:
