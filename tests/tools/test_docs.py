@@ -43,12 +43,12 @@ def test_the_tour_has_the_right_costs_and_one_loss(tmp_path, capsys):
     run_page("tour.md", tmp_path)
     text = PAGES["tour.md"]
     commands = re.findall(r"^(?:mpirun -n (\d) )?python -m mpar.train (.*) --trace (\w+)$", text, re.M)
-    costs = re.findall(r"Rank 0 sends ([\d,]+) bytes, and holds (.*?) of state and (.*?) of activations", text)
+    costs = re.findall(r"^\| `(\w+)` \| ([\d,]+) \| (.*?) \| (.*?) \|", text, re.M)
     losses = []
     for (ranks, flags, name), cost, run in zip(commands, costs, sorted((tmp_path / "runs").iterdir()), strict=True):
         planned = printed_json(capsys, plan, "--ranks", ranks or 1, *flags.split())
         sent, memory = planned["wire_bytes_per_step"][0], planned["memory"][0]
-        assert cost == (f"{sent:,}", size_text(memory["persistent"]), size_text(memory["activations"])), name
+        assert cost == (name, f"{sent:,}", size_text(memory["persistent"]), size_text(memory["activations"]))
         if name != "ep":
             assert sent == printed_json(capsys, trace, tmp_path / name)["wire_bytes_per_step"][0], name
         if name not in ("ep", "bf16"):
