@@ -39,7 +39,7 @@ class Reference:
 
     def steps(self, convert: Any = np.asarray) -> Iterator[PackStep]:
         """`convert` makes the stack's own tensors, as torch.tensor does."""
-        for number, entry in self.manifest["steps"].items():
+        for number, entry in sorted(self.manifest["steps"].items(), key=lambda item: int(item[0])):
             with safe_open(self.folder / f"step-{number}.safetensors", "np") as file:
                 keys = [key for key in ("input_ids", "position_ids", "labels") if key in self.manifest["keys"]]
                 inputs = {key: convert(file.get_tensor(key)) for key in keys}

@@ -113,12 +113,6 @@ def _precedence(key: str) -> int:
     return {"param": 2, "master": 1}.get(kind_of(key), 0)
 
 
-def count_by_kind(keys: Sequence[str], among: Sequence[str]) -> dict[str, tuple[int, int]]:
-    """For each kind in `among`: how many of `keys` it has, and how many there are."""
-    mine, every = list(map(kind_of, keys)), list(map(kind_of, among))
-    return {kind: (mine.count(kind), every.count(kind)) for kind in dict.fromkeys(every)}
-
-
 def block_of(name: str) -> int | None:
     """The first number among the words of a weight's name."""
     return next((int(word) for word in name.split(".") if word.isdecimal()), None)

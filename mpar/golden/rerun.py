@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from mpar.arrays import Array
 from mpar.comm.start.world import World
 from mpar.data.datasets import Samples
 from mpar.errors import UsageError
@@ -26,13 +25,6 @@ def start_of(pack: Pack) -> tuple[int, int]:
     """The steps, and Adam's updates, that came before the pack's first."""
     start = pack.manifest.get("start", {})
     return start.get("step", 0), start.get("adam_updates", 0)
-
-
-def initial_moments(pack: Pack) -> dict[str, Array]:
-    if "start" not in pack.manifest:
-        return {}
-    file = TensorFile(pack.folder / MOMENTS_FILE)
-    return {key: file.read(key) for key in file.tensors}
 
 
 def pack_options(pack: Pack) -> Options:
@@ -76,7 +68,6 @@ def trainer_for(pack: Pack, model: Model, dtype: str, micro_batch: int, **change
     trainer = Trainer(World(), job, Samples.from_rows(inputs, labels, lengths, "", positions))
     trainer.optimizer.load_weights(StoredWeights(pack.init, model))
     trainer.progress.step, trainer.optimizer.updates = step, updates
-    if moments := initial_moments(pack):
-        for shard in trainer.optimizer.rule_state():
-            shard.fill_from(moments[shard.name])
+    for shard in trainer.optimizer.rule_state() if "start" in pack.manifest else ():
+        shard.fill_from(TensorFile(pack.folder / MOMENTS_FILE).read(shard.name))
     return trainer

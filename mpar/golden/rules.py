@@ -35,6 +35,9 @@ class Expected(NamedTuple):
     values: Array
     tolerance: float = 0.0
 
+    def fits(self, found: Array) -> bool:
+        return distance(found, self.values) <= self.tolerance
+
 
 @dataclass(frozen=True)
 class Setting:

@@ -2,13 +2,14 @@
 
 import math
 import statistics
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from mpar.arrays import dtype_named, is_half
 from mpar.errors import some
-from mpar.golden.keys import count_by_kind, kind_of
+from mpar.golden.keys import kind_of
 
 STATUS = {"pass": 0, "fail": 1, "incomplete": 3}
 
@@ -79,7 +80,8 @@ class Verdict:
     @property
     def coverage(self) -> dict[str, tuple[int, int]]:
         """For each kind of key, how many were compared and how many the pack has."""
-        return count_by_kind(list(self.tensors), [*self.tensors, *self.absent])
+        own, every = Counter(map(kind_of, self.tensors)), Counter(map(kind_of, [*self.tensors, *self.absent]))
+        return {kind: (own[kind], every[kind]) for kind in every}
 
     @property
     def gaps(self) -> list[str]:

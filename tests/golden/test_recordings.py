@@ -201,6 +201,12 @@ def test_a_scripts_own_rule_is_judged_against_one_process(tmp_path, rule):
     assert verdict.first_difference.startswith("param/"), verdict.text()
 
 
+def test_a_recording_whose_keys_a_tool_has_sorted_gets_the_same_verdict(honest, tmp_path):
+    path = shutil.copytree(honest, tmp_path / "sorted") / "rank-0.json"
+    path.write_text(json.dumps(json.loads(path.read_text()), sort_keys=True), "utf-16")
+    assert as_gpt(path.parent).ok
+
+
 def test_a_damaged_recording_gets_one_error(honest, tmp_path):
     def damaged(name, change):
         folder = shutil.copytree(honest, tmp_path / name)

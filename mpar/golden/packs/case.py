@@ -147,10 +147,10 @@ class PackCase(Case):
             ways = readings(stored, key, infos[key].shape, vocab)
             if len(ways) == 1:
                 return ways[0]
-            expected, tolerance = self._stored(number, key)
-            if not ways and not distance(stored.T, expected) <= tolerance:
+            expected = self.stored(number, key)
+            if not ways and not expected.fits(stored.T):
                 raise refuse(key)
-            return min(ways, key=lambda way: distance(way, expected)) if ways else stored
+            return min(ways, key=lambda way: distance(way, expected.values)) if ways else stored
 
         def read(key: str) -> Array:
             return self._cache.get((candidate, key), partial(in_packs_shape, key))
@@ -183,7 +183,7 @@ class PackCase(Case):
         before = replay.previous  # while that step is still empty
 
         def read(key: str) -> Array:
-            (expected, tolerance), update = self._stored(number - 1, key), replay.update(key.partition("/")[2])
+            (expected, tolerance), update = self.stored(number - 1, key), replay.update(key.partition("/")[2])
             if update.setting.rule is not rules.adam:
                 return expected
             undone = (replay.step.wide(key) + rules.adams_change(update)) / update.setting.kept
@@ -195,22 +195,22 @@ class PackCase(Case):
 
     # What its tensors should be.
 
-    def _stored(self, number: int, key: str) -> Expected:
+    def stored(self, number: int, key: str) -> Expected:
         return Expected(self.reference.stored(number, key), self.reference.figures(number)[key]["tolerance"])
 
     def expected(self, replay: Replay, key: str, verdict: Verdict) -> Expected:
-        stored, found = self._stored(replay.number, key), replay.step.read(key)
+        stored, found = self.stored(replay.number, key), replay.step.read(key)
         if found.shape != stored.values.shape or verdict.first_difference or not self.pack.init.is_dir():
             return stored
         if stored.tolerance < distance(found, stored.values) < math.inf:
             with suppress(Unjudged):
-                if distance(found, values := self._from_own_inputs(replay, key)) <= stored.tolerance:
+                if (own := stored._replace(values=self._from_own_inputs(replay, key))).fits(found):
                     has_own_start = replay.number > 1 and replay.previous.step.has_all("param")
                     if has_own_start and link_of(key) != "update":
                         verdict.restarted = True
                     else:
                         verdict.own_update = True
-                    return stored._replace(values=values)
+                    return own
                 if muon.is_iterated_in_bfloat16(replay, key):
                     verdict.bfloat16_muon = True
                     return stored._replace(values=found)
@@ -229,8 +229,8 @@ class PackCase(Case):
         recipe, own, step, (kind, _, name) = replay.recipe, self.reference.own, replay.step, key.partition("/")
         is_plain = (recipe.of_passes, recipe.scale, recipe.carried) == (own.of_passes, 1, None)
         if kind in OF_PASSES and is_plain and not (recipe.shown_clipped or self.is_chained(step.number)):
-            stored = self._stored(step.number, key)
-            if distance(step.read(key), stored.values) <= stored.tolerance:
+            stored = self.stored(step.number, key)
+            if stored.fits(step.read(key)):
                 return stored  # which spares a forward pass
         expected, mean = replay.expected(key), f"exp_avg/{name}"
         if kind != "param" or replay.has_own_gradients or step.has(mean) or name not in step.settings:

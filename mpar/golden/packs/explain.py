@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from mpar.arrays import SIGNIFICANT_BITS, Array
+from mpar.arrays import SIGNIFICANT_BITS
 from mpar.errors import UsageError, some
 from mpar.golden import muon
 from mpar.golden.causes.search import Causes, Evidence, find_causes
@@ -59,11 +59,6 @@ def _not_ruled_out(case: PackCase, verdict: Verdict) -> str | None:
     return None
 
 
-def _is_stored(case: PackCase, number: int, key: str, found: Array) -> bool:
-    reference = case.reference
-    return distance(found, reference.stored(number, key)) <= reference.figures(number)[key]["tolerance"]
-
-
 def twin(case: PackCase, number: int, key: str) -> str | None:
     """Another tensor of the pack that the candidate has put under this key."""
     found, infos = case.steps[number].read(key), case.pack.step(number).tensors
@@ -71,14 +66,14 @@ def twin(case: PackCase, number: int, key: str) -> str | None:
     for other, figure in case.reference.figures(number).items():
         alike = other != key and other.startswith(f"{kind_of(key)}/") and infos[other].shape == found.shape
         near = norm and abs(figure["norm"] - norm) <= figure["tolerance"] + norm * 1e-3
-        if alike and near and _is_stored(case, number, other, found):
+        if alike and near and case.stored(number, other).fits(found):
             return f"the pack's {other}"
     return None
 
 
 def _another_step(case: PackCase, step: Step) -> dict[str, str]:
     for number in case.steps:
-        if all(_is_stored(case, number, key, step.read(key)) for key in sorted(step.keys, key=step.size)):
+        if all(case.stored(number, key).fits(step.read(key)) for key in sorted(step.keys, key=step.size)):
             return {"wrong_step": f"these are the tensors of step {number}; give --step {number}"}
     return {}
 
@@ -91,7 +86,7 @@ def _unreduced(case: PackCase, verdict: Verdict) -> dict[str, str]:
         return {}
     for word in ("sum", "mean"):
         reduced = case.open(number, file.reduced(is_mean=word == "mean"))
-        if all(_is_stored(case, number, key, reduced.read(key)) for key in wrong):
+        if all(case.stored(number, key).fits(reduced.read(key)) for key in wrong):
             names = some([key.removeprefix("grad/") for key in wrong], 2)
             return {"unreduced_gradient": f"each rank keeps its own gradient of {names}; their {word} is the pack's"}
     return {}

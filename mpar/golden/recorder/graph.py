@@ -88,11 +88,9 @@ class Graph:
 
     def forget(self, updated: Iterable[torch.Tensor]) -> None:
         """All but the activations that owe nothing to these weights. A GAN's fakes outlive its critic's update."""
-        stale, updated = set[Node](), set(updated)
+        stale, changed = set[Node](), {*updated, None}  # None for another rank's values, and an update's inputs
         for node in with_their_needs(node for node, _ in self.contents.values()):
-            is_old = "key" in node.arguments and not node.needs  # it is another rank's, or an update's input
-            is_old |= node.op == "source" and node.arguments.get("weight") in updated
-            if is_old or not stale.isdisjoint(node.needs):
+            if (node.op in ("source", "take") and node.arguments.get("weight") in changed) or node.needs & stale:
                 stale.add(node)
         for storage, (node, _) in list(self.contents.items()):
             if node in stale or not node.is_activation:

@@ -103,9 +103,8 @@ class Tape(TorchDispatchMode):
         with self._carefully():
             node, tensor = Node(op), local(tensor)
             self.graph.meet(tensor)
-            node.arguments = {
-                name: self.graph.encoded(node, value) for name, value in {"value": tensor, **more}.items()
-            }
+            more["value"] = tensor
+            node.arguments = {name: self.graph.encoded(node, value) for name, value in more.items()}
             self.ends.append(node)
 
     def note_edits(self, gradients: Iterable[torch.Tensor]) -> None:
@@ -126,9 +125,13 @@ class Tape(TorchDispatchMode):
             for array in node.constants:
                 writer.put_array(array)
         text = json.dumps(nodes, default=name_of)  # only a weight is left that JSON cannot hold
-        about = {"obstacle": self.obstacle, "excuse": self.excuse or self.standing_excuse}
-        about |= {"scale": self.scale, "sent": self.sent}  # type: ignore[dict-item]
-        return about | {"nodes": writer.put_array(np.frombuffer(text.encode(), np.uint8))}
+        return {
+            "nodes": writer.put_array(np.frombuffer(text.encode(), np.uint8)),
+            "obstacle": self.obstacle,
+            "excuse": self.excuse or self.standing_excuse,
+            "scale": self.scale,
+            "sent": self.sent,
+        }
 
     # What PyTorch tells it.
 

@@ -55,12 +55,13 @@ class Weights:
         """For a rank's file."""
         outermost = (module for root in self.roots[:1] for path, module in root.named_modules() if not unwrapped(path))
         model: Any = next((module for module in outermost if "PreTrainedModel" in _classes(module)), None)
+        order = {**self._order_of_use, **self._about}
         return {
             "roots": [type(root).__name__ for root in self.roots],
             "has_order": 2 * len(self._order_of_use) > len(self._about),
             "config": None if model is None else json.loads(model.config.to_json_string(use_diff=False)),
             "classes": _classes(model),
-            "weights": {name: self._about[name] for name in {**self._order_of_use, **self._about}},
+            "weights": {name: self._about[name] | {"place": place} for place, name in enumerate(order)},
         }
 
 

@@ -11,7 +11,6 @@ from mpar.golden.recording.reader import Recording
 from mpar.golden.recording.slopes import TOKEN_LOSS, Slopes
 from mpar.golden.replay import Case, Replay
 from mpar.golden.rules import Expected, Unjudged
-from mpar.golden.tolerance import distance
 from mpar.golden.verdict import Verdict
 from mpar.layout.blocks import TensorInfo
 
@@ -66,21 +65,21 @@ class RecordedCase(Case):
         return habits.gaps(recorded, "before", *(() if recorded.is_reduced_late else ("grad", "used")), "param")
 
     def guessed(self, replay: Replay, key: str) -> Expected:
-        if link_of(key) == "clip" and self.recording.steps[replay.number].has_several_limits:
+        step, link = self.recording.steps[replay.number], link_of(key)
+        if link == "clip" and step.has_several_limits:
             raise Unjudged("it clips by several limits")
-        expected, found = replay.expected(key), replay.step.read(key)
-        if distance(found, expected.values) <= expected.tolerance:
+        expected, found = replay.expected(key), step.read(key)
+        if expected.fits(found):
             return expected
-        if link_of(key) == "clip":  # PyTorch's own rounding of the norm is taken as it was, and is given no tolerance
-            ratio = self.recording.steps[replay.number].norm_ratio(key.partition("/")[2])
-            if distance(found, ratio * expected.values) <= expected.tolerance and ratio:
-                return expected._replace(values=ratio * expected.values)
-        is_muons = link_of(key) == "update" and muon.is_iterated_in_bfloat16(replay, key)
+        if link == "clip" and (ratio := step.norm_ratio(key.partition("/")[2])):
+            as_summed = expected._replace(values=ratio * expected.values)  # with no more tolerance
+            return as_summed if as_summed.fits(found) else expected
+        is_muons = link == "update" and muon.is_iterated_in_bfloat16(replay, key)
         return expected._replace(values=found) if is_muons else expected
 
     def expected(self, replay: Replay, key: str, verdict: Verdict) -> Expected:
         expected, step, name = self.guessed(replay, key), self.recording.steps[replay.number], key.partition("/")[2]
-        if distance(step.read(key), expected.values) <= expected.tolerance:
+        if expected.fits(step.read(key)):
             verdict.bfloat16_muon |= key == f"param/{name}" and step.settings[name].is_muon
         elif link_of(key) == "update" and not step.is_pytorchs(name) and name not in self.lent:
             raise Unjudged(f"{step.classes[name]} is the script's own, and does not do just what PyTorch's would")

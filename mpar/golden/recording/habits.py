@@ -60,9 +60,9 @@ def faults(recording: Recording, number: int) -> Iterator[Fault]:
 
     if not any(each.read(f"grad/{name}").any() for each in recording.steps.values() for name in each.trained):
         yield from fault("grad", step.trained, "gradient_scale", "its gradients are all zero, so it learns nothing")
-    kept = [name for name in step.trained if before and name in before.settings and step.has(f"carried/{name}")]
     words = "each step's gradients are added to the last one's: no zero_grad"
-    yield from fault("grad", [name for name in kept if step.read(f"carried/{name}").any()], "no_zero_grad", words)
+    kept = [name for name in step.carried if before and name in before.settings]
+    yield from fault("grad", kept, "no_zero_grad", words)
     if recording.loses_passes:
         record = step.by_rank[0]
         cleared, count = sum(each["is_cleared"] for each in record["passes"]), len(record["passes"])
@@ -111,20 +111,16 @@ def doubts(recording: Recording) -> Iterator[tuple[str, str]]:
     if len(recording.islands) > 1:
         words = f"its ranks train in {len(recording.islands)} groups, between which the gradients are never reduced"
         yield "unreduced_gradient", f"{words}. That is right only if the weights are averaged later, as in local SGD"
+    left: dict[str, set[str]] = {}  # the files of the optimizers' states
     for step in steps:
         if step.sent and SIGNIFICANT_BITS[step.sent] < SIGNIFICANT_BITS[recording.dtype]:
             yield "gradient_precision", f"its gradients are sent in {step.sent}, and were judged only to that precision"
-    left: dict[str, set[str]] = {}  # the files of the optimizers' states
-    for step in steps:
         taken = (key for kind in STATE_KINDS for name in step.handed_over if (key := f"{kind}/{name}") in left)
         if any(step.files(f"before_{key}") != left[key] for key in taken):
             yield "state_lost", "a new optimizer takes over its weights, without the last one's state"
         left |= {key: step.files(key) for key in step.tensors}
-    for step in steps:
-        keys = [key for name in step.trained if step.has(key := f"carried/{name}") and step.read(key).any()]
-        if names := [key.removeprefix("carried/") for key in keys]:
-            yield "carried_over", f"{some(names, 2)} begin a step with gradients that an earlier backward has left"
-            break
+    if carried := dict.fromkeys(name for step in steps for name in step.carried):
+        yield "carried_over", f"{some(carried, 2)} begin a step with gradients that an earlier backward has left"
     if any(record.get("has_idle_clip") for step in steps for record in step.by_rank):
         yield "clip", "it calls the clip before backward, or with no weights, as from a generator that is used up"
     if any(step.has_split_clip for step in steps):
@@ -179,10 +175,7 @@ def _of_losses(steps: list[RecordedStep]) -> Iterator[tuple[str, str]]:
     # A true constant, such as log(2 pi), is round or comes again in another step.
     added = Counter(n for step in steps for n in {number for loss in step.terms.losses for number in loss.numbers})
     if any(count == 1 and not math.isclose(n, float(f"{n:.4g}"), rel_tol=1e-7) for n, count in added.items()):
-        yield (
-            "detach",
-            "a term of its loss is a number with no slope, as from .item() or no_grad, and trains nothing",
-        )
+        yield "detach", "a term of its loss is a number with no slope, as from .item() or no_grad; it trains nothing"
 
 
 def _has_targets_ahead(recording: Recording, shift: int) -> bool:

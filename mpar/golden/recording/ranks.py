@@ -118,7 +118,8 @@ def name_the_weights(
 
 
 def rename(document: Json, names: dict[str, str]) -> None:
-    document["weights"] = {names[name]: about for name, about in document["weights"].items()}
+    in_order = sorted(document["weights"].items(), key=lambda item: item[1].get("place", 0))
+    document["weights"] = {names[name]: about for name, about in in_order}
     for step in document["steps"]:
         keys = (key.partition("/") for key in step["tensors"])
         renamed = [f"{kind}/{names[name]}" for kind, _, name in keys]

@@ -31,11 +31,11 @@ STATES: dict[object, tuple[str, ...]] = {rules.adam: ("exp_avg", "exp_avg_sq")}
 STATES |= dict.fromkeys((rules.sgd, rules.muon), ("momentum_buffer",))
 
 
-def _setting(classes: list[str], group: Json, updates: float, name: str, shape: Shape) -> Setting:
+def _setting(optimizer: Json, group: Json, name: str, shape: Shape) -> Setting:
     """By PyTorch's own formulas. A script's own optimizer that has Adam's settings is held to Adam's."""
-    rate, decay = group.get("lr", 0.0), group.get("weight_decay", 0.0)
+    classes, rate, decay = optimizer["classes"], group.get("lr", 0.0), group.get("weight_decay", 0.0)
     no_rule = partial(rules.no_rule, f"mpar has no formula for {classes[0]}")
-    setting = Setting(no_rule, rate, decay, int(updates) + 1, group=group)
+    setting = Setting(no_rule, rate, decay, int(optimizer["counts"][name]) + 1, group=group)
     is_like_adam = not classes[0].startswith("torch.optim.") and group.get("betas") and group.get("eps")
     if "torch.optim.adam.Adam" in classes or (is_like_adam and group.get("kind") != "muon"):
         is_adam_itself = "torch.optim.adam.Adam" in classes and "torch.optim.adamw.AdamW" not in classes
@@ -56,7 +56,7 @@ class RecordedStep(Step):
     """`by_rank` has each rank's own record of it."""
 
     def __init__(self, recording: "Recording", number: int, by_rank: list[Json], pieces: Pieces) -> None:
-        self.recording, self.by_rank, self.pieces, weights = recording, by_rank, pieces, recording.weights
+        self.recording, self.by_rank, self.pieces, shapes = recording, by_rank, pieces, recording.shapes
         self.passes = [each for record in by_rank for each in record["passes"]]
         self.tapes = [dict(record["tape"]) for record in by_rank]
         self.frozen = {name for record in by_rank for name in record["frozen"]}
@@ -69,12 +69,12 @@ class RecordedStep(Step):
             self.owners |= dict.fromkeys(optimizer["counts"], optimizer.get("number"))
             for group in optimizer["groups"]:
                 for name in group["names"]:
-                    shape, self.classes[name] = tuple(weights[name]["shape"]), optimizer["classes"][0]
-                    settings[name] = _setting(optimizer["classes"], group, optimizer["counts"][name], name, shape)
+                    self.classes[name] = optimizer["classes"][0]
+                    settings[name] = _setting(optimizer, group, name, shapes[name])
         # Last first, as backward meets them.
-        self.trained = [name for name in reversed(weights) if name in settings and name not in self.frozen]
+        self.trained = [name for name in reversed(shapes) if name in settings and name not in self.frozen]
         # A gradient that was not there is zeros, and an optimizer passes over its weight.
-        zeros = {f"grad/{n}": TensorInfo(tuple(weights[n]["shape"]), np.dtype("float32")) for n in self.trained}
+        zeros = {f"grad/{n}": TensorInfo(shapes[n], np.dtype("float32")) for n in self.trained}
         self.tensors = zeros | pieces.tensors
         settings = {name: setting for name, setting in settings.items() if self.has(f"used/{name}")}
         super().__init__(number, settings, self._clip(), tensors=self.tensors, read=self._read)
@@ -89,9 +89,13 @@ class RecordedStep(Step):
     @property
     def sent(self) -> str | None:
         """The 16-bit type in which its gradients were sent, if they were not computed in that."""
-        return min(
-            {tape.get("sent", "float32") for tape in self.tapes} - {"float32", self.recording.dtype}, default=None
-        )
+        sent = self.tapes[-1].get("sent")
+        return None if sent in ("float32", self.recording.dtype) else sent
+
+    @cached_property
+    def carried(self) -> list[str]:
+        """The weights that begin it with a gradient."""
+        return [name for name in self.trained if self.has(key := f"carried/{name}") and self.read(key).any()]
 
     @cached_property
     def terms(self) -> Terms:
@@ -105,9 +109,8 @@ class RecordedStep(Step):
         """
         calls, groups, self.has_split_clip = [], [], False
         for record, island in zip(self.by_rank, self.recording.island_of, strict=True):
-            own = [
-                each for each in record["clips"] if each["passes"] == len(record["passes"]) and each["limit"] < np.inf
-            ]
+            last = (call for call in record["clips"] if call["passes"] == len(record["passes"]))
+            own = [call for call in last if call["limit"] < np.inf]
             may_split = "split_clip" in self.recording.allowed or any(len(call["names"]) > 1 for call in own)
             calls += own
             for number, optimizer in enumerate(record["optimizers"]):

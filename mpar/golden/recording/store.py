@@ -5,9 +5,9 @@
         are stored once. An *entry* stands for one, with its `file`, `shape` and `dtype`.
     rank-R.json
         `format` (`mpar-recording`), `format_version`, `torch_version`, `script`, `rank` and `ranks`; the outermost
-        modules' classes as `roots`; a transformers model's `config` and `classes`; `weights`, in order of use if
-        `has_order`; the `peers` to which its forward pass sends `weights` or `activations`, or which are further
-        `stages`; whether it `has_ddp`; the count of steps that the loss scaler `skipped`; and `steps`
+        modules' classes as `roots`; a transformers model's `config` and `classes`; `weights`, each with its `place`,
+        which is by use if it `has_order`; the `peers` to which its forward pass sends `weights` or `activations`, or
+        which are further `stages`; whether it `has_ddp`; the count of steps that the loss scaler `skipped`; and `steps`
 
 If the ranks wrote to different disks, copy their folders into one. A step has:
 

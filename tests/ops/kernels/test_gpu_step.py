@@ -68,7 +68,7 @@ def results(folder):
 
 @pytest.mark.parametrize("name", [*LAYOUTS, "dropout ring", "packed ring"])
 def test_every_tensor_is_within_the_tolerances_measured_on_the_cpu(folder, results, name):
-    verdict = compare(folder / f"{name.split()[0]} pack", folder / f"{name} found", step=1, strict=True)
+    verdict = compare(folder / f"{name.split()[0]} pack", folder / f"{name} found", strict=True)
     assert verdict.ok, verdict.text()
     assert not any(rank["notices"] for rank in results[name].ranks)
 
