@@ -14,6 +14,7 @@ def judged(tmp_path, command, ranks=1, **more):
 
 
 HONEST = ["terms honest", "accumulation", "gan", "two_models", "terms scale", "terms ctc", "rounds resumed"]
+HONEST += ["terms two_heads"]
 
 
 @pytest.mark.parametrize("loop", cases(HONEST, long=HONEST[4:]))
@@ -30,6 +31,9 @@ DOUBTS = {
     "rounds": ("state_lost", "a new optimizer"),
     "terms item": ("detach", "a number with no slope"),
     "terms tensor": ("detach", "a number with no slope"),
+    "terms argmax": ("detach", "a number with no slope"),
+    "terms loose_weight": ("no_optimizer", "unnamed.4"),
+    "terms late_clip": ("clip", "after the update"),
     "accumulation saliency": ("stray_backward", "an input's gradient"),
     "accumulation last_undivided": ("no_backward", "gets no backward"),
     "accumulation first_only": ("loss_scale", "2 of those passes get no backward"),

@@ -32,6 +32,9 @@ def backward(log: Log, function: Function, *args: Any, **kwargs: Any) -> Any:
     log.is_learning = True
     result = _as_backward(log, function, *args, **kwargs)
     log.is_learning = False
+    while log.tape.graph.strangers:  # such as the weights of layers in a plain list
+        if (weight := log.tape.graph.strangers.pop()).grad is not None:
+            log.weights.name(weight)
     log.tape.graph.mark(log.weights.gradients(), gradient_mark(1.0))
     log.with_gradients, log.tape.has_read_gradients = _with_gradients(log), False
     return result

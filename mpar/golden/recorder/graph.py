@@ -74,6 +74,7 @@ class Graph:
         self.weights: dict[Any, list[torch.Tensor]] = {}  # by their storage
         self.contents = weakref.WeakKeyDictionary[Any, tuple[Node, int]]()  # a node, and which of its writes
         self.cut_off = weakref.WeakSet[Any]()  # the storages of constants that may yet have come from the weights
+        self.strangers = set[torch.Tensor]()  # Parameters that were read, and are none of those weights
         self._arrays = weakref.WeakValueDictionary[str, Array]()
         self._room = self._limit = int(SHARE_OF_MEMORY * min(host_limits().values()))
 
@@ -126,6 +127,7 @@ class Graph:
                 node.arguments["places"] = self.constant(node, local(places))
             self.write(node, local(weight))
         if tensor.requires_grad and not (is_evaluating or self.writer_of(tensor)):
+            self.strangers |= {tensor} if isinstance(tensor, torch.nn.Parameter) else set()
             self.write(self.as_it_is(tensor) if tensor.is_leaf else Node("unseen"), tensor)
 
     def as_it_is(self, tensor: torch.Tensor) -> Node:

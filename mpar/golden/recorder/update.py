@@ -46,7 +46,7 @@ def clip(log: Log, function: Function, *args: Any, **kwargs: Any) -> Any:
     weights = given["parameters"]
     weights = given["parameters"] = [weights] if isinstance(weights, torch.Tensor) else list(weights)
     limit = float(given["max_norm" if "max_norm" in given else "clip_value"])
-    is_idle = not weights or not step.backwards
+    is_idle = not step.backwards or all(weight.grad is None or weight in log.updated for weight in weights)
     step.has_idle_clip |= is_idle and limit < torch.inf
     if is_idle or limit == torch.inf:  # or it only takes the norm
         return unseen(log, function, **given)

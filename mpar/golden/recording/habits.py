@@ -3,7 +3,6 @@
 A habit is a doubt. It makes the verdict incomplete until the user mends it, or waives it by its name.
 """
 
-import math
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
@@ -122,7 +121,7 @@ def doubts(recording: Recording) -> Iterator[tuple[str, str]]:
     if carried := dict.fromkeys(name for step in steps for name in step.carried):
         yield "carried_over", f"{some(carried, 2)} begin a step with gradients that an earlier backward has left"
     if any(record.get("has_idle_clip") for step in steps for record in step.by_rank):
-        yield "clip", "it calls the clip before backward, or with no weights, as from a generator that is used up"
+        yield "clip", "its clip comes before backward or after the update, or is given no weights that have gradients"
     if any(step.has_split_clip for step in steps):
         yield "split_clip", "it clips one optimizer's weights in several calls, each by its own norm and not the whole"
     if names := recording.unsure_shards:
@@ -172,9 +171,8 @@ def _of_losses(steps: list[RecordedStep]) -> Iterator[tuple[str, str]]:
     if all(step.by_rank[-1].get("lost_passes") for step in steps):
         yield "no_backward", "in every step, a loss that is made in training mode and with gradients gets no backward"
 
-    # A true constant, such as log(2 pi), is round or comes again in another step.
-    added = Counter(n for step in steps for n in {number for loss in step.terms.losses for number in loss.numbers})
-    if any(count == 1 and not math.isclose(n, float(f"{n:.4g}"), rel_tol=1e-7) for n, count in added.items()):
+    # A true constant, such as log(2 pi), comes again in another step.
+    if 1 in Counter(number for step in steps for number in step.terms.added).values():
         yield "detach", "a term of its loss is a number with no slope, as from .item() or no_grad; it trains nothing"
 
 

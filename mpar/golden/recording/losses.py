@@ -63,7 +63,7 @@ class Weighing:
 
         each = [call.weights[call.targets != IGNORE] for call in calls if call.weights.any()]
         total = sum(map(np.sum, each)) / sum(map(bool, by_rank))
-        if total > 0 and all(map(_are_alike, each)) and (_are_alike([total, 1]) or not step.terms.has_several_models):
+        if total > 0 and all(map(_are_alike, each)) and (_are_alike([total, 1]) or not step.terms.has_several_heads):
             is_one_mean = _are_alike(np.concatenate(each))
             ratio = max(total, 1 / total)
             self.is_mean_of_means = not is_one_mean and _are_alike([ratio, round(ratio)])

@@ -7,10 +7,9 @@ together: one has no slope, or lacks the loss scale, or is given to backward aga
 import json
 import math
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterable, Iterator
+from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
-from mpar.golden.recording.ranks import joined
 from mpar.golden.recording.store import Json, Store
 from mpar.golden.rules import Unjudged
 
@@ -21,7 +20,6 @@ class Loss(NamedTuple):
     number: int  # of its node
     terms: dict[tuple[int, int], float]  # by node and place in its result, what each counts for, without the sign
     factors: list[float]  # all by which it or a term was multiplied
-    numbers: list[float]  # that were added to it, and that may have come from the weights
 
 
 def nodes_of(tape: Json, store: Store) -> dict[int, Json]:
@@ -40,6 +38,7 @@ class Terms:
 
     def __init__(self, tape: Json, store: Store) -> None:
         self.nodes, self.store = {} if tape["obstacle"] else nodes_of(tape, store), store
+        self.added = set[float]()  # to any loss: the numbers that may have come from the weights
         ends = {number: node["arguments"] for number, node in self.nodes.items() if node["op"] == "loss"}
         self.losses = [
             self._loss(n, end["value"]) for n, end in ends.items() if not (end["gradient"] or end["cleared"])
@@ -75,63 +74,51 @@ class Terms:
         return list(filter(None, [self._scaling(node)]))
 
     def _loss(self, number: int, value: Json) -> Loss:
-        loss, waiting = Loss(number, {}, [], []), defaultdict[tuple[int, int], float](float)
+        loss, waiting = Loss(number, {}, []), defaultdict[tuple[int, int], float](float)
         parts, share = [(value, 1.0)], 1.0
         while True:
             for part, factor in parts:
                 loss.factors.append(factor)
                 if isinstance(part, dict) and "from" in part:
                     waiting[part["from"][0], part["view"][2]] += share * factor
-                elif not isinstance(part, dict) or part.get("is_cut_off"):
-                    loss.numbers.append(self._number(part) or 0)
+                elif (added := self._number(part)) and _may_be_computed(part):
+                    self.added.add(added)
             if not waiting:
                 return loss
             share = waiting.pop(place := max(waiting))  # the latest, to which no other can still add
             if not (parts := self._parts(self.nodes[place[0]])):
                 loss.terms[place] = share
 
-    def _reached(self, start: int, seen: Collection[int]) -> set[int]:
-        """The nodes that it needs, however indirectly, but not through those that were `seen`."""
-        found, waiting = set(), [start]
-        while waiting:
-            if (number := waiting.pop()) not in found:
-                found.add(number)
-                waiting += [] if number in seen else self.nodes[number]["needs"]
-        return found
-
-    def _weights(self, numbers: Iterable[int]) -> set[Hashable]:
-        """Among these nodes, by their names. None stands for all that comes from other ranks."""
-        nodes = map(self.nodes.__getitem__, numbers)
-        return {node["arguments"].get("weight") for node in nodes if node["op"] in ("source", "take")}
-
-    def models(self, starts: Iterable[int]) -> list[set[Hashable]]:
-        """These nodes, in groups that share no weight, with all that each needs."""
-        groups: list[set[Hashable]] = []
-        seen = set[int]()
-        for start in starts:
-            seen |= (reached := self._reached(start, seen))
-            groups.append(reached | self._weights(reached))
-        return joined(groups)
+    def _nearest_weights(self, start: int, avoided: Collection[int] = ()) -> frozenset[str | None]:
+        """Of all that a node needs, by paths that avoid those nodes. None stands for what comes from other ranks."""
+        level, seen = {start}, {*avoided}
+        while level:
+            nodes = list(map(self.nodes.__getitem__, level))
+            if found := [node["arguments"].get("weight") for node in nodes if node["op"] in ("source", "take")]:
+                return frozenset(found)
+            seen |= level
+            level = {number for node in nodes for number in node["needs"]} - seen
+        return frozenset()
 
     @property
-    def has_several_models(self) -> bool:
-        """Each with cross-entropies of its own."""
-        return len(self.models(number for number, node in self.nodes.items() if "nll_loss" in node["op"])) > 1
+    def has_several_heads(self) -> bool:
+        """Each with cross-entropies of its own, as two models or two tasks have."""
+        return len({self._nearest_weights(n) for n, node in self.nodes.items() if "nll_loss" in node["op"]}) > 1
 
     def doubts(self, loss_scale: float) -> Iterator[str]:
         """Of `loss_scale`, whatever the script does to the gradients."""
         nodes = self.nodes.items() if loss_scale != 1 else ()
         scaled = {number for number, node in nodes if (found := self._scaling(node)) and found[1] == loss_scale}
         for count, loss in enumerate(self.losses):
-            if nodes and self._weights(self._reached(loss.number, scaled)):
+            if nodes and self._nearest_weights(loss.number, avoided=scaled):
                 yield f"a term of its loss has not been through the scaler, and so counts for 1/{loss_scale:g}"
             if any(loss.terms.keys() >= earlier.terms.keys() > set() for earlier in self.losses[:count]):
                 yield "a loss is given to backward more than once, as in a running total, and so counts more than once"
 
     def doubt_of(self, factor: float, record: Json, is_one_model: bool) -> str:
-        """Of gradients that are so many times the slope. Were the last model's micro-batches averaged, and once?"""
-        groups = self.models(loss.number for loss in self.losses)
-        losses = [loss for loss in self.losses if loss.number in groups[-1]]
+        """Of gradients that are so many times the slope. Were the losses that are like the last one averaged, once?"""
+        kinds = [(self._nearest_weights(end), {self.nodes[n]["op"] for n, _ in terms}) for end, terms, _ in self.losses]
+        losses = [loss for loss, kind in zip(self.losses, kinds, strict=True) if kind == kinds[-1]]
         count, lost = len(losses), record.get("lost_passes")
         means = [[share for (n, _), share in loss.terms.items() if _is_mean(self.nodes[n])] for loss in losses]
         weights = {max(shares, default=0) * factor / record["loss_scale"] for shares in means}
@@ -151,6 +138,13 @@ class Terms:
 
 def _is_one(value: Json | None) -> bool:
     return bool(value) and math.prod(value["view"][0] if "view" in value else value["shape"]) == 1  # type: ignore[index, operator]
+
+
+def _may_be_computed(constant: Json | float) -> bool:
+    """A number that was typed into the script is round."""
+    if isinstance(constant, dict):
+        return bool(constant.get("is_cut_off"))
+    return not math.isclose(constant, float(f"{constant:.4g}"), rel_tol=1e-7)
 
 
 def _is_mean(node: Json) -> bool:

@@ -22,7 +22,7 @@ def trained(inputs=6, outputs=4):
 def terms():
     """A second term in the loss."""
     net, optimizer = trained()
-    teacher = copy.deepcopy(net)
+    teacher, loose = copy.deepcopy(net), nn.Parameter(torch.zeros(()))
     scaler = torch.amp.GradScaler("cpu", init_scale=256.0, enabled="scale" in variant)
     for x, y in DATA:
         with torch.no_grad():
@@ -36,6 +36,12 @@ def terms():
             loss += 0.01 * sum(weight.norm().item() for weight in net.parameters())
         elif variant == "tensor":
             loss = torch.stack([loss, torch.tensor([weight.norm().item() for weight in net.parameters()]).sum()]).sum()
+        elif variant == "argmax":
+            loss = loss + functional.mse_loss(out.argmax(1).float(), y.argmax(1).float())
+        elif variant == "loose_weight":
+            loss = loss * loose.exp()
+        elif variant == "two_heads":
+            loss = sum(functional.cross_entropy(each, y.argmax(1)) for each in (out, net[0](x)))
         elif variant == "honest":  # a constant, two teachers, a weight that is measured, and a target of one number
             loss = loss / loss.item() + math.log(2 * math.pi) + functional.kl_div(out.log_softmax(1), own.softmax(1))
             loss = loss + (taught * taught.log()).sum() - (taught * out.log_softmax(1)).sum()
@@ -46,6 +52,8 @@ def terms():
         (scaler.scale(loss) + more if variant == "after_scale" else scaler.scale(loss + more)).backward()
         scaler.step(optimizer)
         scaler.update()
+        if variant == "late_clip":
+            clip_grad_norm_(net.parameters(), 0.1)
         optimizer.zero_grad()
 
 
