@@ -14,7 +14,7 @@ def judged(tmp_path, command, ranks=1, **more):
 
 
 HONEST = ["terms honest", "accumulation", "gan", "two_models", "terms scale", "terms ctc", "rounds resumed"]
-HONEST += ["terms two_heads"]
+HONEST += ["terms two_heads", "terms distillation"]
 
 
 @pytest.mark.parametrize("loop", cases(HONEST, long=HONEST[4:]))
@@ -33,6 +33,7 @@ DOUBTS = {
     "terms tensor": ("detach", "a number with no slope"),
     "terms argmax": ("detach", "a number with no slope"),
     "terms loose_weight": ("no_optimizer", "unnamed.4"),
+    "terms frozen": ("carried_over", "are frozen"),
     "terms late_clip": ("clip", "after the update"),
     "accumulation saliency": ("stray_backward", "an input's gradient"),
     "accumulation last_undivided": ("no_backward", "gets no backward"),
@@ -40,6 +41,7 @@ DOUBTS = {
     "accumulation twice": ("loss_scale", "divides twice by its 3"),
     "accumulation late_too": ("loss_scale", "divides twice by its 3"),
     "accumulation undivided": ("loss_scale", "does not divide"),
+    "accumulation soft": ("loss_scale", "does not divide"),
     "adversarial": ("gradients", "depends on a gradient"),
     "gan leak": ("carried_over", "an earlier backward has left"),
 }
@@ -53,8 +55,9 @@ def test_a_loop_that_may_be_wrong_is_a_doubt_and_can_be_waived(tmp_path, loop):
 
 
 @pytest.mark.long
-def test_masters_that_are_kept_by_hand_are_accused_of_nothing(tmp_path):
-    verdict = judged(tmp_path, "loops.py masters")
+@pytest.mark.parametrize("loop", ["masters", "graph"])
+def test_a_loop_whose_gradients_cannot_be_judged_is_accused_of_nothing(tmp_path, loop):
+    verdict = judged(tmp_path, f"loops.py {loop}")
     assert verdict.verdict == "incomplete" and "update" in verdict.checked, verdict.text()
 
 

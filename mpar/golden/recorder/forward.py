@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from mpar.golden.recorder.log import Function, Log, Pass, arguments_of
-from mpar.golden.recorder.operators import is_in_function
+from mpar.golden.recorder.operators import is_in_function, is_plain, local
 from mpar.golden.recorder.writer import end
 from mpar.watch.pytorch.patching import tensors_in
 
@@ -50,7 +50,7 @@ def _begin_pass(log: Log, module: torch.nn.Module, args: Any, kwargs: Any) -> Pa
     if log.forward:
         log.forward.has_loss = log.tape.has_reduced
     given = dict(tensors_in({**dict(enumerate(args)), **kwargs}))
-    inputs = {path: log.put(tensor) for path, tensor in given.items() if not tensor.requires_grad}
+    inputs = {path: log.put(each) for path, each in given.items() if is_plain(local(each)) and not each.requires_grad}
     numbers = {key: value for key, value in kwargs.items() if isinstance(value, int | float)}
     leaves = (each for each in given.values() if each.is_leaf and not isinstance(each, torch.nn.Parameter))
     is_probe = not module.training or any(each.requires_grad for each in leaves)

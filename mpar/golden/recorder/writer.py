@@ -75,7 +75,7 @@ class Writer:
     def put(self, tensor: torch.Tensor, with_norm: bool = False) -> dict[str, Any]:
         """This rank's piece of it. Its norm is as PyTorch adds it up on this machine."""
         with torch.no_grad():
-            ((array, cuts),) = local_parts(tensor.to_dense() if tensor.is_sparse else tensor)
+            ((array, cuts),) = local_parts(tensor if tensor.layout == torch.strided else tensor.to_dense())
         entry = self.put_array(array) | {"cuts": cuts}
         if with_norm and array.dtype == "float32":
             entry["norm"] = float(torch.linalg.vector_norm(torch.from_numpy(array)))

@@ -120,6 +120,8 @@ def doubts(recording: Recording) -> Iterator[tuple[str, str]]:
         left |= {key: step.files(key) for key in step.tensors}
     if carried := dict.fromkeys(name for step in steps for name in step.carried):
         yield "carried_over", f"{some(carried, 2)} begin a step with gradients that an earlier backward has left"
+    if moved := dict.fromkeys(name for step in steps for name in step.changed("old", "param") if name in step.frozen):
+        yield "carried_over", f"{some(moved, 2)} are frozen, and yet still have gradients and are updated"
     if any(record.get("has_idle_clip") for step in steps for record in step.by_rank):
         yield "clip", "its clip comes before backward or after the update, or is given no weights that have gradients"
     if any(step.has_split_clip for step in steps):

@@ -11,6 +11,7 @@ from mpar.golden.passes import Rows
 from mpar.golden.recording.reader import RecordedStep
 from mpar.golden.recording.store import Json, Store
 from mpar.golden.rules import Unjudged
+from mpar.job.fit import divisors
 from mpar.nn import IGNORE
 
 # What transformers' models are given beside the tokens, and mpar follows or has no need of.
@@ -73,6 +74,10 @@ class Weighing:
         terms = sum(math.nan if call.losses is None else np.sum(call.weights * call.losses) for call in calls)
         if "loss" in step.by_rank[0]:
             self.is_plain = math.isclose(loss, terms, rel_tol=1e-5)
+        # Beside other terms, as in distillation, its weight may be any that no count of ranks or passes accounts for.
+        if self.total and not self.is_plain and any(len(loss.terms) > 1 for loss in step.terms.losses):
+            counts = (n for count in divisors(len(step.passes)) for n in (count, 1 / count))
+            self.total = total if total > len(step.passes) or any(_are_alike([total, n]) for n in counts) else None
 
 
 def _are_alike(numbers: Array) -> bool:
@@ -94,8 +99,8 @@ def passes_of(step: RecordedStep, store: Store) -> list[Pass]:
         if not step.by_rank[rank]["passes"]:
             raise Unjudged("a rank has made no forward pass of a module")
         for record in step.by_rank[rank]["passes"]:
-            rows, losses, divisors = _pass(record, store, step.by_rank[rank]["loss_scale"])
-            found.append(Pass(rank, rows._replace(first=first), losses, divisors))
+            rows, losses, counts = _pass(record, store, step.by_rank[rank]["loss_scale"])
+            found.append(Pass(rank, rows._replace(first=first), losses, counts))
             first += len(rows.inputs)
     return found
 
@@ -126,11 +131,11 @@ def _pass(record: Json, store: Store, loss_scale: float) -> tuple[Rows, Array, d
     if weights is not None:  # mpar's model has one for each row
         weights = weights.sum(axis=1) / np.maximum((targets != IGNORE).sum(axis=1), 1)
     rows = Rows(moved(tokens), moved(targets), is_real.sum(axis=1), None if is_plain else moved(places), weights)
-    divisors = {
+    counts = {
         "positions, even those with no target": sum(call.targets.size for call in calls) or tokens.size,
         "labels, the first of each row among them": int(np.count_nonzero(given.get("labels", targets) != IGNORE)),
     }
-    return rows, moved(losses), divisors
+    return rows, moved(losses), counts
 
 
 def tokens_of(record: Json, store: Store) -> tuple[Array, Json]:

@@ -121,17 +121,17 @@ class Terms:
         losses = [loss for loss, kind in zip(self.losses, kinds, strict=True) if kind == kinds[-1]]
         count, lost = len(losses), record.get("lost_passes")
         means = [[share for (n, _), share in loss.terms.items() if _is_mean(self.nodes[n])] for loss in losses]
+        if not any(means):  # a cross-entropy with soft targets comes down to a sum
+            calls = (call for each in record["passes"] for call in each["losses"] if call["reduction"] == "mean")
+            means = [[self._number(call["gradient"]) or 0] for call in calls]
         weights = {max(shares, default=0) * factor / record["loss_scale"] for shares in means}
-
-        def each_counts_for(share: float) -> bool:
-            return len(weights) == 1 and math.isclose(min(weights), share, rel_tol=1e-6)
-
-        is_late_too = math.isclose(factor * count, 1) and all(1 / count in loss.factors for loss in losses)
-        if count > 1 and (is_late_too or each_counts_for(1 / count**2)):
+        weight = weights.pop() if len(weights) == 1 else 0  # of each micro-batch's mean
+        divisions = all(1 / count in loss.factors for loss in losses) + math.isclose(factor * count, 1)
+        if count > 1 and (divisions == 2 or math.isclose(weight * count**2, 1, rel_tol=1e-6)):
             return f"it divides twice by its {count} micro-batches"
-        if 1 < count <= len(record["passes"]) and is_one_model and each_counts_for(1):
+        if 1 < count <= len(record["passes"]) and is_one_model and not divisions and weight * count > 1.01:
             return f"it adds up the means of its {count} micro-batches, and does not divide by their number"
-        if lost and each_counts_for(1 / (count + lost)):
+        if lost and math.isclose(weight * (count + lost), 1, rel_tol=1e-6):
             return f"it divides its loss by {count + lost}, and {lost} of those passes get no backward"
         return ""
 

@@ -42,6 +42,8 @@ def terms():
             loss = loss * loose.exp()
         elif variant == "two_heads":
             loss = sum(functional.cross_entropy(each, y.argmax(1)) for each in (out, net[0](x)))
+        elif variant == "distillation":
+            loss = 0.3 * functional.cross_entropy(out, y.argmax(1)) + 0.7 * loss
         elif variant == "honest":  # a constant, two teachers, a weight that is measured, and a target of one number
             loss = loss / loss.item() + math.log(2 * math.pi) + functional.kl_div(out.log_softmax(1), own.softmax(1))
             loss = loss + (taught * taught.log()).sum() - (taught * out.log_softmax(1)).sum()
@@ -52,9 +54,10 @@ def terms():
         (scaler.scale(loss) + more if variant == "after_scale" else scaler.scale(loss + more)).backward()
         scaler.step(optimizer)
         scaler.update()
+        net[0].requires_grad_(variant != "frozen")
         if variant == "late_clip":
             clip_grad_norm_(net.parameters(), 0.1)
-        optimizer.zero_grad()
+        optimizer.zero_grad(set_to_none=variant != "frozen")
 
 
 def accumulation():
@@ -62,8 +65,8 @@ def accumulation():
     (net, optimizer), total = trained(), 0
     for turn, (x, y) in enumerate(DATA):
         is_last = turn % 3 == (0 if variant == "first_only" else 2)
-        divisor = {"undivided": 1, "last_undivided": 1, "twice": 9}.get(variant, 3)
-        loss = functional.mse_loss(net(x), y) / divisor
+        divisor = {"undivided": 1, "last_undivided": 1, "twice": 9, "soft": 2}.get(variant, 3)
+        loss = (functional.cross_entropy if variant == "soft" else functional.mse_loss)(net(x), y.softmax(1)) / divisor
         total = total + loss
         if variant == "running":
             total.backward(retain_graph=True)
@@ -81,6 +84,16 @@ def accumulation():
         if variant in ("validation", "saliency"):
             loss.backward()
         net.train()
+
+
+def graph():
+    """Its module is given a sparse matrix."""
+    net, optimizer = trained(8)
+    net[0].forward = lambda edges: edges @ net[0].weight
+    for _, y in DATA:
+        optimizer.zero_grad()
+        functional.mse_loss(net(torch.eye(8).to_sparse_csr()), y).backward()
+        optimizer.step()
 
 
 def adversarial():
