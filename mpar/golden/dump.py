@@ -136,5 +136,5 @@ def as_numpy(tensor: Any) -> Any:
             from ml_dtypes import bfloat16
 
             return tensor.float().numpy().astype(bfloat16, order="C")
-        tensor = tensor.numpy()
+        return np.asarray(tensor.clone().numpy(), order="C")  # memory that NumPy has seen, FSDP can no longer free
     return np.array(tensor, order="C")

@@ -55,7 +55,7 @@ def test_a_loop_that_may_be_wrong_is_a_doubt_and_can_be_waived(tmp_path, loop):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("loop", ["masters", "graph"])
+@pytest.mark.parametrize("loop", ["masters", "graph", "split_backward"])
 def test_a_loop_whose_gradients_cannot_be_judged_is_accused_of_nothing(tmp_path, loop):
     verdict = judged(tmp_path, f"loops.py {loop}")
     assert verdict.verdict == "incomplete" and "update" in verdict.checked, verdict.text()

@@ -22,7 +22,7 @@ def backward(log: Log, function: Function, *args: Any, **kwargs: Any) -> Any:
     note_clearing(log)
     _check_progress(log)
     step, given = log.step, arguments_of(function, args, kwargs)
-    if not step.backwards:
+    if not step.backwards and not log.tape.excuse:  # after torch.autograd.grad, some may be this step's own
         log.keep("carried", log.weights.of_modules(), lambda weight: weight.grad)
     step.backwards += 1
     log.has_gradients = False

@@ -96,6 +96,18 @@ def graph():
         optimizer.step()
 
 
+def split_backward():
+    """As a zero-bubble schedule has it. It also frees and refills a buffer that its pass has read, as FSDP does."""
+    (net, optimizer), buffer = trained(), torch.ones(4)
+    for x, y in DATA:
+        (net[2].bias.grad,) = torch.autograd.grad(functional.mse_loss(net(x), y), net[2].bias)
+        functional.mse_loss(net(x) * buffer, y).backward()
+        buffer.untyped_storage().resize_(0).resize_(16)
+        buffer.fill_(1)
+        optimizer.step()
+        optimizer.zero_grad()
+
+
 def adversarial():
     """FGSM."""
     net, optimizer = trained()
