@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from mpar.golden.recorder.operators import is_freed
 from mpar.golden.recorder.tape import Tape
 from mpar.golden.recorder.weights import Weights, weights_of
 from mpar.golden.recorder.writer import Writer, end, place, wait_for_the_others
@@ -123,7 +124,7 @@ class Log:
             for weight in weights:
                 key = f"{kind}/{self.weights.name(weight)}"
                 self.step.tensors.pop(key, None)
-                if (value := value_of(weight)) is not None:
+                if (value := value_of(weight)) is not None and not is_freed(value):
                     self.step.tensors[key] = [self.writer.put(value, with_norm=kind == "grad")]
 
     def put(self, tensor: torch.Tensor) -> Json:

@@ -71,6 +71,11 @@ def is_plain(tensor: torch.Tensor) -> bool:
     return tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_nested or is_own_type)
 
 
+def is_freed(tensor: torch.Tensor) -> bool:
+    """FSDP takes the memory from a gathered weight, and leaves it its shape. To read that would be a crash."""
+    return is_plain(tensor) and tensor.numel() > 0 and not tensor.untyped_storage().nbytes()
+
+
 def stops_of(tensors: list[torch.Tensor]) -> set[int]:
     """Those into which autograd will send no gradient, in an operation that it follows."""
     is_followed = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)

@@ -97,8 +97,10 @@ def graph():
 
 
 def split_backward():
-    """As a zero-bubble schedule has it. It also frees and refills a buffer that its pass has read, as FSDP does."""
+    """As a zero-bubble schedule has it. It also frees memory and keeps its tensors, as FSDP does."""
     (net, optimizer), buffer = trained(), torch.ones(4)
+    net.gathered = nn.Parameter(torch.ones(4))
+    net.gathered.untyped_storage().resize_(0)
     for x, y in DATA:
         (net[2].bias.grad,) = torch.autograd.grad(functional.mse_loss(net(x), y), net[2].bias)
         functional.mse_loss(net(x) * buffer, y).backward()
