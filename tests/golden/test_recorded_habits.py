@@ -84,7 +84,7 @@ def test_pytorchs_rounding_of_a_long_norm_is_taken_as_it_was_and_widens_no_toler
     verdict = compare_recording(record(tmp_path / "out", "any_model.py long", steps=1))
     assert verdict.ok and verdict.tensors["clipped/table"]["relative_tolerance"] < 1e-4, verdict.text()
     document = json.loads((tmp_path / "out/rank-0.json").read_text())
-    document["steps"][0]["tensors"]["grad/table"][0]["norm"] *= 1.0002
+    document["steps"][0]["clips"][0]["limit"] *= 1.0002
     (tmp_path / "out/rank-0.json").write_text(json.dumps(document))
     assert compare_recording(tmp_path / "out").first_difference.startswith("clipped/")
 
