@@ -133,6 +133,12 @@ def test_a_fault_does_not_hide_behind_a_habit(tmp_path, habit, key):
     assert as_gpt(record(tmp_path / "recording", f"habits.py {habit}")).first_difference == key
 
 
+@pytest.mark.long
+def test_mpars_model_names_a_fault_that_the_scripts_own_forward_pass_has_confirmed(tmp_path):
+    verdict = as_gpt(record(tmp_path / "recording", "habits.py lost_sample"))
+    assert verdict.cause == "lost_micro_batch" and "own forward" in verdict.reference, verdict.text()
+
+
 LLAMA = {
     "shifted_twice": ("incomplete", ["shifted_labels"]),
     "untied": ("incomplete", ["lost_tie"]),

@@ -20,6 +20,8 @@ if habit == "lazy":
 def loss_of_a_batch():
     text = torch.randint(VOCAB, (4, SEQ + 1))
     logits, targets = model(text[:, :-1]), text[:, 1:]
+    if habit == "lost_sample":  # a fault, of backward alone
+        logits.register_hook(lambda gradient: gradient * (torch.arange(4) > 0)[:, None, None])
     if habit == "time_first":
         logits, targets = logits.transpose(0, 1), targets.T
     if habit in ("mask", "token_weights"):
