@@ -61,7 +61,8 @@ class Checker:
             return
         own = []
         with self._lock:
-            self.collect()
+            if call.is_watched:  # mpar's own calls collect while they wait
+                self.collect()
             for envelope, ranks in self._envelopes(call):
                 self._deliver(envelope, ranks)
                 if envelope.tag is None and self.post.rank in ranks:  # a tagged message may have no envelope
@@ -74,7 +75,7 @@ class Checker:
 
     def collect(self) -> None:
         with self._lock:
-            for fields in self.post.receive():
+            while fields := self.post.receive():
                 self._meet(Envelope(**fields))
 
     def lose_track(self, cause: str) -> None:

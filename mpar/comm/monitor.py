@@ -212,4 +212,4 @@ class Monitor:
                 elif done():  # MPI moves a collective one round for each poll
                     return
                 else:  # yielding is not enough: Linux shares a core evenly between the ranks' sessions
-                    time.sleep(min(waited / 64, LONGEST_NAP))
+                    time.sleep(min(waited / 16, LONGEST_NAP))

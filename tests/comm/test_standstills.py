@@ -28,8 +28,7 @@ class Wire(Post):
                 other.post.inbox.append(json.dumps(message))
 
     def receive(self):
-        while self.inbox:
-            yield json.loads(self.inbox.popleft())
+        return json.loads(self.inbox.popleft()) if self.inbox else None
 
     def reachable(self):
         return range(self.size)

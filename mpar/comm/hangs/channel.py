@@ -62,7 +62,8 @@ class Channel:
         return self.clock.now() - self._heard[cause]
 
     def listen(self) -> None:
-        for rank, progress, kind, content in self.post.receive():
+        while message := self.post.receive():
+            rank, progress, kind, content = message
             self.progress = max(self.progress, progress)
             if kind == "answer":
                 self._answers[rank] = Status.from_json(content)

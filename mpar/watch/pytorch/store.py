@@ -5,7 +5,7 @@ import os
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -42,9 +42,8 @@ class StorePost(Post):
             self._outbox.append((rank, json.dumps(message)))
             self._wake.set()
 
-    def receive(self) -> Iterator[Any]:
-        while self._inbox:
-            yield self._inbox.popleft()
+    def receive(self) -> Any:
+        return self._inbox.popleft() if self._inbox else None
 
     def reachable(self) -> range:
         """Without the store, only its host's silence tells."""
