@@ -2,6 +2,8 @@
 
 python -m mpar.golden write pack --thorough --model tiny-llama
 python -m mpar.golden compare pack candidate.safetensors
+python -m mpar.golden suite suite
+python -m mpar.golden compare suite candidates --expect expected.txt
 python -m mpar.golden record recording train.py
 python -m mpar.golden compare recording
 python -m mpar.golden layouts --model my_model.py --optim muon
@@ -42,14 +44,17 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     write.add_argument("--tolerances", nargs="*", choices=DTYPES, default=DTYPES, help="measure only these now")
     write.could_be_value["--tolerances"] = DTYPES.__contains__
     add_options(write)
+    suite = parser.command("suite", "write the conformance suite: a fixed pack for each kind of published fault")
+    suite.add_argument("folder", type=user_path, metavar="DIR")
     compare = parser.command("compare", "name the first tensor that rounding cannot explain")
-    compare.add_argument("pack", type=Path, metavar="PACK|RECORDING")
+    compare.add_argument("pack", type=Path, metavar="PACK|SUITE|RECORDING")
     compare.add_argument(
         "candidate",
         type=Path,
         nargs="*",
         metavar="CANDIDATE",
-        help="a file for each step, a dump, a pack or a checkpoint; after a recording of one process, a parallel one",
+        help="a file for each step, a dump, a pack or a checkpoint; after a suite, a folder with one for each case; "
+        "after a recording of one process, a parallel one",
     )
     compare.add_argument("--dtype", choices=DTYPES, help="the precision in which the candidate was computed")
     compare.add_argument("--step", type=_step, metavar="N|all", help="default: all of a dump's or a pack's, or else 1")
@@ -59,6 +64,7 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     compare.add_argument("--optim", metavar="FILE.py", help="a user's own rules, for the update to be made again")
     compare.add_argument("--strict", action="store_true", help="need every key of each kind that the candidate has")
     compare.add_argument("--allow", nargs="+", default=[], metavar="NAME", help="waive these doubts of a recording")
+    compare.add_argument("--expect", type=user_path, metavar="FILE", help="lines of `skip CASE` or `fail CASE`")
     compare.add_argument("--no_cause", action="store_true", help="give the verdict, and do not look for its cause")
     compare.add_argument("--json", action="store_true")
     record = parser.command("record", "run a PyTorch script as it is, and keep what its first steps had and did")
@@ -96,6 +102,16 @@ def _write(argv: Sequence[str]) -> int:
                 print(f"  this model does not run in {dtype}: {error}")
             write_manifest(pack.folder, pack.manifest)
         print(f"wrote {pack.folder}")
+    return 0
+
+
+def _suite(arguments: argparse.Namespace) -> int:
+    from mpar.golden.suite.writing import write_suite
+
+    if launched_as()[1] > 1:
+        raise UsageError("one process writes the suite; run it without a launcher")
+    write_suite(arguments.folder)
+    print(f"wrote {arguments.folder}")
     return 0
 
 
@@ -142,6 +158,28 @@ def _record(argv: Sequence[str]) -> int:
     return record(arguments.folder, arguments.steps, argv[count:])
 
 
+def _refuse(arguments: argparse.Namespace, subject: str, *flags: str) -> None:
+    for flag in flags:
+        if getattr(arguments, flag):
+            raise UsageError(f"--{flag} has no meaning for {subject}")
+
+
+def _compare_suite(arguments: argparse.Namespace) -> int:
+    from mpar.golden.compare import compare
+    from mpar.golden.suite.verdicts import compare_suite, read_expected, read_suite
+    from mpar.golden.verdict import STATUS
+
+    _refuse(arguments, "a suite", "step", "model", "optim", "allow")
+    if len(arguments.candidate) != 1:
+        raise UsageError("a suite needs one folder of CANDIDATES, with a candidate under each case's name")
+    expected = read_expected(arguments.expect, read_suite(arguments.pack)[1]) if arguments.expect else {}
+    settings = {"dtype": arguments.dtype, "strict": arguments.strict}
+    judge = partial(compare, before_the_search=lambda _: not arguments.no_cause, **settings)
+    verdict = compare_suite(arguments.pack, arguments.candidate[0], judge, expected)
+    print(json.dumps(verdict.json(), indent=1) if arguments.json else verdict.text())
+    return STATUS[verdict.verdict]
+
+
 def _compare_recording(arguments: argparse.Namespace) -> int:
     from mpar.golden.recording.compare import compare_recording
     from mpar.models.loading import find_model
@@ -150,9 +188,9 @@ def _compare_recording(arguments: argparse.Namespace) -> int:
     *reference, path = paths
     if len(reference) > 1:
         raise UsageError("give one recording, or two: that of one process, and then the parallel one")
-    for flag in ("step", "strict", "optim", *(["model"] if reference else [])):
-        if getattr(arguments, flag):
-            raise UsageError(f"--{flag} has no meaning for {'two recordings' if reference else 'a recording'}")
+    _refuse(arguments, "a recording", "step", "strict", "optim", "expect")
+    if reference:
+        _refuse(arguments, "two recordings", "model")
     model = find_model(arguments.model, weights=False).model if arguments.model else None
     judge = partial(compare_recording, path, *reference, model=model, dtype=arguments.dtype, allow=arguments.allow)
     return _report(judge, arguments)
@@ -160,17 +198,20 @@ def _compare_recording(arguments: argparse.Namespace) -> int:
 
 def _compare(arguments: argparse.Namespace) -> int:
     from mpar.golden.compare import compare
+    from mpar.golden.dump import SUITE
     from mpar.golden.recording.store import is_recording
     from mpar.models.loading import find_model
 
     if is_recording(arguments.pack):
         return _compare_recording(arguments)
+    if (arguments.pack / SUITE).exists():
+        return _compare_suite(arguments)
     if not arguments.candidate:
         raise UsageError(f"{arguments.pack} is not a recording; a pack needs a CANDIDATE to compare with it")
     if is_recording(arguments.candidate[0]):
         raise UsageError(f"{arguments.candidate[0]} is a recording, which needs no pack; name it alone")
-    if arguments.allow:
-        raise UsageError("--allow has no meaning for a pack, whose verdict has no doubts")
+    _refuse(arguments, "a pack, whose verdict has no doubts", "allow")
+    _refuse(arguments, "one pack", "expect")
     model = None
     if arguments.model:
         config = arguments.pack / "init/config.json"
@@ -222,7 +263,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if list(argv[:1]) == ["record"]:
         return _record(argv)
     arguments = _parse(argv)
-    return _layouts(arguments) if arguments.command == "layouts" else _compare(arguments)
+    return {"compare": _compare, "suite": _suite, "layouts": _layouts}[arguments.command](arguments)
 
 
 if __name__ == "__main__":

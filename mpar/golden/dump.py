@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from safetensors import safe_open
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 
 Cut = tuple[int, int, int]  # an axis, which part of it this is, and how many parts it has
+SUITE = "suite.json"
 MOMENTS = ("exp_avg", "exp_avg_sq")
 # As set by torchrun, Open MPI, MPICH and Paddle's launcher.
 RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "PADDLE_TRAINER_ID")
@@ -35,7 +36,7 @@ class Reference:
     def __init__(self, folder: str | Path) -> None:
         self.folder, self.init = Path(folder), Path(folder, "init")
         self.manifest = json.loads((self.folder / "manifest.json").read_bytes())
-        self.options = self.manifest["options"]
+        self.name, self.options = self.folder.name, self.manifest["options"]
 
     def steps(self, convert: Any = np.asarray) -> Iterator[PackStep]:
         """`convert` makes the stack's own tensors, as torch.tensor does."""
@@ -45,6 +46,26 @@ class Reference:
                 inputs = {key: convert(file.get_tensor(key)) for key in keys}
             labels = inputs.pop("labels")
             yield PackStep(int(number), entry["learning_rate"], inputs, labels)
+
+    def rule_of(self, name: str) -> str | None:
+        """What updates a weight: "AdamW", "Muon", or None if it is frozen."""
+        groups = self.manifest.get("update", {}).get("groups", [])
+        return next((group["rule"] for group in groups if name in group["tensors"]), "AdamW")
+
+    def state_of(self, name: str, convert: Any = np.asarray) -> dict[str, Any]:
+        """What a weight's rule starts from, under torch.optim's keys. It is empty unless the pack resumes a run."""
+        if "start" not in self.manifest:
+            return {}
+        with safe_open(self.init / "optimizer.safetensors", "np") as file:
+            keys = [key for key in file.keys() if key.partition("/")[2] == name]  # noqa: SIM118
+            state = {key.partition("/")[0]: file.get_tensor(key) for key in keys}
+        state["step"] = self.manifest["start"]["adam_updates"]
+        return {kind: convert(np.asarray(values, np.float32)) for kind, values in state.items()}
+
+    def masks(self, step: int, convert: Any = np.asarray) -> dict[str, Any]:
+        """For the suite's case of dropout: the probabilities that each attention keeps, [batch, heads, query, key]."""
+        masks = load_file(self.folder / f"step-{step}.masks.safetensors")
+        return {module: convert(masks[module]) for module in sorted(masks)}
 
     def adamw_groups(self, parameters: Iterable[Any]) -> list[dict[str, Any]]:
         """For torch.optim.AdamW: matrices decay, and the rest only under `--decay_tensors all`."""
@@ -105,6 +126,13 @@ class Dump:
         path = self.folder / f"step-{step}.rank-{self.rank}-of-{self.ranks}.safetensors"
         save_file(self._arrays, path, {"pieces": json.dumps(self._pieces)})
         self._arrays, self._pieces = {}, []
+
+
+def cases(folder: str | Path, dumps: str | Path) -> Iterator[tuple[Reference, Dump]]:
+    """Each pack of a suite, with the dump of its name. A lone pack is a suite of one."""
+    index = Path(folder, SUITE)
+    for name in json.loads(index.read_bytes())["cases"] if index.exists() else [""]:
+        yield Reference(Path(folder, name)), Dump(Path(dumps, name))
 
 
 def from_launcher(names: Sequence[str], default: int) -> int:

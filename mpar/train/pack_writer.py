@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from mpar import __version__
-from mpar.arrays import Array, checksum, to_host, widened
+from mpar.arrays import Array, DType, checksum, to_host, widened
 from mpar.comm.move import Collection
 from mpar.comm.values import together
 from mpar.errors import UsageError
@@ -47,11 +47,20 @@ def pack_bytes(job: Job, steps: int) -> int:
 
 
 class PackWriter(Recorder):
-    """Rank 0 writes. The manifest comes last, so a folder that has one is a complete pack."""
+    """Rank 0 writes. The manifest comes last, so a folder that has one is a complete pack.
 
-    def __init__(self, trainer: Trainer, folder: Path, tokenizer_files: Mapping[str, bytes] | None = None) -> None:
+    With `stored`, the steps' numbers are rounded to that type.
+    """
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        folder: Path,
+        tokenizer_files: Mapping[str, bytes] | None = None,
+        stored: DType | None = None,
+    ) -> None:
         super().__init__(trainer)
-        self.folder, self.tokenizer_files = folder, tokenizer_files or {}
+        self.folder, self.tokenizer_files, self.stored = folder, tokenizer_files or {}, stored
         self.start = trainer.progress.step  # the pack counts its steps from here
         self.updates = trainer.optimizer.updates
         self.nbytes = pack_bytes(self.job, trainer.last_step - self.start)
@@ -104,13 +113,16 @@ class PackWriter(Recorder):
         infos = dict(sorted(moments.tensors.items()))
         _on_rank_0(moments, infos, lambda read: write_tensors(self.folder / MOMENTS_FILE, infos, read))
 
+    def _as_stored(self, info: TensorInfo) -> TensorInfo:
+        return info._replace(dtype=self.stored) if self.stored and info.dtype.kind == "f" else info
+
     def take(self, trainer: Trainer, metrics: dict[str, Any], tensors: Collection) -> None:
-        infos, lengths = {key: tensors.tensors[key] for key in self.keys}, tensors.whole("lengths")
+        infos, lengths = {key: self._as_stored(tensors.tensors[key]) for key in self.keys}, tensors.whole("lengths")
         checksums: dict[str, str] = {}
 
         def write(read: Callable[[str], Array]) -> None:
             def checked(key: str) -> Array:
-                checksums[key] = checksum(array := read(key))
+                checksums[key] = checksum(array := read(key).astype(infos[key].dtype, copy=False))
                 return array
 
             write_tensors(step_file(self.folder, metrics["step"] - self.start), infos, checked)

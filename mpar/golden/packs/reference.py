@@ -10,6 +10,7 @@ from mpar.arrays import Array
 from mpar.errors import UsageError
 from mpar.files.pack import MANIFEST, MOMENTS_FILE, Pack
 from mpar.files.tensors import TensorFile
+from mpar.golden.dump import SUITE
 from mpar.golden.form import LINKS
 from mpar.golden.keys import kind_of
 from mpar.golden.memory import BYTES_FOR_PASSES, CACHE_BYTES, Cache, lack_of_memory
@@ -40,7 +41,8 @@ class StoredPack(ModelReference):
     def figures(self, step: int) -> Figures:
         pack, dtype, tolerances = self.pack, self.dtype, self.pack.manifest["tolerances"]
         if dtype not in tolerances:
-            print(f"{pack.folder} has no {dtype} tolerances; measuring them", file=sys.stderr)
+            if not (pack.folder.parent / SUITE).exists():  # whose cases take a moment each
+                print(f"{pack.folder} has no {dtype} tolerances; measuring them", file=sys.stderr)
             tolerances[dtype] = measure(pack, dtype, self.declared)
         if (dtype, step) not in self._figures:
             try:

@@ -16,7 +16,8 @@ correct = Context.declare
 
 
 def declare(self: Context, spec: ParamSpec) -> Parameter:
-    return correct(self, replace(spec, partial=()) if ".ln_" in spec.name else spec)
+    is_norms = ".ln_" in spec.name or "norm." in spec.name
+    return correct(self, replace(spec, partial=()) if is_norms else spec)
 
 
 if __name__ == "__main__":
