@@ -33,7 +33,7 @@ def train(pack: Reference, dump: Dump) -> None:
             loss = F.cross_entropy(output.logits.flatten(0, 1), step.labels.flatten())
             if balance:
                 loss += balance * balance_loss(output.router_logits, len(step.labels), model.config.num_experts_per_tok)
-            loss.backward()
+            torch.autograd.backward(loss)
         dump.add("loss", loss)
         dump.add_gradients(model)
 
@@ -62,9 +62,9 @@ def make_optimizers(pack: Reference, model: torch.nn.Module) -> list[torch.optim
 
 def balance_loss(router_logits: Sequence[Tensor], batch: int, top_k: int) -> Tensor:
     """It is taken for each layer and sequence, where transformers' own pools them all."""
-    probabilities = torch.stack(list(router_logits)).softmax(-1).unflatten(1, (batch, -1))  # [layers, batch, seq, E]
-    experts = probabilities.shape[-1]
-    picks = F.one_hot(probabilities.topk(top_k).indices, experts).sum(-2).float()  # [layers, batch, seq, E]
+    layers, experts = len(router_logits), router_logits[0].shape[-1]
+    probabilities = torch.stack(list(router_logits)).softmax(-1).view(layers, batch, -1, experts)
+    picks = F.one_hot(probabilities.topk(top_k).indices, experts).sum(-2).float()  # [layers, batch, seq, experts]
     return experts * (picks.mean(2) * probabilities.mean(2)).sum(-1).mean()
 
 

@@ -12,7 +12,7 @@ COMMANDS = {
     "minimal": ("mpar.minimal.__main__", "train a small Llama with the short reference, under mpirun"),
     "train": ("mpar.train", "train a model, alone or under mpirun"),
     "checkpoint": ("mpar.checkpoint.__main__", "inspect, verify, reshard, export or convert a checkpoint"),
-    "golden": ("mpar.golden.__main__", "write a golden pack, or compare another stack's tensors with one"),
+    "golden": ("mpar.golden.__main__", "check a PyTorch script, or another stack by golden packs"),
     "plan": ("mpar.plan.__main__", "show what a job would hold and send, without launching it"),
     "trace": ("mpar.trace.__main__", "show a recorded job's messages and timeline"),
     "watch": ("mpar.watch.__main__", "run an unedited mpi4py or PyTorch script, and explain its hang"),

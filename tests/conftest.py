@@ -61,6 +61,15 @@ def base(models, ragged):
 
 
 @pytest.fixture(scope="session")
+def suite(tmp_path_factory):
+    from mpar.golden.suite.writing import write_suite
+
+    folder = tmp_path_factory.mktemp("suite")
+    write_suite(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
 def fixtures():
     return FIXTURES
 

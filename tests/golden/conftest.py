@@ -4,15 +4,7 @@ import pytest
 
 from mpar.files.pack import Pack, write_manifest
 from mpar.golden.suite.cases import CASES
-from mpar.golden.suite.writing import write_suite
 from mpar.golden.tolerance import measure
-
-
-@pytest.fixture(scope="session")
-def suite(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("suite")
-    write_suite(folder)
-    return folder
 
 
 @pytest.fixture(scope="session")

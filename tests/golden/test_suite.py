@@ -11,6 +11,7 @@ from mpar.golden.__main__ import main
 from mpar.golden.suite.cases import CASES, VERSION
 from mpar.terminal import run_command
 from tests.support import launch
+from tests.support.manual import PAGES, blocks
 
 # If these change, so must the version. Adopters' lists of skips and failures are for one version.
 CHECKSUMS = {
@@ -63,6 +64,24 @@ def test_the_example_passes_every_case(measured_suite, tmp_path, capsys):
     verdict = json.loads(capsys.readouterr().out)
     assert verdict["ok"] and list(verdict["cases"]) == list(CASES)
     assert all(each["verdict"] == "pass" and each["steps"] == [1, 2] for each in verdict["cases"].values())
+
+
+@pytest.mark.long
+def test_the_manuals_test_runs_the_suite_and_shows_its_verdict(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(launch.ROOT))
+    (tmp_path / "examples").symlink_to(launch.ROOT / "examples")
+    (tmp_path / "expected.txt").write_text("fail dropout\n" + "".join(f"skip {name}\n" for name in list(CASES)[:9]))
+    exec(*blocks("suite.md", "py"), program := {})
+    with pytest.raises(AssertionError, match="FAIL: version 1 of the suite; skipped 9, pass 3, unexpected pass 1"):
+        program["test_the_stack_conforms"](tmp_path)
+
+
+def test_the_manual_has_each_case_with_its_report_and_what_it_needs():
+    rows = {row.split("`")[1]: row for row in PAGES["suite.md"].splitlines() if row.startswith("| `") and "http" in row}
+    assert list(rows) == list(CASES)
+    for name, case in CASES.items():
+        assert f"({case.report})" in rows[name] and rows[name].split("|")[-2].strip(" `") == "".join(case.needs[1:])
 
 
 class Adopter:

@@ -2,22 +2,22 @@
 
 import re
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
+from mpar.golden.suite.cases import CASES
 from tests.support import launch
 from tools.stacks.referee import Trial, referee
-from tools.stacks.stack import HERE, Stack, all_names
+from tools.stacks.stack import HERE, Finding, Stack, all_names
 
 PAGE = launch.ROOT / "docs/other-stacks.md"
 LAYOUTS = [
-    ("pytorch", "FSDP2"),
-    ("trainer", "Mixtral's balance loss, DDP, accumulation 4"),
-    ("pytorch", "tp 2"),
+    ("pytorch", "FSDP2 in bfloat16"),
     ("pytorch", "ZB-V"),
     ("pytorch", "ZB-V x DDP"),
-    ("trainer", "DDP, accumulation 2, tied"),
+    ("trainer", "balance loss, DDP, accumulation 4"),
     ("trainer", "FSDP2, accumulation 2, tied"),
     ("trainer", "TRL 1.20.0, packing, balance loss, DDP, accumulation 4"),
     ("trainer", "TRL 1.20.0, FSDP2 with the head as its own unit"),
@@ -26,15 +26,16 @@ LAYOUTS = [
 
 @pytest.mark.long
 @pytest.mark.parametrize(("stack", "name"), LAYOUTS)
-def test_a_layout_gets_the_verdict_that_its_stack_lists(tmp_path, stack, name):
+def test_a_layout_gets_the_verdict_that_its_stack_lists(suite, tmp_path, stack, name):
     stack = Stack.read(stack)
     (layout,) = [layout for layout in stack.layouts if layout.name == name]
-    trial = referee(stack, layout, Path(sys.executable), tmp_path / "trial")
-    assert trial.as_expected and trial.verdict.coverage["exp_avg_sq"][0], trial.verdict.text()
+    trial = referee(stack, layout, Path(sys.executable), suite, tmp_path / "trial")
+    (verdict,) = trial.verdicts.values()
+    assert not trial.surprises and verdict.coverage["exp_avg_sq"][0], verdict.text()
 
     # The same verdict is a surprise for a layout that expects the opposite.
-    opposite = next(other for other in stack.layouts if bool(other.fault) != bool(layout.fault))
-    assert "unexpected" in Trial(stack, opposite, trial.verdict).row()
+    opposite = replace(layout, findings=[] if layout.findings else [Finding(fault="one that is not there")])
+    assert "unexpected" in Trial(stack, opposite, trial.verdicts).row()
 
 
 def table_rows(heading: str) -> list[dict[str, str]]:
@@ -47,17 +48,17 @@ def table_rows(heading: str) -> list[dict[str, str]]:
     return rows
 
 
-def test_the_docs_count_each_stacks_verdicts_as_its_layouts_list_them() -> None:
-    expected = []
+def test_the_docs_give_each_stacks_layouts_and_the_cases_that_expose_its_faults() -> None:
+    rows = table_rows("Verdicts")
     for stack in map(Stack.read, all_names()):
-        faults = sum(bool(layout.fault) for layout in stack.layouts)
-        conventions = sum(bool(layout.convention) for layout in stack.layouts)
-        passes = sum(not (layout.fault or layout.convention) for layout in stack.layouts)
-        assert passes + conventions + faults == len(stack.layouts)
-        counts = {"Layouts": len(stack.layouts), "Pass": passes, "Differ by convention": conventions}
-        counts["Show a fault"] = faults
-        expected.append({"Stack": stack.name} | {column: str(count) for column, count in counts.items()})
-    assert [row for row in table_rows("Verdicts") if "Layouts" in row] == expected
+        (row,) = (row for row in rows if row["Stack"] == stack.name and "Layouts" in row)
+        cases = {case for layout in stack.layouts for case in layout.cases}
+        assert (row["Layouts"], row["Cases"]) == (str(len(stack.layouts)), str(len(cases))) and cases <= set(CASES)
+
+        faults = [(layout, each) for layout in stack.layouts for each in layout.findings if each.fault]
+        listed = [row for row in rows if row["Stack"] == stack.name.split()[0] and "Fails" in row]
+        shown = {case for row in listed for case in re.findall(r"`(\w+)`", row["Fails"])}
+        assert row["With a fault"] == str(len(faults)) and shown == {c for _, each in faults for c in each.cases}
 
 
 def test_every_fault_has_an_upstream_link_or_says_that_no_report_was_found() -> None:

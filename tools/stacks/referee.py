@@ -1,67 +1,72 @@
-"""One layout's trial: record the stack or take a pack through it, and hold the verdict to what the layout expects."""
+"""One layout's trial: take its cases through the stack, and hold each verdict to what the layout expects."""
 
-import shlex
-import subprocess
-import sys
-import zlib
+import json
 from dataclasses import dataclass
 from pathlib import Path
 
 from mpar.golden.compare import compare
+from mpar.golden.dump import SUITE
 from mpar.golden.recording.compare import compare_recording
 from mpar.golden.recording.reader import Recording
 from mpar.golden.verdict import Verdict
 from mpar.models.loading import find_model
-from tools.stacks.stack import HERE, Layout, Stack
+from tools.stacks.stack import Layout, Stack
 
-PACK_FLAGS = "--thorough --data synthetic --seq_len 16"
-HEADER = "| Stack | Layout | Ranks | Tensors | Verdict | Closest |\n|---|---|---|---|---|---|"
+HEADER = "| Stack | Layout | Ranks | Cases that pass | The others |\n|---|---|---|---|---|"
 
 
 @dataclass
 class Trial:
     stack: Stack
     layout: Layout
-    verdict: Verdict
+    verdicts: dict[str, Verdict]  # by case
+
+    def is_expected(self, case: str) -> bool:
+        verdict, finding = self.verdicts[case], self.layout.finding_in(case)
+        if not finding:
+            return verdict.ok and not verdict.conventions
+        if finding.convention and self.layout.is_recorded:  # a recording's convention passes
+            return verdict.ok and bool(verdict.conventions)
+        return verdict.verdict == "fail" and verdict.cause == (
+            finding.cause if names_cause(self.layout, case) else None
+        )
 
     @property
-    def as_expected(self) -> bool:
-        if self.layout.fault or (self.layout.convention and not self.layout.recorded):
-            return self.verdict.verdict == "fail" and self.verdict.cause == self.layout.cause
-        has_convention = bool(self.verdict.conventions)
-        return self.verdict.ok and has_convention == bool(self.layout.convention)
+    def surprises(self) -> list[str]:
+        return [case for case in self.verdicts if not self.is_expected(case)]
 
     def row(self) -> str:
-        layout, verdict = self.layout, self.verdict
-        closest = ""
-        if not self.as_expected:
-            words = "**unexpected pass**" if verdict.ok else "**unexpected failure**"
-        elif verdict.ok:
-            words = f"pass, with a convention: {layout.convention}" if layout.convention else "pass"
-            closest = f"{max(found['share'] for found in verdict.tensors.values()):.0%}"
-        else:
-            words = f"**fault:** {layout.fault}" if layout.fault else f"convention: {layout.convention}"
-            if verdict.cause:
-                words += f" (`{verdict.cause}`)"
-        cells = [self.stack.name, layout.name, layout.ranks, len(verdict.tensors), words, closest]
-        return f"| {' | '.join(map(str, cells))} |"
+        others = [f"**unexpected {self.verdicts[case].verdict}** in {case}" for case in self.surprises]
+        for finding in self.layout.findings:
+            words = f"**fault:** {finding.fault}" if finding.fault else f"convention: {finding.convention}"
+            others.append(f"{', '.join(finding.cases) or 'all'}: {words}")
+        passed = f"{sum(verdict.ok for verdict in self.verdicts.values())} of {len(self.verdicts)}"
+        return f"| {self.stack.name} | {self.layout.name} | {self.layout.ranks} | {passed} | {'; '.join(others)} |"
 
 
-def referee(stack: Stack, layout: Layout, python: Path, folder: Path, round_number: int = 0) -> Trial:
-    """Every layout and every round has a seed of its own, for the weights and the data."""
-    folder = folder.absolute()
+def names_cause(layout: Layout, case: str) -> bool:
+    """The search for a cause takes a while, so it is made in one case for each finding."""
+    finding = layout.finding_in(case)
+    return not finding or case == (finding.cases or layout.cases)[0]
+
+
+def referee(stack: Stack, layout: Layout, python: Path, suite: Path, folder: Path) -> Trial:
     folder.mkdir(parents=True)
-    seed = zlib.crc32(f"{stack.folder.name} {layout.name} {round_number}".encode()) % 10_000
-    config = HERE / "models" / f"{layout.model}.json"
-    if layout.recorded:
-        recording, script = folder / "recording", [stack.folder / "script.py", config, "--seed", str(seed)]
-        stack.run(python, layout, ["-m", "mpar.golden", "record", recording, *script], folder)
-        model = None if Recording(recording).config else find_model(str(config), weights=False).model
-        return Trial(stack, layout, compare_recording(recording, model=model))
+    if layout.is_recorded:
+        (case,), recording = layout.cases, folder / "recording"
+        stack.run(
+            python, layout, ["-m", "mpar.golden", "record", recording, stack.folder / "script.py", suite / case], folder
+        )
+        model = None if Recording(recording).config else find_model(str(suite / case / "init"), weights=False).model
+        return Trial(stack, layout, {case: compare_recording(recording, model=model)})
 
-    pack, dump = folder / "pack", folder / "dump"
-    write = [sys.executable, "-m", "mpar.golden", "write", pack, "--model", config]
-    write += shlex.split(f"{PACK_FLAGS} --seed {seed} --tolerances {layout.dtype} {layout.pack}")
-    subprocess.run(write, cwd=HERE, stdout=subprocess.DEVNULL, check=True)
-    stack.run(python, layout, [stack.folder / "driver.py", pack, dump], folder)
-    return Trial(stack, layout, compare(pack, dump, dtype=layout.dtype, strict=True))
+    (folder / SUITE).write_text(json.dumps({"cases": layout.cases}))  # all that a driver reads of it
+    for case in layout.cases:
+        (folder / case).symlink_to(suite / case)
+    stack.run(python, layout, [stack.folder / layout.program, folder, folder / "dumps"], folder)
+
+    def judge(case: str) -> Verdict:
+        paths, searches = (suite / case, folder / "dumps" / case), names_cause(layout, case)
+        return compare(*paths, dtype=layout.dtype, strict=True, before_the_search=lambda _: searches)
+
+    return Trial(stack, layout, {case: judge(case) for case in layout.cases})

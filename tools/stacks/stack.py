@@ -22,18 +22,31 @@ ENVIRONMENT = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLI
 
 
 @dataclass
-class Layout:
-    name: str
-    ranks: int = 1
-    recorded: bool = False  # script.py runs under `golden record`. Otherwise driver.py takes a pack and writes a dump
-    flags: str = ""  # for the script, after CONFIG; or for the driver, after PACK and DUMP
-    model: str = "llama"  # a file in models/
-    pack: str = ""  # more flags for `mpar golden write --thorough`
-    dtype: str = "float32"
-    # A layout that is known to differ from its pack says why, in one of these two. A recording's convention passes.
+class Finding:
+    """Why a layout differs from the reference: by a `fault` or by a `convention`."""
+
     fault: str = ""
     convention: str = ""
-    cause: str | None = None  # what `compare` then names
+    cases: list[str] = field(default_factory=list)  # that show it; by default, all of the layout's
+    cause: str | None = None  # what `compare` names in the first of those
+
+
+@dataclass
+class Layout:
+    name: str
+    program: str  # script.py runs under `golden record`, on a case's folder. Any other takes SUITE and writes DUMPS
+    cases: list[str]
+    ranks: int = 1
+    flags: str = ""
+    dtype: str = "float32"
+    findings: list[Finding] = field(default_factory=list)
+
+    @property
+    def is_recorded(self) -> bool:
+        return self.program == "script.py"
+
+    def finding_in(self, case: str) -> Finding | None:
+        return next((finding for finding in self.findings if case in (finding.cases or self.cases)), None)
 
 
 @dataclass
@@ -41,14 +54,17 @@ class Stack:
     folder: Path
     name: str
     install: list[str]  # the arguments of each `pip install`, in order
-    launcher: str = ""  # Python's arguments before the driver, with {ranks}
+    launcher: str = ""  # Python's arguments before the program, with {ranks}
     environment: dict[str, str] = field(default_factory=dict)
     layouts: list[Layout] = field(default_factory=list)
 
     @classmethod
     def read(cls, name: str) -> "Stack":
         settings = tomllib.loads((HERE / name / "stack.toml").read_text())
-        layouts = [Layout(**entry) for entry in settings.pop("layout")]
+        defaults, layouts = {key: settings.pop(key) for key in ("program", "cases")}, []
+        for entry in settings.pop("layout"):
+            findings = [Finding(**each) for each in entry.pop("finding", [])]
+            layouts.append(Layout(**defaults | entry, findings=findings))
         return cls(HERE / name, layouts=layouts, **settings)
 
     def python(self, venvs: Path) -> Path:

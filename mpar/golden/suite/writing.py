@@ -40,7 +40,6 @@ def write_suite(folder: Path) -> None:
     index = {"format": FORMAT, "format_version": FORMAT_VERSION, "version": VERSION, "cases": cases}
     write_text(folder / SUITE, json.dumps(index, indent=1) + "\n")
     for name, case in CASES.items():
-        print(f"writing {name}", flush=True)
         _write_case(folder / name, case)
 
 

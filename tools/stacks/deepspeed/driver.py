@@ -1,6 +1,6 @@
-"""Take a golden pack through a DeepSpeed engine, which reduces, clips and schedules around torch's AdamW.
+"""Take the suite through a DeepSpeed engine, which reduces, clips and schedules around torch's AdamW.
 
-torchrun --nproc-per-node 2 driver.py PACK DUMP --zero 2 --set bf16.enabled=true
+torchrun --nproc-per-node 2 driver.py SUITE DUMPS --zero 2 --set bf16.enabled=true
 """
 
 import argparse
@@ -19,7 +19,7 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM
 from ulysses import NO_TARGET, Batch
 
-from mpar.golden import Dump, Reference
+from mpar.golden import Dump, Reference, cases
 from mpar.golden.dump import PackStep
 
 MICRO_BATCH_SIZE = 2
@@ -28,8 +28,8 @@ BUCKET_SIZE = 10_000  # elements: few enough that this small model fills several
 
 def parse_flags() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("pack")
-    parser.add_argument("dump")
+    parser.add_argument("suite")
+    parser.add_argument("dumps")
     parser.add_argument("--zero", type=int, default=0, help="ZeRO's stage")
     parser.add_argument("--tp", type=int, default=1, help="AutoTP's degree")
     parser.add_argument("--sp", type=int, default=1, help="Ulysses' degree")
@@ -37,7 +37,6 @@ def parse_flags() -> argparse.Namespace:
     parser.add_argument("--dualpipe", action="store_true", help="DualPipeV in place of 1F1B")
     parser.add_argument("--tiled_mlp", action="store_true", help="use TiledMLP")
     parser.add_argument("--tiled_loss", action="store_true", help="use TiledFusedLogitsLoss")
-    parser.add_argument("--rounded_masters", action="store_true", help="keep DeepSpeed's own initial master weights")
     parser.add_argument("--set", nargs="*", default=[], metavar="SECTION.KEY=JSON", help="more of DeepSpeed's config")
     return parser.parse_args()
 
@@ -84,6 +83,8 @@ class Training:
         self.flags = flags
         self.llama = AutoModelForCausalLM.from_pretrained(pack.init, dtype=torch.float32, use_cache=False).train()
         self.initial = {name: weight.detach().clone() for name, weight in self.llama.named_parameters()}
+        for name, weight in self.llama.named_parameters():
+            weight.requires_grad_(pack.rule_of(name) is not None)
         self.dp = dist.get_world_size() // (flags.tp * flags.sp * flags.pp)
         self.micro_batch_count = pack.options["global_batch_size"] // MICRO_BATCH_SIZE  # on all replicas together
         self.mean_targets = 0.0  # in a micro-batch of the current step
@@ -97,7 +98,7 @@ class Training:
 
         def make_optimizer(_: Any) -> torch.optim.AdamW:
             """DeepSpeed calls this after AutoTP has replaced the layers."""
-            return torch.optim.AdamW(pack.adamw_groups(model.parameters()))
+            return torch.optim.AdamW(pack.adamw_groups(weight for weight in model.parameters() if weight.requires_grad))
 
         config = engine_config(flags, self.micro_batch_count // self.dp, pack.options["max_grad_norm"])
         self.engine, *_ = deepspeed.initialize(model=model, optimizer=make_optimizer, config=config, mpu=self.sp_groups)
@@ -140,14 +141,10 @@ class Training:
         return total / (self.micro_batch_count * self.flags.tp)  # every tp rank computed the same loss
 
 
-def main() -> None:
-    flags = parse_flags()
-    on_cpu.start()
-    pack = Reference(flags.pack)
-    dump = Dump(flags.dump)
+def train(flags: argparse.Namespace, pack: Reference, dump: Dump) -> None:
     training = Training(flags, pack)
     state = State(training.engine, training.llama, training.initial)
-    if training.engine.bfloat16_enabled() and not flags.rounded_masters:
+    if training.engine.bfloat16_enabled():
         state.restore_masters()
     state.record_gradients_at_each_step(dump)
     for step in pack.steps(torch.tensor):
@@ -155,8 +152,11 @@ def main() -> None:
         dump.add("loss", loss.item())
         state.record_update(dump)
         dump.save(step.number)
-    on_cpu.finish()
 
 
 if __name__ == "__main__":
-    main()
+    flags = parse_flags()
+    on_cpu.start()
+    for pack, dump in cases(flags.suite, flags.dumps):
+        train(flags, pack, dump)
+    on_cpu.finish()

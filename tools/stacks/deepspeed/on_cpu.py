@@ -10,7 +10,8 @@ import torch.distributed as dist
 def start() -> None:
     # Without this, DeepSpeed compiles a shared-memory all-reduce in C++. With it, gloo does every collective.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-    dist.init_process_group("gloo")
+    if not dist.is_initialized():  # the Trainer's arguments start it
+        dist.init_process_group("gloo")
     deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
 
 

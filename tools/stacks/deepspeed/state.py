@@ -43,8 +43,9 @@ class State:
 
         def record_and_step(*arguments: Any) -> None:
             for name, weight in self.weights.items():
-                gradient = safe_get_full_grad(weight)
-                dump.add(f"grad/{name}", gradient, split=self.cuts(name, gradient))
+                if weight.requires_grad:
+                    gradient = safe_get_full_grad(weight)
+                    dump.add(f"grad/{name}", gradient, split=self.cuts(name, gradient))
             take_model_step(*arguments)
 
         self.engine._take_model_step = record_and_step
@@ -57,7 +58,7 @@ class State:
             # ZeRO-1 and ZeRO-2 link their accessors to the moments too early, when only the first group has any.
             self.engine.optimizer._relink_hp_params_optimizer_state()
         for name, weight in self.weights.items():
-            tensors = {kind: self.moment(weight, kind) for kind in MOMENTS}
+            tensors = {kind: self.moment(weight, kind) for kind in MOMENTS if weight.requires_grad}
             tensors["param"] = self.master(weight)
             for kind, tensor in tensors.items():
                 dump.add(f"{kind}/{name}", tensor, split=self.cuts(name, tensor))

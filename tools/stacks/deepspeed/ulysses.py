@@ -5,6 +5,7 @@ from functools import partial
 from types import ModuleType
 
 import torch
+from deepspeed.runtime.sequence_parallel import parallel_state_sp
 from deepspeed.runtime.sequence_parallel.ulysses_sp import (
     TiledFusedLogitsLoss,
     TiledMLP,
@@ -13,14 +14,19 @@ from deepspeed.runtime.sequence_parallel.ulysses_sp import (
 )
 from torch import Tensor, nn
 from torch.nn.functional import pad
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 Batch = dict[str, Tensor]  # input_ids, position_ids and shift_labels, each [batch, seq]
 NO_TARGET = -100
 TILES = 2
+PLAIN_ATTENTION = ALL_ATTENTION_FUNCTIONS["sdpa"]
 
 
 def register(llama: nn.Module, sp: int, micro_batch_size: int) -> ModuleType | None:
     """Put the all-to-alls around transformers' attention. Returns the process groups, or None if sp is 1."""
+    # DeepSpeed expects to do this once in a process, and each case has another model.
+    parallel_state_sp._SEQUENCE_PARALLEL_GROUP = parallel_state_sp._SEQUENCE_DATA_PARALLEL_GROUP = None
+    ALL_ATTENTION_FUNCTIONS["sdpa"] = PLAIN_ATTENTION
     return UlyssesSPAttentionHF.register_with_transformers(llama, "sdpa", sp, micro_batch_size)
 
 

@@ -1,6 +1,6 @@
-"""Take a Llama pack through JAX and optax, with one jitted step over a dp x tp mesh.
+"""Take the suite through JAX and optax, with one jitted step over a dp x tp mesh.
 
-XLA_FLAGS=--xla_force_host_platform_device_count=4 python driver.py PACK DUMP --dp 2 --tp 2
+XLA_FLAGS=--xla_force_host_platform_device_count=4 python driver.py SUITE DUMPS --dp 2 --tp 2
 """
 
 import argparse
@@ -16,15 +16,15 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from model import Llama, Weights
 from safetensors.numpy import load_file
 
-from mpar.golden import Dump, Reference
+from mpar.golden import Dump, Reference, cases
 
 ROW_PARALLEL = ("o_proj.weight", "down_proj.weight")
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("pack")
-    parser.add_argument("dump")
+    parser.add_argument("suite")
+    parser.add_argument("dumps")
     parser.add_argument("--dp", type=int, default=1)
     parser.add_argument("--tp", type=int, default=1)
     parser.add_argument("--shard_weights", action="store_true", help="over dp too, as FSDP does")
@@ -56,9 +56,7 @@ def make_optimizer(pack: Reference, weights: Weights) -> optax.GradientTransform
     return optax.chain(optax.clip_by_global_norm(options["max_grad_norm"]), adamw)
 
 
-def main() -> None:
-    arguments = parse_arguments()
-    pack, dump = Reference(arguments.pack), Dump(arguments.dump)
+def train(arguments: argparse.Namespace, pack: Reference, dump: Dump) -> None:
     config = json.loads((pack.init / "config.json").read_text())
 
     devices = jax.devices()[: arguments.dp * arguments.tp]
@@ -98,4 +96,6 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    arguments = parse_arguments()
+    for pack, dump in cases(arguments.suite, arguments.dumps):
+        train(arguments, pack, dump)

@@ -14,16 +14,15 @@ from torch.utils.data import DataLoader
 SEQ = 16
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("config", type=Path, help="a Llama's config.json")
-parser.add_argument("--seed", type=int, default=0)
+parser.add_argument("case", type=Path, help="one of the suite's, of which only the model's sizes are used")
 parser.add_argument("--precision", default="32-true")
 flags = parser.parse_args()
-llama = json.loads(flags.config.read_text())
+llama = json.loads((flags.case / "init/config.json").read_text())
 
 
 class RandomIds(DataModule):
     def connect(self, batch_size: int, **_: Any) -> None:
-        rows = torch.randint(llama["vocab_size"], (64, SEQ + 1), generator=torch.Generator().manual_seed(flags.seed))
+        rows = torch.randint(llama["vocab_size"], (64, SEQ + 1), generator=torch.Generator().manual_seed(0))
         self.loader = DataLoader(rows, batch_size)
 
     def train_dataloader(self) -> DataLoader:
@@ -65,5 +64,4 @@ pretrain.setup(
     eval=EvalArgs(max_iters=1),
     devices=1,
     logger_name="csv",
-    seed=flags.seed,
 )

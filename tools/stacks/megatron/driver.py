@@ -1,4 +1,4 @@
-"""Take a golden pack through megatron-core: its GPTModel, DDP, pipeline schedules, optimizer and rate scheduler."""
+"""Take the suite through megatron-core: its GPTModel, DDP, pipeline schedules, optimizer and rate scheduler."""
 
 import argparse
 import json
@@ -21,7 +21,7 @@ from model import build_chunk, transformer_config
 from safetensors.numpy import load_file
 from weights import Weight, record_gradients, record_state, weights_of
 
-from mpar.golden import Dump, Reference
+from mpar.golden import Dump, Reference, cases
 from mpar.golden.dump import PackStep
 
 MicroBatch = tuple[torch.Tensor, torch.Tensor]  # input_ids and labels, both [micro_batch, seq]
@@ -30,8 +30,8 @@ Report = dict[str, torch.Tensor]  # a micro-batch's summed cross-entropy, and it
 
 def parse_flags() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("pack")
-    parser.add_argument("dump")
+    parser.add_argument("suite")
+    parser.add_argument("dumps")
     parser.add_argument("--micro_batch", type=int, default=2, help="samples in each")
     parser.add_argument("--tp", type=int, default=1)
     parser.add_argument("--pp", type=int, default=1)
@@ -44,7 +44,6 @@ def parse_flags() -> argparse.Namespace:
     parser.add_argument("--recompute", action="store_true", help="every layer's activations")
     parser.add_argument("--dtype", choices=("float32", "bfloat16"), default="float32")
     parser.add_argument("--mean_of_means", action="store_true", help="Megatron's default: no per-token loss")
-    parser.add_argument("--pad_to", type=int, default=1, help="pad each tp rank's vocabulary to a multiple of this")
     parser.add_argument("--no_initialization", action="store_true", help="draw no weights, since they are loaded")
     flags = parser.parse_args()
     if flags.distributed_optimizer and flags.dtype != "float32":
@@ -58,11 +57,11 @@ def make_model(pack: Reference, flags: argparse.Namespace) -> tuple[list[Distrib
     ddp_config = DistributedDataParallelConfig(
         grad_reduce_in_fp32=True, use_distributed_optimizer=flags.distributed_optimizer
     )
-    padding = -model["vocab_size"] % (flags.pad_to * flags.tp)
+    padding = -model["vocab_size"] % flags.tp
     chunks, weights = [], []
     for number in range(flags.virtual_pp) if flags.virtual_pp else [None]:
         chunk = build_chunk(config, model, model["vocab_size"] + padding, number)
-        weights += weights_of(chunk, model, flags.pad_to)
+        weights += weights_of(chunk, model)
         if config.bf16:
             chunk = Float16Module(config, chunk)
         chunks.append(DistributedDataParallel(config, ddp_config, chunk))
@@ -139,17 +138,7 @@ def loss_term(step: PackStep, reports: list[Report], config: TransformerConfig, 
     return term
 
 
-def main() -> None:
-    flags = parse_flags()
-    pack, dump = Reference(flags.pack), Dump(flags.dump)
-    torch.distributed.init_process_group("gloo")
-    parallel_state.initialize_model_parallel(
-        tensor_model_parallel_size=flags.tp,
-        pipeline_model_parallel_size=flags.pp,
-        virtual_pipeline_model_parallel_size=flags.virtual_pp,
-        expert_model_parallel_size=flags.ep,
-        expert_tensor_parallel_size=flags.expert_tp,
-    )
+def train(flags: argparse.Namespace, pack: Reference, dump: Dump) -> None:
     chunks, weights = make_model(pack, flags)
     optimizer = make_optimizer(pack.options, chunks)
     scheduler = make_scheduler(pack.options, optimizer)
@@ -178,8 +167,18 @@ def main() -> None:
         dump.add("grad_norm", grad_norm)
         record_state(dump, weights, optimizer)
         dump.save(step.number)
-    on_cpu.leave()
 
 
 if __name__ == "__main__":
-    main()
+    flags = parse_flags()
+    torch.distributed.init_process_group("gloo")
+    parallel_state.initialize_model_parallel(
+        tensor_model_parallel_size=flags.tp,
+        pipeline_model_parallel_size=flags.pp,
+        virtual_pipeline_model_parallel_size=flags.virtual_pp,
+        expert_model_parallel_size=flags.ep,
+        expert_tensor_parallel_size=flags.expert_tp,
+    )
+    for pack, dump in cases(flags.suite, flags.dumps):
+        train(flags, pack, dump)
+    on_cpu.leave()

@@ -60,10 +60,10 @@ class Weight:
         self.record(dump, kind, term, partial=True)
 
 
-def weights_of(chunk: GPTModel, model: dict[str, Any], pad_to: int) -> list[Weight]:
+def weights_of(chunk: GPTModel, model: dict[str, Any]) -> list[Weight]:
     layers = [layer.layer_number - 1 for layer in chunk.decoder.layers]  # Megatron counts them from 1
     experts = getattr(chunk.decoder.layers[0].mlp, "local_expert_indices", None)
-    rules = megatron_rules(model, local_spec=True, layers=layers, experts=experts, pad_to=pad_to)
+    rules = megatron_rules(model, local_spec=True, layers=layers, experts=experts, pad_to=1)
     weights = []
     for name, parameter in chunk.named_parameters():
         if ".experts." in name:

@@ -1,6 +1,6 @@
-"""Take a Llama pack through Paddle's fleet, on gloo.
+"""Take the suite through Paddle's fleet, on gloo.
 
-python -m paddle.distributed.launch --host 127.0.0.1 --nproc_per_node 2 driver.py PACK DUMP --pp 2
+python -m paddle.distributed.launch --host 127.0.0.1 --nproc_per_node 2 driver.py SUITE DUMPS --pp 2
 """
 
 import argparse
@@ -18,27 +18,26 @@ from paddle.distributed.fleet.meta_parallel import PipelineLayer
 from paddle.distributed.fleet.utils.mix_precision_utils import MixPrecisionLayer, MixPrecisionOptimizer
 from recorder import Recorder
 
-from mpar.golden import Dump, Reference
+from mpar.golden import Dump, Reference, cases
 
-MICRO_BATCH_SIZE = 2
+BATCH, MICRO_BATCH_SIZE = 8, 2
 NO_TARGET = -100
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("pack")
-    parser.add_argument("dump")
+    parser.add_argument("suite")
+    parser.add_argument("dumps")
     for degree in ("dp", "tp", "pp", "sharding"):
         parser.add_argument(f"--{degree}", type=int, default=1)
     parser.add_argument("--pipeline_layer", action="store_true", help="a PipelineLayer even with one stage")
-    parser.add_argument("--split_param", action="store_true", help="shard flat buffers, not whole parameters")
     parser.add_argument("--main_grad", action="store_true", help="accumulate in main_grad, as mixed precision does")
     parser.add_argument("--pp_option", action="append", default=[], help="one of pp_configs to turn on")
     parser.add_argument("--mark_tied_copy", action="store_true", help="set is_firstly_shared, which Paddle fails to")
     return parser.parse_args()
 
 
-def start_fleet(arguments: argparse.Namespace, micro_batches: int) -> None:
+def start_fleet(arguments: argparse.Namespace) -> None:
     strategy = fleet.DistributedStrategy()
     strategy.hybrid_configs = {
         "dp_degree": arguments.dp,
@@ -48,9 +47,8 @@ def start_fleet(arguments: argparse.Namespace, micro_batches: int) -> None:
         "mp_configs": {"need_broadcast_data": False},  # every rank reads the pack
         "pp_configs": dict.fromkeys(arguments.pp_option, True),
     }
-    strategy.hybrid_configs["sharding_configs"].split_param = arguments.split_param
     strategy.pipeline_configs = {
-        "accumulate_steps": micro_batches,
+        "accumulate_steps": BATCH // (arguments.dp * arguments.sharding * MICRO_BATCH_SIZE),
         "micro_batch_size": MICRO_BATCH_SIZE,
         "enable_partial_send_recv": False,  # gloo has no partial send
     }
@@ -95,15 +93,8 @@ def train_plain_layer(model: nn.Layer, optimizer: Any, loss_of: Loss, inputs: Te
     return total
 
 
-def main() -> None:
-    arguments = parse_arguments()
-    pack, dump = Reference(arguments.pack), Dump(arguments.dump)
-    steps = list(pack.steps())
+def train(arguments: argparse.Namespace, pack: Reference, dump: Dump) -> None:
     replicas = arguments.dp * arguments.sharding
-    micro_batches = len(steps[0].labels) // (replicas * MICRO_BATCH_SIZE)
-
-    on_cpu.install()
-    start_fleet(arguments, micro_batches)
     groups = fleet.get_hybrid_communicate_group()
     replica = groups.get_data_parallel_rank() * arguments.sharding + groups.get_sharding_parallel_rank()
 
@@ -114,7 +105,7 @@ def main() -> None:
         model = PipelineLayer(layers, topology=groups.topology(), loss_fn=loss_of, seg_method="layer:Block")
     else:
         model = nn.Sequential(*[layer.build_layer() for layer in layers])
-    if arguments.mark_tied_copy:
+    if arguments.mark_tied_copy and source.config["tie_word_embeddings"]:
         source.parameters[EMBEDDING].is_firstly_shared = groups.get_stage_id() == 0
 
     optimizer = adamw = make_adamw(pack.options, model.parameters())
@@ -124,12 +115,12 @@ def main() -> None:
     if dump.ranks > 1:  # in one process, it refuses anything but a PipelineLayer
         model = fleet.distributed_model(model)
     optimizer = fleet.distributed_optimizer(optimizer)
-    recorder = Recorder(dump, source, adamw, optimizer)
+    recorder = Recorder(dump, source, adamw)
 
-    for step in steps:
+    for step in pack.steps():
         inputs = paddle.to_tensor(step.inputs["input_ids"]).chunk(replicas)[replica]  # [batch/replicas, seq]
         labels = paddle.to_tensor(step.labels).chunk(replicas)[replica]
-        loss_of.mean_targets = int((step.labels != NO_TARGET).sum()) / (replicas * micro_batches)
+        loss_of.mean_targets = int((step.labels != NO_TARGET).sum()) / (BATCH // MICRO_BATCH_SIZE)
         adamw.set_lr(step.learning_rate)
         if is_pipeline:
             loss = model.train_batch([inputs, labels], optimizer)
@@ -140,9 +131,12 @@ def main() -> None:
         recorder.add_state()
         dump.save(step.number)
 
-    if dump.ranks > 1:
-        paddle.distributed.barrier()  # rank 0 holds the store, so it must not leave first
-
 
 if __name__ == "__main__":
-    main()
+    arguments = parse_arguments()
+    on_cpu.install()
+    start_fleet(arguments)
+    for pack, dump in cases(arguments.suite, arguments.dumps):
+        train(arguments, pack, dump)
+    if dump.ranks > 1:
+        paddle.distributed.barrier()  # rank 0 holds the store, so it must not leave first

@@ -30,7 +30,6 @@ def install() -> None:
     # The fused buffers of sharding are aligned by the kind of device.
     tensor_fusion_helper.alignment["cpu"] = tensor_fusion_helper.alignment["gpu"]
     tensor_fusion_helper.__current_device_type__ = "cpu"
-    dist.reduce_scatter = reduce_scatter
 
 
 def create_group(store: Any, rank: int, size: int, group_id: int) -> Any:
@@ -58,11 +57,3 @@ def all_reduce(process_group: Any, tensor: paddle.Tensor, op: Any) -> None:
 
 def identity(tensor: paddle.Tensor, *_: Any) -> paddle.Tensor:
     return tensor.clone()
-
-
-def reduce_scatter(shard: paddle.Tensor, whole: paddle.Tensor, op: Any, group: Any, sync_op: bool) -> Any:
-    """Paddle's gloo has none. A copy is reduced, so that the rest of `whole` keeps this rank's own terms."""
-    total = whole.clone()
-    task = dist.all_reduce(total, op, group)
-    paddle.assign(total.chunk(group.nranks)[group.rank], shard)
-    return task

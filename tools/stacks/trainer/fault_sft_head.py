@@ -1,4 +1,4 @@
-"""TRL 1.20.0: under FSDP2, the SFTTrainer never reduces the gradient of a head that is an FSDP unit of its own.
+"""TRL 1.20.0 and 1.21.0: the SFTTrainer never reduces the gradient of a head that is an FSDP2 unit of its own.
 
 `add_fused_lm_head` does not call the head, so FSDP's hooks do not run. It gathers the weight with `full_tensor()`,
 whose backward takes the gradient to be the same on all ranks. So each shard learns from its own rank's samples only.

@@ -1,4 +1,4 @@
-"""TRL 1.20.0: with packing, the SFTTrainer counts padding in the balance loss.
+"""TRL 1.20.0 and 1.21.0: with packing, the SFTTrainer counts padding in the balance loss.
 
 Its collator gives packed rows no attention mask, and `add_fused_lm_head` has nothing else to tell padding by.
 Rows are padded to the longest in their micro-batch. With SDPA on an H100 or a B200, they are also padded to a

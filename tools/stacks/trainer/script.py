@@ -11,17 +11,16 @@ from datasets import Dataset
 from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 from transformers import (
-    AutoConfig,
     AutoModelForCausalLM,
     DataCollatorForSeq2Seq,
     PreTrainedTokenizerFast,
     Trainer,
     TrainingArguments,
 )
+from transformers.distributed import DistributedConfig
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("config")
-parser.add_argument("--seed", type=int, default=0)
+parser.add_argument("case", help="one of the suite's, of which only the model is used")
 parser.add_argument("--sft", action="store_true", help="TRL's trainer")
 parser.add_argument("--accumulation", type=int, default=1, help="micro-batches in a step, on each replica")
 parser.add_argument("--balance", type=float, default=0.0, help="the weight of the experts' balance loss")
@@ -39,7 +38,6 @@ settings = {
     "weight_decay": 0.1,
     "bf16": flags.bf16,
     "fsdp": flags.fsdp,
-    "seed": flags.seed,
     "use_cpu": True,
     "output_dir": "output",
     "save_strategy": "no",
@@ -59,21 +57,14 @@ if flags.fsdp or flags.mesh:
     # The device stays the CPU, and the backend stays gloo.
     PartialState().distributed_type = DistributedType.MULTI_GPU
 
-config = AutoConfig.from_pretrained(flags.config)
+loading = {"distributed_config": DistributedConfig(**flags.mesh)} if flags.mesh else {}
 if flags.balance and not flags.sft:
-    config.output_router_logits, config.router_aux_loss_coef = True, flags.balance
-torch.manual_seed(flags.seed)
-model = AutoModelForCausalLM.from_config(config)
-if flags.mesh:
-    from transformers.distributed import DistributedConfig
-
-    model.save_pretrained("start")
-    torch.distributed.barrier()
-    model = AutoModelForCausalLM.from_pretrained("start", distributed_config=DistributedConfig(**flags.mesh))
+    loading |= {"output_router_logits": True, "router_aux_loss_coef": flags.balance}
+model = AutoModelForCausalLM.from_pretrained(f"{flags.case}/init", dtype=torch.float32, **loading)
 
 # Documents of random ids and lengths. The tokenizer only names the padding.
-draw = random.Random(flags.seed)
-documents = [draw.choices(range(1, config.vocab_size), k=draw.randint(4, 16)) for _ in range(128)]
+draw = random.Random(0)
+documents = [draw.choices(range(1, model.config.vocab_size), k=draw.randint(4, 16)) for _ in range(128)]
 rows = Dataset.from_list([{"input_ids": ids, "labels": ids} for ids in documents])
 tokenizer = PreTrainedTokenizerFast(tokenizer_object=Tokenizer(WordLevel({"<pad>": 0})), pad_token="<pad>")
 collator = None if flags.sft else DataCollatorForSeq2Seq(tokenizer)
