@@ -24,7 +24,7 @@ from mpar import Split
 class Rule:
     sources: dict  # the pack's names, with their lengths along axis 0, on which they are joined
     split: Split | None = None  # None: every tp rank has it all
-    pad_to: int = 1  # axis 0 is padded with zeros to a multiple of this times tp
+    pad_to: int = 0  # unless 0, axis 0 is padded with zeros to a multiple of this times tp
     rotary_head_dim: int = 0  # the stack turns neighbouring pairs, where transformers turns (i, i + dim/2)
 
     def to_stack(self, tensors, tp):
@@ -33,7 +33,7 @@ class Rule:
             whole = (
                 whole.reshape(-1, 2, self.rotary_head_dim // 2, *whole.shape[1:]).swapaxes(1, 2).reshape(whole.shape)
             )
-        if self.pad_to > 1:
+        if self.pad_to:
             whole = np.pad(whole, [(0, -len(whole) % (self.pad_to * tp))] + [(0, 0)] * (whole.ndim - 1))
         return self.split.split(whole, tp) if self.split else [whole.copy() for _ in range(tp)]
 

@@ -166,17 +166,21 @@ def _refuse(arguments: argparse.Namespace, subject: str, *flags: str) -> None:
 
 def _compare_suite(arguments: argparse.Namespace) -> int:
     from mpar.golden.compare import compare
-    from mpar.golden.suite.verdicts import compare_suite, read_expected, read_suite
+    from mpar.golden.suite.verdicts import compare_suite
     from mpar.golden.verdict import STATUS
 
     _refuse(arguments, "a suite", "step", "model", "optim", "allow")
     if len(arguments.candidate) != 1:
         raise UsageError("a suite needs one folder of CANDIDATES, with a candidate under each case's name")
-    expected = read_expected(arguments.expect, read_suite(arguments.pack)[1]) if arguments.expect else {}
+
+    def show(row: str) -> None:
+        if not arguments.json:
+            print(printable(row), flush=True)
+
     settings = {"dtype": arguments.dtype, "strict": arguments.strict}
     judge = partial(compare, before_the_search=lambda _: not arguments.no_cause, **settings)
-    verdict = compare_suite(arguments.pack, arguments.candidate[0], judge, expected)
-    print(json.dumps(verdict.json(), indent=1) if arguments.json else verdict.text())
+    verdict = compare_suite(arguments.pack, arguments.candidate[0], arguments.expect, judge, show)
+    print(json.dumps(verdict.json(), indent=1) if arguments.json else printable(verdict.summary()))
     return STATUS[verdict.verdict]
 
 

@@ -71,15 +71,23 @@ def _bfloat16(x: Array) -> Array:
 
 
 def _bfloat16_error(direction: Array, true: Array) -> float:
-    """How far from the `true` orthogonalised matrix PyTorch's rounding ends."""
+    """How far from the `true` orthogonalised matrix an iteration in bfloat16 ends.
+
+    PyTorch's rounds once for each product with its sum. One that is written by hand rounds after every operation.
+    """
     is_tall = direction.shape[0] > direction.shape[1]
-    x = _bfloat16(direction.T if is_tall else direction)
-    x = _bfloat16(x / max(_bfloat16(np.array(distance(x))), SMALLEST_NORM))
+    start = _bfloat16(direction.T if is_tall else direction)
+    start = _bfloat16(start / max(_bfloat16(np.array(distance(start))), SMALLEST_NORM))
     a, b, c = COEFFICIENTS
-    for _ in range(ITERATIONS):
-        gram = _bfloat16(x @ x.T)
-        x = _bfloat16(a * x + _bfloat16(b * gram + c * gram @ gram) @ x)
-    return distance(x.T if is_tall else x, true)
+    errors = []
+    for term in (np.asarray, _bfloat16):
+        x = start
+        for _ in range(ITERATIONS):
+            gram = _bfloat16(x @ x.T)
+            polynomial = _bfloat16(term(b * gram) + term(term(c * gram) @ gram))
+            x = _bfloat16(term(a * x) + term(polynomial @ x))
+        errors.append(distance(x.T if is_tall else x, true))
+    return max(errors)
 
 
 class Cut(NamedTuple):

@@ -108,6 +108,29 @@ def epsilon_not_passed():
     return patch.object(Reference, "adamw_groups", lambda *args: [each | {"eps": 1e-8} for each in groups(*args)])
 
 
+def clip_scales_up():
+    def clip(weights, limit):
+        grads = [weight.grad for weight in weights if weight.grad is not None]
+        torch._foreach_mul_(grads, limit / (torch.nn.utils.get_total_norm(grads) + 1e-6))
+
+    return patch.object(torch.nn.utils, "clip_grad_norm_", clip)
+
+
+def muon_by_hand():
+    """Honest, and in bfloat16, but with more roundings than PyTorch's."""
+
+    def orthogonalised(matrix, coefficients, rounds, epsilon):
+        (a, b, c), is_tall = coefficients, len(matrix) > len(matrix.T)
+        x = (matrix.T if is_tall else matrix).bfloat16()
+        x = x / (x.norm() + epsilon)
+        for _ in range(rounds):
+            gram = x @ x.T
+            x = a * x + (b * gram + c * gram @ gram) @ x
+        return x.T if is_tall else x
+
+    return patch.object(torch.optim._muon, "_zeropower_via_newtonschulz", orthogonalised)
+
+
 def recomputing(preserve_rng_state=False):
     settings = {"use_reentrant": False, "preserve_rng_state": preserve_rng_state}
     return loading(lambda model: model.gradient_checkpointing_enable(settings))
@@ -123,10 +146,14 @@ def recomputing(preserve_rng_state=False):
         (count_lost, ["resume"]),
         (epsilon_not_passed, ["adam_epsilon"]),
         (recomputing, ["dropout"]),
-        (lambda: recomputing(preserve_rng_state=True), []),
+        pytest.param(clip_scales_up, ["adam_epsilon"], marks=pytest.mark.exhaustive),
+        pytest.param(lambda: recomputing(preserve_rng_state=True), [], marks=pytest.mark.exhaustive),
+        (muon_by_hand, []),
     ],
 )
-def test_a_fault_in_pytorch_fails_its_own_case_alone(measured_suite, tmp_path, fault, failing):
+def test_a_fault_in_pytorch_fails_its_own_case_alone_and_an_honest_change_none(
+    measured_suite, tmp_path, fault, failing
+):
     train = runpy.run_path(str(launch.ROOT / "examples/referee_pytorch.py"))["train"]
     with fault():
         for pack, dump in cases(measured_suite, tmp_path):

@@ -74,7 +74,7 @@ CASES = {
     ),
     "shared_key_heads": Case(
         "Queries get the wrong key head, or the gradient of a key head that ranks share is not summed over them.",
-        "any; tp 4 or Ulysses 4 for the sum",
+        "one rank for the order; tp 4 or Ulysses 4 for the sum",
         "https://github.com/bigcode-project/Megatron-LM/pull/37",
         model={"num_key_value_heads": 2},
     ),
@@ -125,10 +125,10 @@ CASES = {
         options={"dropout": 0.25},
     ),
     "adam_epsilon": Case(
-        "Adam's epsilon is not the one that was asked for, or is added before the bias correction.",
+        "Adam's epsilon is lost or misplaced, or the clip scales a small gradient up.",
         "any",
         "https://github.com/karpathy/nanochat/issues/304",
         needs=("grad", "param"),
-        options={"adam_epsilon": 1e-4},
+        options={"adam_epsilon": 1e-3, "max_grad_norm": 10.0},  # the one case that is not clipped
     ),
 }

@@ -1,8 +1,8 @@
 """One verdict on a candidate for each case, held to what the adopter expects of each."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +12,8 @@ from mpar.files.text import read_settings, read_versioned
 from mpar.golden.dump import SUITE
 from mpar.golden.keys import kind_of
 from mpar.golden.suite import FORMAT, FORMAT_VERSION
+from mpar.golden.suite.cases import Case
 from mpar.golden.verdict import Verdict
-from mpar.terminal import aligned
 
 # By what is expected of a case and its verdict: the table's word, and what it counts as in the whole.
 OUTCOMES = {
@@ -32,8 +32,9 @@ class SuiteVerdict:
     """`expected` has "pass", "fail" or "skip" for each case."""
 
     version: int
-    cases: dict[str, Verdict]
+    aims: dict[str, Case]
     expected: dict[str, str]
+    cases: dict[str, Verdict] = field(default_factory=dict)
 
     def outcome(self, name: str) -> tuple[str, str]:
         return OUTCOMES[self.expected[name], self.cases[name].verdict]
@@ -47,40 +48,57 @@ class SuiteVerdict:
         cases = {name: each.json() | {"outcome": self.outcome(name)[0].lower()} for name, each in self.cases.items()}
         return {"ok": self.verdict == "pass", "verdict": self.verdict, "version": self.version, "cases": cases}
 
-    def text(self) -> str:
-        rows = [(name, self.outcome(name)[0], _in_a_line(each)) for name, each in self.cases.items()]
-        counts = ", ".join(f"{word.lower()} {n}" for word, n in Counter(word for _, word, _ in rows).items())
-        return "\n".join([*aligned(rows), f"{self.verdict.upper()}: version {self.version} of the suite; {counts}"])
+    def row(self, name: str) -> str:
+        verdict, word = self.cases[name], self.outcome(name)[0]
+        return f"{name:18}{word:18}{_in_a_line(verdict)}"
+
+    def summary(self) -> str:
+        """A fault that fails every case lies in what they share, and not in what any of them aims at."""
+        words = {name: self.outcome(name)[0] for name in self.cases}
+        failed = [name for name in words if words[name] == "FAIL"] if "pass" in words.values() else []
+        lines = [f"{name} aims at this fault: {self.aims[name].fault}" for name in failed]
+        counts = ", ".join(f"{word.lower()} {count}" for word, count in Counter(words.values()).items())
+        return "\n".join([*lines, f"{self.verdict.upper()}: version {self.version} of the suite; {counts}"])
 
 
 def _in_a_line(verdict: Verdict) -> str:
     if verdict.verdict == "incomplete":
         return "; ".join(words for each in verdict.reasons.values() for words in each)
-    if verdict.first_difference:
-        words = verdict.explanation if verdict.cause else f"it looks like {verdict.looks_like}"
-        return f"step {verdict.step}, {verdict.first_difference}: {words}"
-    headline = verdict.text().splitlines()[0].partition(": ")[2]
-    return f"{headline}: {', '.join(kind for kind, (n, _) in verdict.coverage.items() if n)}"
+    if verdict.ok:
+        kinds = ", ".join(kind for kind, (compared, _) in verdict.coverage.items() if compared)
+        return f"{kinds} of steps {some(verdict.steps)} agree in {verdict.dtype}"
+    key = verdict.first_difference
+    if not key:
+        return verdict.text().splitlines()[0].partition(": ")[2]
+    words = verdict.explanation if verdict.cause else f"it looks like {verdict.looks_like}"
+    copies = "; the ranks' copies of it differ" if key in verdict.drifted else ""
+    return f"step {verdict.step}, {key}: {words}{copies}"
 
 
 def compare_suite(
-    folder: Path, candidates: Path, judge: Callable[[Path, Path], Verdict], expected: Mapping[str, str] = {}
+    folder: Path,
+    candidates: Path,
+    expect: Path | None,
+    judge: Callable[[Path, Path], Verdict],
+    show: Callable[[str], None],
 ) -> SuiteVerdict:
-    """`judge` compares one pack with its candidate."""
-    version, needs = read_suite(folder)
+    """`judge` compares one pack with its candidate, and `show` gets each row of the table as soon as it is known."""
+    version, aims = _read_suite(folder)
+    expected = dict.fromkeys(aims, "pass") | (_read_expected(expect, aims) if expect else {})
     if not candidates.is_dir():
         raise UsageError(f"{candidates} is not a folder; a suite needs one, with a candidate under each case's name")
-    result = SuiteVerdict(version, {}, dict.fromkeys(needs, "pass") | dict(expected))
-    for name in needs:
+    result = SuiteVerdict(version, aims, expected)
+    for name, case in aims.items():
         verdict, candidate = Verdict("float32", step=0), candidates / name
-        if result.expected[name] == "skip":
+        if expected[name] == "skip":
             verdict.doubt("candidate", "not compared")
         elif not candidate.exists() or (candidate.is_dir() and not any(candidate.iterdir())):
             verdict.doubt("candidate", f"there is no candidate in {candidate}")
         else:
             verdict = judge(folder / name, candidate)
-            _doubt_what_is_missing(verdict, needs[name], Pack(folder / name))
+            _doubt_what_is_missing(verdict, case.needs, Pack(folder / name))
         result.cases[name] = verdict
+        show(result.row(name))
     return result
 
 
@@ -95,16 +113,16 @@ def _doubt_what_is_missing(verdict: Verdict, needs: Collection[str], pack: Pack)
         verdict.doubt("steps", f"it lacks step {some(sorted(missing))}")
 
 
-def read_suite(folder: Path) -> tuple[int, dict[str, list[str]]]:
-    """Its version, and the kinds of tensor that each case needs."""
+def _read_suite(folder: Path) -> tuple[int, dict[str, Case]]:
+    """Its own version and cases, which may be an earlier release's."""
     index = read_versioned(folder / SUITE, FORMAT, FORMAT_VERSION)
     try:
-        return index["version"], {name: list(case["needs"]) for name, case in index["cases"].items()}
+        return index["version"], {name: Case(**fields) for name, fields in index["cases"].items()}
     except (KeyError, TypeError, AttributeError):
         raise UsageError(f"{folder / SUITE} is damaged; write the suite again") from None
 
 
-def read_expected(path: Path, names: Collection[str]) -> dict[str, str]:
+def _read_expected(path: Path, names: Collection[str]) -> dict[str, str]:
     """Each line is `skip NAME` or `fail NAME`, and `#` starts a comment."""
     expected: dict[str, str] = {}
     for number, line in enumerate(read_settings(path).splitlines(), start=1):

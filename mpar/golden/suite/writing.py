@@ -1,17 +1,19 @@
 """Writing the suite. The runs are exact, and all that is drawn is a hash, so every machine gets the same bytes."""
 
 import json
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from safetensors.numpy import save_file
+from safetensors.numpy import save
 
+from mpar.arrays import Array, dtype_named
 from mpar.comm.start.world import World
 from mpar.data.datasets import Dataset, Samples, UnevenTargets
 from mpar.errors import UsageError
-from mpar.files.durable import write_text
+from mpar.files.durable import write_bytes, write_text
 from mpar.files.pack import Pack, write_manifest
 from mpar.golden.dump import SUITE
 from mpar.golden.suite import FORMAT, FORMAT_VERSION
@@ -53,7 +55,7 @@ def _write_case(folder: Path, case: Case) -> None:
 
     # Gains of one and biases of zero would hide faults.
     specs = [replace(spec, std=spec.std or 0.1) for spec in model.specs]
-    trainer.optimizer.load_weights(RandomWeights(specs, seed=0))
+    trainer.optimizer.load_weights(_Weights(specs, seed=0))
     if case.earlier_steps:
         _draw_a_past(trainer, case.earlier_steps)
     trainer.observers += [PackWriter(trainer, folder, stored=np.dtype(np.float32)), _MaskWriter(folder)]
@@ -61,7 +63,15 @@ def _write_case(folder: Path, case: Case) -> None:
 
     manifest = Pack(folder).manifest
     del manifest["mpar_version"]  # a release that changes no case changes no byte
+    manifest["conventions"]["dropout"] = "If there is any, step-N.masks.safetensors has what each attention keeps."
     write_manifest(folder, manifest)
+
+
+class _Weights(RandomWeights):
+    """They are exact in bfloat16, so a stack that rounds them as it loads still starts from the same ones."""
+
+    def read(self, name: str, shape: tuple[int, ...], box: Box) -> Array:
+        return super().read(name, shape, box).astype(dtype_named("bfloat16")).astype(np.float32)
 
 
 def _samples(job: Job, case: Case) -> Dataset:
@@ -69,7 +79,8 @@ def _samples(job: Job, case: Case) -> Dataset:
     count, seq, vocab = STEPS * job.global_batch, job.seq_len, job.model.vocab
     draws = random.bits(random.key("suite"), np.arange(count * (seq + 1)))
     tokens = (draws % np.uint64(vocab)).astype(np.int64).reshape(count, seq + 1)
-    tokens[::2, seq - 2] = vocab - 1  # the row that an uneven split loses first
+    cuts = [math.ceil(part * vocab / 4) for part in (1, 2, 3)]  # where a shard of the vocabulary starts
+    tokens[::4, -9:-1] = [0, *cuts, *np.subtract(cuts, 1), vocab - 1]  # the ids that a wrong split loses first
     inputs, targets, positions = tokens[:, :-1], tokens[:, 1:].copy(), None
 
     if job.options.pack_documents:  # three in each sample
@@ -104,4 +115,4 @@ class _MaskWriter(Observer):
             if noise := trainer.ctx.noise(name, batch, range(config["num_attention_heads"]), range(1), range(seq)):
                 masks[name] = noise.mask(seq, np.dtype(np.float32))[:, :, 0] > 0  # [batch, heads, seq, seq]
         if masks:
-            save_file(masks, self.folder / f"step-{batch.step}.masks.safetensors")
+            write_bytes(self.folder / f"step-{batch.step}.masks.safetensors", save(masks))

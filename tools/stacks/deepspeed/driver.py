@@ -82,7 +82,6 @@ class Training:
     def __init__(self, flags: argparse.Namespace, pack: Reference) -> None:
         self.flags = flags
         self.llama = AutoModelForCausalLM.from_pretrained(pack.init, dtype=torch.float32, use_cache=False).train()
-        self.initial = {name: weight.detach().clone() for name, weight in self.llama.named_parameters()}
         for name, weight in self.llama.named_parameters():
             weight.requires_grad_(pack.rule_of(name) is not None)
         self.dp = dist.get_world_size() // (flags.tp * flags.sp * flags.pp)
@@ -143,9 +142,7 @@ class Training:
 
 def train(flags: argparse.Namespace, pack: Reference, dump: Dump) -> None:
     training = Training(flags, pack)
-    state = State(training.engine, training.llama, training.initial)
-    if training.engine.bfloat16_enabled():
-        state.restore_masters()
+    state = State(training.engine, training.llama, pack)
     state.record_gradients_at_each_step(dump)
     for step in pack.steps(torch.tensor):
         loss = training.take(step)

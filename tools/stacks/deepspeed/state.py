@@ -2,40 +2,27 @@
 
 from typing import Any
 
-from deepspeed import DeepSpeedEngine
+from deepspeed import DeepSpeedEngine, zero
 from deepspeed.runtime.fp16.unfused_optimizer import FP16_UnfusedOptimizer
 from deepspeed.utils import (
     groups,
     safe_get_full_fp32_param,
     safe_get_full_grad,
     safe_get_full_optimizer_state,
-    safe_set_full_fp32_param,
 )
+from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from mpar.golden import Dump
+from mpar.golden import Dump, Reference
 from mpar.golden.dump import MOMENTS, Cut
 
 
 class State:
-    """`initial` has the whole float32 weights by name, from before DeepSpeed split or rounded any."""
-
-    def __init__(self, engine: DeepSpeedEngine, llama: nn.Module, initial: dict[str, Tensor]) -> None:
+    def __init__(self, engine: DeepSpeedEngine, llama: nn.Module, pack: Reference) -> None:
         self.engine = engine
-        self.initial = initial
+        self.initial = load_file(pack.init / "model.safetensors")  # for the whole shapes
         on_this_stage = set(engine.module.parameters())
         self.weights = {name: weight for name, weight in llama.named_parameters() if weight in on_this_stage}
-
-    def restore_masters(self) -> None:
-        """DeepSpeed rounds the model to 16 bits before it copies the master weights. A pack does not."""
-        for name, weight in self.weights.items():
-            value = self.initial[name]
-            for axis, part, parts in self.cuts(name, self.master(weight)):
-                value = value.chunk(parts, axis)[part]
-            if safe_get_full_fp32_param(weight) is None:
-                self.unsplit_master(weight).data.copy_(value)
-            else:
-                safe_set_full_fp32_param(weight, value)
 
     def record_gradients_at_each_step(self, dump: Dump) -> None:
         """No public hook lies between the reduction and the clip, and a pipeline does both inside train_batch."""
@@ -72,6 +59,9 @@ class State:
         return cuts
 
     def master(self, weight: nn.Parameter) -> Tensor:
+        if not weight.requires_grad:  # it has no master
+            with zero.GatheredParameters(weight):
+                return weight.clone()
         master = safe_get_full_fp32_param(weight)
         return self.unsplit_master(weight) if master is None else master
 

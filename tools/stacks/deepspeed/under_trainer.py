@@ -7,7 +7,6 @@ import on_cpu
 import torch
 from accelerate import DistributedType, ParallelismConfig, PartialState
 from accelerate.utils import DeepSpeedSequenceParallelConfig
-from safetensors.torch import load_file
 from state import State
 from transformers import AutoModelForCausalLM, Trainer, TrainerCallback, TrainingArguments
 from ulysses import unshifted
@@ -29,7 +28,7 @@ steps = list(pack.steps(torch.tensor))
 
 class Recorder(TrainerCallback):
     def on_train_begin(self, *_: Any, **__: Any) -> None:
-        self.state = State(trainer.model_wrapped, model, load_file(pack.init / "model.safetensors"))
+        self.state = State(trainer.model_wrapped, model, pack)
         self.state.record_gradients_at_each_step(dump)
 
     def on_step_end(self, _: Any, progress: Any, control: Any, **__: Any) -> None:

@@ -45,10 +45,7 @@ def parse_flags() -> argparse.Namespace:
     parser.add_argument("--dtype", choices=("float32", "bfloat16"), default="float32")
     parser.add_argument("--mean_of_means", action="store_true", help="Megatron's default: no per-token loss")
     parser.add_argument("--no_initialization", action="store_true", help="draw no weights, since they are loaded")
-    flags = parser.parse_args()
-    if flags.distributed_optimizer and flags.dtype != "float32":
-        parser.error("this driver cannot load the distributed optimizer's master weights; use float32")
-    return flags
+    return parser.parse_args()
 
 
 def make_model(pack: Reference, flags: argparse.Namespace) -> tuple[list[DistributedDataParallel], list[Weight]]:
@@ -140,11 +137,11 @@ def loss_term(step: PackStep, reports: list[Report], config: TransformerConfig, 
 
 def train(flags: argparse.Namespace, pack: Reference, dump: Dump) -> None:
     chunks, weights = make_model(pack, flags)
-    optimizer = make_optimizer(pack.options, chunks)
-    scheduler = make_scheduler(pack.options, optimizer)
     init = load_file(pack.init / "model.safetensors")
     for weight in weights:
         weight.load(init)
+    optimizer = make_optimizer(pack.options, chunks)
+    scheduler = make_scheduler(pack.options, optimizer)
     forward_backward = get_forward_backward_func()
 
     for step in pack.steps(torch.tensor):

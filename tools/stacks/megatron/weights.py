@@ -32,12 +32,8 @@ class Weight:
         return getattr(self.parameter, "main_param", self.parameter)
 
     def load(self, init: dict[str, np.ndarray]) -> None:
-        """Call this once the optimizer exists. Its master would otherwise start from the rounded weight."""
         shards = self.rule.to_stack(init, self.tp_group.size())
-        shard = torch.tensor(shards[self.tp_group.rank()])
-        self.parameter.data.copy_(shard)
-        if self.parameter.dtype != torch.float32:
-            self.master.data.copy_(shard)
+        self.parameter.data.copy_(torch.tensor(shards[self.tp_group.rank()]))
 
     def record(self, dump: Dump, kind: str, shard: torch.Tensor, partial: bool = False) -> None:
         """`shard` is laid out like the parameter."""
