@@ -14,8 +14,7 @@ from tools.stacks.stack import HERE, Finding, Stack, all_names
 
 PAGE = launch.ROOT / "docs/other-stacks.md"
 LAYOUTS = [
-    ("pytorch", "FSDP2 in bfloat16"),
-    ("pytorch", "ZB-V"),
+    ("pytorch", "DualPipeV"),
     ("pytorch", "ZB-V x DDP"),
     ("trainer", "balance loss, DDP, accumulation 4"),
     ("trainer", "FSDP2, accumulation 2, tied"),
@@ -30,7 +29,7 @@ def test_a_layout_gets_the_verdict_that_its_stack_lists(suite, tmp_path, stack, 
     stack = Stack.read(stack)
     (layout,) = [layout for layout in stack.layouts if layout.name == name]
     trial = referee(stack, layout, Path(sys.executable), suite, tmp_path / "trial")
-    (verdict,) = trial.verdicts.values()
+    verdict = trial.verdicts[layout.cases[0]]
     assert not trial.surprises and verdict.coverage["exp_avg_sq"][0], verdict.text()
 
     # The same verdict is a surprise for a layout that expects the opposite.

@@ -47,7 +47,7 @@ class Trial:
 def names_cause(layout: Layout, case: str) -> bool:
     """The search for a cause takes a while, so it is made in one case for each finding."""
     finding = layout.finding_in(case)
-    return not finding or case == (finding.cases or layout.cases)[0]
+    return finding is not None and finding.cause is not None and case == (finding.cases or layout.cases)[0]
 
 
 def referee(stack: Stack, layout: Layout, python: Path, suite: Path, folder: Path) -> Trial:

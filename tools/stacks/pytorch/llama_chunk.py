@@ -1,8 +1,6 @@
-"""A pipeline's chunk of transformers' Llama, and its split over tp. The weights keep their names."""
+"""A pipeline's chunk of transformers' Llama. The weights keep their names."""
 
 import torch
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 
 class Chunk(torch.nn.Module):
@@ -33,10 +31,3 @@ class Chunk(torch.nn.Module):
         if self.is_last:
             x = self.lm_head(self.model.norm(x)).float()  # [batch, seq, vocab]
         return x
-
-
-def split_over_tp(layer: torch.nn.Module, mesh: DeviceMesh) -> None:
-    columns = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "mlp.gate_proj", "mlp.up_proj")
-    rows = ("self_attn.o_proj", "mlp.down_proj")
-    plan = {name: ColwiseParallel() for name in columns} | {name: RowwiseParallel() for name in rows}
-    parallelize_module(layer, mesh, plan)
