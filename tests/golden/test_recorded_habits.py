@@ -14,7 +14,7 @@ def judged(tmp_path, command, ranks=1, **more):
 
 
 HONEST = ["terms honest", "accumulation", "gan", "two_models", "terms scale", "terms ctc", "rounds resumed"]
-HONEST += ["terms two_heads", "terms distillation"]
+HONEST += ["terms two_heads", "terms distillation", "terms meta"]
 
 
 @pytest.mark.parametrize("loop", cases(HONEST, long=HONEST[4:]))

@@ -9,6 +9,7 @@ from mpar.golden.recorder.graph import gradient_mark
 from mpar.golden.recorder.log import Function, Log, arguments_of
 from mpar.golden.recorder.operators import local
 from mpar.golden.recorder.writer import end
+from mpar.watch.pytorch.patching import tensors_in
 
 # It gives up on a script after so many backwards with no update.
 MOST_WITH_NO_OPTIMIZER, MOST_IN_A_STEP = 8, 1024
@@ -18,10 +19,13 @@ MOST_WASTED = 64  # in a step, whose gradients were cleared; or steps that the l
 def backward(log: Log, function: Function, *args: Any, **kwargs: Any) -> Any:
     if log.tape.is_in_backward:  # of a part that is being recomputed
         return function(*args, **kwargs)
+    given = arguments_of(function, args, kwargs)
+    if any(loss.is_meta for _, loss in tensors_in(next(iter(given.values())))):  # it only counts FLOPs or memory
+        return _as_backward(log, function, *args, **kwargs)
     log.go_on()
     note_clearing(log)
     _check_progress(log)
-    step, given = log.step, arguments_of(function, args, kwargs)
+    step = log.step
     if not step.backwards and not log.tape.excuse:  # after torch.autograd.grad, some may be this step's own
         log.keep("carried", log.weights.of_modules(), lambda weight: weight.grad)
     step.backwards += 1

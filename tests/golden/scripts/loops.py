@@ -24,6 +24,8 @@ def terms():
     net, optimizer = trained()
     teacher, loose = copy.deepcopy(net), nn.Parameter(torch.zeros(()))
     scaler = torch.amp.GradScaler("cpu", init_scale=256.0, enabled="scale" in variant)
+    if variant == "meta":  # as Lightning counts FLOPs
+        copy.deepcopy(net).to("meta")(DATA[0][0].to("meta")).sum().backward()
     for x, y in DATA:
         with torch.no_grad():
             own, taught = net(x + 0.1), teacher(x).softmax(1)

@@ -55,7 +55,9 @@ class State:
         cuts = []
         for axis, whole in enumerate(self.initial[name].shape):
             if tensor.shape[axis] != whole:
-                cuts.append((axis, groups.get_tensor_model_parallel_rank(), whole // tensor.shape[axis]))
+                cuts.append(
+                    (axis, groups.get_tensor_model_parallel_rank(), groups.get_tensor_model_parallel_world_size())
+                )
         return cuts
 
     def master(self, weight: nn.Parameter) -> Tensor:

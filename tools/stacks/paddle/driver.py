@@ -4,6 +4,7 @@ python -m paddle.distributed.launch --host 127.0.0.1 --nproc_per_node 2 driver.p
 """
 
 import argparse
+import os
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -140,3 +141,4 @@ if __name__ == "__main__":
         train(arguments, pack, dump)
     if dump.ranks > 1:
         paddle.distributed.barrier()  # rank 0 holds the store, so it must not leave first
+    os._exit(0)  # several models' fused buffers crash the interpreter as it shuts down
