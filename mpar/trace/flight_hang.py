@@ -82,7 +82,8 @@ class Job:
         if hang:
             lines = [f"hang: {hang.lines[0]}", *hang.lines[1:]]
         else:
-            lines = [f"no hang: none of {len(self.positions)} ranks has an unfinished call"]
+            headline = "undecided, as a file cannot be read" if self.dumps.damaged else "no hang"
+            lines = [f"{headline}: none of {len(self.positions)} ranks has an unfinished call"]
         if not hang or hang.kind == "undecided":
             if any(position.backend == "gloo" and not position.has_messages for position in positions):
                 lines.append("  gloo may record no messages and no group's ranks, and counts a timeout as a call's end")

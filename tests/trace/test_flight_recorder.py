@@ -197,3 +197,9 @@ def test_gloos_own_dumps(tmp_path, capsys):
     assert explained(capsys, tmp_path / "healthy")["hang"] is None
     hang = explained(capsys, tmp_path / "stuck")["hang"]
     assert hang["culprits"] == [2] and "the last was barrier" in hang["report"] and "script.py:16" in hang["report"]
+
+
+def test_a_job_with_a_damaged_file_is_not_called_healthy(tmp_path, capsys):
+    (write(tmp_path, ["all_reduce 0"] * 4) / "nccl_trace_rank_2").write_bytes(b"")
+    assert run_command(main, [str(tmp_path)]) == 0
+    assert capsys.readouterr().out.startswith("undecided, as a file cannot be read")
