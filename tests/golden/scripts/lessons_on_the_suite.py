@@ -12,8 +12,8 @@ from safetensors.numpy import load_file
 
 import mpar
 from mpar.data.datasets import Samples
-from mpar.files.pack import TOKEN_KEYS, Pack
-from mpar.golden.rerun import initial_moments, start_of
+from mpar.files.pack import MOMENTS_FILE, TOKEN_KEYS, Pack
+from mpar.golden.rerun import start_of
 from mpar.golden.suite.cases import CASES, OPTIONS, STEPS
 from mpar.job.flags import typed
 from mpar.job.make import make_job
@@ -61,7 +61,7 @@ def run(world, pack, folder, reload, layout):
     trainer.progress.step, trainer.optimizer.updates = start, updates
 
     state = {f"param/{name}": tensor for name, tensor in load_file(pack.init / "model.safetensors").items()}
-    state |= initial_moments(pack)
+    state |= load_file(pack.folder / MOMENTS_FILE) if start else {}
     if reload:
         state = reloaded(state, reload)
     for shard in trainer.optimizer.state("param/"):
