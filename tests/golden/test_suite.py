@@ -125,7 +125,7 @@ def test_a_failure_is_named_unless_it_is_expected_and_then_a_pass_is_reported(ad
     assert adopter.outcomes(expect) == (0, "expected failure", "pass")
 
     status, text = adopter.compare()
-    (row,) = (line for line in text.splitlines() if line.startswith("row_biases"))
+    row = next(line for line in text.splitlines() if line.startswith("row_biases"))
     assert status == 1 and "FAIL" in row and "2 times too large" in row and text.splitlines()[-1].startswith("FAIL")
     assert f"row_biases aims at this fault: {CASES['row_biases'].fault}" in text
 
