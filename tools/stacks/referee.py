@@ -27,9 +27,8 @@ class Trial:
             return verdict.ok and not verdict.conventions
         if finding.convention and self.layout.is_recorded:  # a recording's convention passes
             return verdict.ok and bool(verdict.conventions)
-        return verdict.verdict == "fail" and verdict.cause == (
-            finding.cause if names_cause(self.layout, case) else None
-        )
+        cause = finding.cause if names_cause(self.layout, case) else None
+        return verdict.verdict == "fail" and verdict.cause == cause
 
     @property
     def surprises(self) -> list[str]:

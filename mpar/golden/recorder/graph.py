@@ -99,7 +99,8 @@ class Graph:
 
     def mark(self, tensors: Iterable[torch.Tensor], mark: Node | None) -> None:
         """As gradients, or with None as constants."""
-        for storage in {tensor.untyped_storage() for tensor in map(local, tensors) if is_plain(tensor)}:
+        plain = filter(is_plain, map(local, tensors))
+        for storage in {tensor.untyped_storage() for tensor in plain}:
             self.contents.pop(storage, None)
             if mark and storage not in self.weights:
                 self.contents[storage] = (mark, 0)

@@ -114,14 +114,16 @@ def doubts(recording: Recording) -> Iterator[tuple[str, str]]:
     for step in steps:
         if step.sent and SIGNIFICANT_BITS[step.sent] < SIGNIFICANT_BITS[recording.dtype]:
             yield "gradient_precision", f"its gradients are sent in {step.sent}, and were judged only to that precision"
-        taken = (key for kind in STATE_KINDS for name in step.handed_over if (key := f"{kind}/{name}") in left)
-        if any(step.files(f"before_{key}") != left[key] for key in taken):
+        taken = [f"{kind}/{name}" for kind in STATE_KINDS for name in step.handed_over]
+        if any(step.files(f"before_{key}") != left[key] for key in taken if key in left):
             yield "state_lost", "a new optimizer takes over its weights, without the last one's state"
         left |= {key: step.files(key) for key in step.tensors}
     if carried := dict.fromkeys(name for step in steps for name in step.carried):
         yield "carried_over", f"{some(carried, 2)} begin a step with gradients that an earlier backward has left"
-    if moved := dict.fromkeys(name for step in steps for name in step.changed("old", "param") if name in step.frozen):
-        yield "carried_over", f"{some(moved, 2)} are frozen, and yet still have gradients and are updated"
+    moved = [name for step in steps for name in step.changed("old", "param") if name in step.frozen]
+    if moved:
+        listed = some(dict.fromkeys(moved), 2)  # each once
+        yield "carried_over", f"{listed} are frozen, and yet still have gradients and are updated"
     if any(record.get("has_idle_clip") for step in steps for record in step.by_rank):
         yield "clip", "its clip comes before backward or after the update, or is given no weights that have gradients"
     if any(step.has_split_clip for step in steps):

@@ -137,7 +137,7 @@ class OwnForward(Slopes):
             recorded = self.recording.steps[step]
             is_one_model = len(recorded.classes) + len(recorded.frozen) >= len(self.recording.weights)
             is_one_model &= len(record["optimizers"]) == 1  # a GAN's losses are no micro-batches
-            plain = [Factor(1), *[late] * (scale != 1)]
+            plain = [Factor(1)] if scale == 1 else [Factor(1), late]
             return [f._replace(doubt=recorded.terms.doubt_of(f.value, record, is_one_model)) for f in plain] + others
         meant = self.of_a_mean(step, total)
         for count in sums:

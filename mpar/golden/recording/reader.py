@@ -56,7 +56,8 @@ class RecordedStep(Step):
     """`by_rank` has each rank's own record of it."""
 
     def __init__(self, recording: "Recording", number: int, by_rank: list[Json], pieces: Pieces) -> None:
-        self.recording, self.by_rank, self.pieces, shapes = recording, by_rank, pieces, recording.shapes
+        self.recording, self.by_rank, self.pieces = recording, by_rank, pieces
+        shapes = recording.shapes
         self.passes = [each for record in by_rank for each in record["passes"]]
         self.tapes = [dict(record["tape"]) for record in by_rank]
         self.frozen = {name for record in by_rank for name in record["frozen"]}

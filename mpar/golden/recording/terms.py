@@ -122,8 +122,8 @@ class Terms:
         count, lost = len(losses), record.get("lost_passes")
         means = [[share for (n, _), share in loss.terms.items() if _is_mean(self.nodes[n])] for loss in losses]
         if not any(means):  # a cross-entropy with soft targets comes down to a sum
-            calls = (call for each in record["passes"] for call in each["losses"] if call["reduction"] == "mean")
-            means = [[self._number(call["gradient"]) or 0] for call in calls]
+            calls = [call for each in record["passes"] for call in each["losses"]]
+            means = [[self._number(call["gradient"]) or 0] for call in calls if call["reduction"] == "mean"]
         weights = {max(shares, default=0) * factor / record["loss_scale"] for shares in means}
         weight = weights.pop() if len(weights) == 1 else 0  # of each micro-batch's mean
         divisions = all(1 / count in loss.factors for loss in losses) + math.isclose(factor * count, 1)

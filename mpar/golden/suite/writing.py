@@ -38,7 +38,10 @@ def write_suite(folder: Path) -> None:
     if taken and not (folder / SUITE).exists():
         raise UsageError(f"{folder} is not a suite, and already holds {taken[0]}; choose another folder")
     folder.mkdir(parents=True, exist_ok=True)
-    cases = {name: dict(zip(Case._fields[:4], case, strict=False)) for name, case in CASES.items()}
+    cases = {
+        name: {"fault": case.fault, "layouts": case.layouts, "report": case.report, "needs": case.needs}
+        for name, case in CASES.items()
+    }
     index = {"format": FORMAT, "format_version": FORMAT_VERSION, "version": VERSION, "cases": cases}
     write_text(folder / SUITE, json.dumps(index, indent=1) + "\n")
     for name, case in CASES.items():
