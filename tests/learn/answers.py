@@ -195,7 +195,7 @@ RIGHT = {
     "step": [{"own_loss if grid.tp.rank == 0 else 0.0)": "own_loss) / grid.tp.size"}],
     "saving": [{'f"tp{grid.tp.rank:02}_pp{grid.pp.rank:02}_dp{grid.dp.rank:02}.': 'f"rank{world.rank}.'}],
     "resharding": [
-        {"number % grid.replica.size for": "0 for"},
+        {"number % grid.replica.size for": "number * grid.replica.size // len(entries_by_file) for"},
         {
             ROWS: BY_A_SUM + ROWS,
             "        grid.dp.Bcast(buffers[prefix], root=0)\n        stretch[:] = buffers[prefix][optimizer.owned]\n": "        grid.dp.Scatter(buffers[prefix], stretch) if prefix else grid.dp.Bcast(buffers[prefix])\n",
@@ -313,6 +313,11 @@ WRONG = {
             "numbers",
             "fails with whole training steps, in which a micro-batch has no targets",
         ),
+        (
+            {"/ target_count\n": "/ vars(self).setdefault('count', target_count)\n"},
+            "numbers",
+            "fails with a second micro-batch",
+        ),
     ],
     "replica-sum": [
         ({SCATTER: f"{SCATTER}; self.own_grad /= self.dp.size"}, "numbers", "0.33333 times the reference's"),
@@ -377,6 +382,7 @@ WRONG = {
             "memory",
             "still kept",
         ),
+        ({"parameter.data = data[place]": "parameter.data = data[place].copy()"}, "memory", "not views of one buffer"),
     ],
     "1f1b": [
         ({FILL: GPIPE + FILL}, "memory", "runs FFFFFFFFFBBBBBBBBB"),
@@ -448,6 +454,7 @@ WRONG = {
             "error",
             "fails with an index that cannot be written",
         ),
+        ({"(stop - start) // width, width": "min((stop - start) // width, 100), width"}, "files", "number of pieces"),
     ],
     "resharding": [
         ({'optimizer.updates = index["step"]': ""}, "numbers", "the count of updates"),
@@ -477,6 +484,7 @@ WRONG = {
         ),
         ({"stretch[:] = buffers": "stretch += buffers"}, "numbers", "fails with an optimizer that has trained"),
         ({KEEP_SHARE: SHARES_AT_THE_END}, "memory", "kept at once of gather_whole"),
+        ({"number % grid.replica.size": "0"}, "files", "the most files that one rank reads"),
     ],
     "ring-attention": [
         ({"weighted * shrink": "weighted"}, "numbers", "out is wrong"),
@@ -522,6 +530,11 @@ WRONG = {
             },
             "numbers",
             "'tp': 3, 'pp': 1, 'replicas': 2",
+        ),
+        (
+            {"(pp - 1) * tp *": "(pp - 1) * (tp if replicas == 1 else 1) *"},
+            "numbers",
+            "'tp': 2, 'pp': 2, 'replicas': 2",
         ),
     ],
 }

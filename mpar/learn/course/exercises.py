@@ -52,6 +52,7 @@ OVER_REPLICAS = (*UNEVEN, Layout(replicas=6))
 THREE_OR_FOUR = (Layout(replicas=3), Layout(replicas=4))
 # Each two axes meet both ways round, since a formula may be right only for a length of 1 or 2.
 EACH_PAIR = tuple(map(Layout._make, permutations((1, 2, 3))))
+ALL_THREE = Layout(tp=2, pp=2, replicas=2)
 
 
 class Exercise(NamedTuple):
@@ -177,10 +178,10 @@ EXERCISES = [
         "ZeroAdamW.grad_norm",
         OVER_REPLICAS,
         """
-        Return the 2-norm of the whole model's gradient on every rank of `world`. It must be Python's own float, since
-        NumPy's float64 would spread to the arrays that it scales. Each rank has a part of the gradient in
-        self.own_grad, which must stay as it is. The tp ranks all have copies of the gains, so self.counts_in_norm is 0
-        for a gain's elements on all but the first of them.
+        Return the 2-norm of the whole model's gradient on every rank of `world`. It must not be NumPy's float64, which
+        would spread to the arrays that it scales, as Python's own float does not. Each rank has a part of the gradient
+        in self.own_grad, which must stay as it is. The tp ranks all have copies of the gains, so self.counts_in_norm is
+        0 for a gain's elements on all but the first of them.
 
         self.own_grad and self.counts_in_norm    [padded size / replicas]
         """,
@@ -197,7 +198,7 @@ EXERCISES = [
         Its data keeps its values, and its data and grad become views of the buffers. The other methods need these:
 
         self.xp and self.dp                  from the grid
-        self.data and self.grad              [padded size]; no other array may be as large
+        self.data and self.grad              [padded size]; no other array that is kept may take as many bytes
         self.places                          a dict from each Parameter to the slice that its data.size elements fill
         self.owned                           this replica's slice; replica r has the r-th of the equal stretches
         self.own_data                        a view of that stretch of self.data
@@ -300,8 +301,9 @@ EXERCISES = [
         """
         Fill optimizer.data, the stretches of optimizer.state() and optimizer.updates from a checkpoint of any layout,
         in the three steps that the top of this file gives. Use read_index, and read_file on just one rank for each
-        file. If either refuses, all the ranks must stop: see `together`. Put one tensor together at a time, in
-        one call, and keep no more of it than this rank needs. The optimizer may have trained before.
+        file, and spread the files evenly over the readers. If either refuses, all the ranks must stop: see `together`.
+        Put one tensor together at a time, in one call, and keep no more of it than this rank needs. The optimizer may
+        have trained before.
 
         index["step"] is the count of updates. index["tensors"][name] has the tensor's "shape" and its "blocks", which
         are the entries that `save` made. Only those say where a piece lies: its file and key may be any names. A
@@ -333,7 +335,7 @@ EXERCISES = [
         """,
     ),
     Exercise("attention-cost", 6, "costs", "ring_bytes break_even_tokens", THREE_OR_FOUR),
-    Exercise("layout-cost", 7, "costs", "step_bytes least_replica_tokens", EACH_PAIR),
+    Exercise("layout-cost", 7, "costs", "step_bytes least_replica_tokens", (*EACH_PAIR, ALL_THREE)),
 ]
 # This is no exercise. It is tried once all those of PROGRAM have passed, with all their answers at once.
 TOGETHER = Exercise("together", 0, "", "", RESHARDED[1:])

@@ -26,7 +26,8 @@ def _see_calls(bench: Bench) -> None:
 
 
 def resume(bench: Bench) -> None:
-    checkpoint, folder, grid, new_grid = bench.course.checkpoint, bench.folder, bench.grid, bench.other_grid
+    checkpoint, folder = bench.course.checkpoint, bench.folder
+    grid, new_grid = bench.grid, bench.other_grid
     if bench.exercise.name == "resharding":  # a mark names bench.grid, so that is where the answer must run
         grid, new_grid = new_grid, grid
     stage, optimizer = build(bench, grid)
@@ -43,6 +44,7 @@ def resume(bench: Bench) -> None:
             bench.find("files", f"the pieces of {name} must have each element once: {fault}")
     if len(set(keys)) < len(keys):
         bench.find("files", "two pieces have the same key")
+    bench.count("the number of pieces", len(keys))
     bench.hold("the checkpoint", sum(path.stat().st_size for path in folder.iterdir()))
 
     stage, optimizer = build(bench, new_grid)
@@ -81,7 +83,8 @@ def save_without_index(bench: Bench) -> None:
 
 def load_any_pieces(bench: Bench, missing: str = "", is_used: bool = False) -> None:
     """Eight matrices, cut as no layout would cut them. So only the index tells what lies where."""
-    course, grid, checkpoint, folder = bench.course, bench.grid, bench.course.checkpoint, bench.folder
+    course, checkpoint = bench.course, bench.course.checkpoint
+    grid, folder = bench.grid, bench.folder
     parameters = [course.layers.Parameter(grid, f"w{number}", SHAPE, number % 2) for number in range(8)]
     optimizer = course.zero.ZeroAdamW(grid, parameters[grid.pp.rank :: grid.pp.size])
     if is_used:
@@ -119,7 +122,10 @@ def load_any_pieces(bench: Bench, missing: str = "", is_used: bool = False) -> N
             kept.append(len(alive) * whole.nbytes)
 
     pass_results(course.reshard, "gather_whole", count)
+    checkpoint.read_file.cache_clear()
     _, peak = with_peak(course.reshard.load, grid, optimizer, folder)
+    reads = bench.world.allgather(checkpoint.read_file.cache_info().misses)
+    bench.count("the most files that one rank reads", max(reads), spare=2)
     if grid.tp.size > 1:  # or else a rank's share is the whole
         bench.hold("the most that is kept at once of gather_whole's results", max(kept), spare=2)
     bench.hold("the mean of the ranks' peaks of memory", bench.world.allreduce(peak) // bench.world.size, spare=2)

@@ -62,7 +62,8 @@ def cross_entropy(bench: Bench, order: str, ignored: float = 0, mean: float = 0,
     def inputs() -> Any:
         logits = mean + spread * normal(random, VOCAB, VOCAB)
         targets = np.where(random.random(VOCAB) < ignored, layers.IGNORE, random.permutation(VOCAB))
-        return logits[:, layers.share(VOCAB, tp.rank, tp.size)].copy(), targets, 500
+        target_count = int(random.integers(400, 600))
+        return logits[:, layers.share(VOCAB, tp.rank, tp.size)].copy(), targets, target_count
 
     _passes(bench, layers.VocabParallelCrossEntropy(bench.grid, VOCAB), order, inputs, list)
 
@@ -73,3 +74,7 @@ def sharded(bench: Bench, order: str) -> None:
     bench.see("self.own_grad", layer.own_grad)
     layer.forward(normal(bench.shared, 1, INPUTS))
     bench.hold("what is kept after a forward", bench.held() - before)
+    layer.gather()
+    buffers = [parameter.data.base for parameter in layer.places]
+    if buffers[0] is None or any(buffer is not buffers[0] for buffer in buffers):
+        bench.find("memory", "after gather, the parameters' data are not views of one buffer")
