@@ -1,7 +1,7 @@
 """Comparing a candidate with a pack, step by step, until one fails."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
@@ -41,6 +41,7 @@ def compare(
     dtype: str | None = None,
     step: int | Literal["all"] | None = None,
     strict: bool = False,
+    needs: Collection[str] = (),
     model: Model | None = None,
     optim: str | Path | None = None,
     before_the_search: Callable[[Verdict], bool] | None = None,
@@ -49,6 +50,7 @@ def compare(
 
     Several paths are steps in a row. A pack or a folder of steps has all of them compared, and a file is step 1.
     Without `dtype`: a pack's own precision, or a 16-bit type that many of a file's tensors have, or float32.
+    With `needs`, the verdict is incomplete unless the candidate has every step, and in each all keys of those kinds.
     `model` and `optim` are a user's own, without which the pack's steps cannot be run again.
     `before_the_search` is shown a verdict that has a difference, and says whether to look for its cause.
     """
@@ -75,7 +77,20 @@ def compare(
         verdict.looks_like = twin(case, verdict.step, verdict.first_difference) or verdict.looks_like
         if before_the_search is None or before_the_search(verdict):
             explain(case, verdict)
+    elif needs:
+        _doubt_what_is_missing(case, verdict, needs)
     return verdict
+
+
+def _doubt_what_is_missing(case: PackCase, verdict: Verdict, needs: Collection[str]) -> None:
+    """A lone pack passes on whatever a candidate has. A suite's case does so only if its fault could not hide."""
+    for kind in needs:
+        for number in verdict.steps:
+            if lacking := [key for key in case.candidates[number].absent if kind_of(key) == kind]:
+                verdict.doubt("gradients" if kind == "grad" else "update", f"step {number} lacks {some(lacking, 1)}")
+                break
+    if missing := case.steps.keys() - verdict.steps:
+        verdict.doubt("steps", f"it lacks step {some(sorted(missing))}")
 
 
 def _precision_of(file: Tensors) -> str:

@@ -144,6 +144,14 @@ def test_a_case_is_incomplete_without_the_tensors_that_its_fault_needs(adopter, 
     assert adopter.outcomes() == outcomes
 
 
+@pytest.mark.parametrize("step", [1, 2])
+def test_a_case_is_incomplete_if_any_one_step_lacks_a_gradient(adopter, step):
+    path = adopter.folder / f"row_biases/step-{step}.safetensors"
+    save_file({key: value for key, value in load_file(path).items() if key != "grad/model.norm.weight"}, path)
+    status, text = adopter.compare()
+    assert status == 3 and f"step {step} lacks grad/model.norm.weight" in text
+
+
 def test_a_case_is_incomplete_without_a_step_or_a_candidate_even_if_it_is_expected_to_fail(adopter):
     (adopter.folder / "resume/step-2.safetensors").unlink()
     shutil.rmtree(adopter.folder / "row_biases")

@@ -7,10 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from mpar.errors import UsageError, nearest, some
-from mpar.files.pack import Pack
 from mpar.files.text import read_settings, read_versioned
 from mpar.golden.dump import SUITE
-from mpar.golden.keys import kind_of
 from mpar.golden.suite import FORMAT, FORMAT_VERSION
 from mpar.golden.suite.cases import Case
 from mpar.golden.verdict import Verdict
@@ -79,7 +77,7 @@ def compare_suite(
     folder: Path,
     candidates: Path,
     expect: Path | None,
-    judge: Callable[[Path, Path], Verdict],
+    judge: Callable[..., Verdict],
     show: Callable[[str], None],
 ) -> SuiteVerdict:
     """`judge` compares one pack with its candidate, and `show` gets each row of the table as soon as it is known."""
@@ -95,22 +93,10 @@ def compare_suite(
         elif not candidate.exists() or (candidate.is_dir() and not any(candidate.iterdir())):
             verdict.doubt("candidate", f"there is no candidate in {candidate}")
         else:
-            verdict = judge(folder / name, candidate)
-            _doubt_what_is_missing(verdict, case.needs, Pack(folder / name))
+            verdict = judge(folder / name, candidate, needs=case.needs)
         result.cases[name] = verdict
         show(result.row(name))
     return result
-
-
-def _doubt_what_is_missing(verdict: Verdict, needs: Collection[str], pack: Pack) -> None:
-    """A lone pack passes on whatever a candidate has. A case does so only if its fault could not have hidden."""
-    if verdict.first_difference:
-        return
-    for kind in needs:
-        if lacking := [key for key in verdict.absent if kind_of(key) == kind]:
-            verdict.doubt("gradients" if kind == "grad" else "update", f"it lacks {some(lacking, 1)}")
-    if missing := set(map(int, pack.manifest["steps"])) - set(verdict.steps):
-        verdict.doubt("steps", f"it lacks step {some(sorted(missing))}")
 
 
 def _read_suite(folder: Path) -> tuple[int, dict[str, Case]]:
