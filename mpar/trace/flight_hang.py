@@ -1,4 +1,8 @@
-"""Where each rank of a job stands, by Flight Recorder's dumps. comm/hangs/standstill.py finds the cause from that."""
+"""Where each rank of a job stands, by Flight Recorder's dumps. comm/hangs/standstill.py finds the cause from that.
+
+A dump has no reduction and no root, and gloo's may have no sends or receives. The NCCL backend of PyTorch 2.15 and
+later records no end of a batch of messages, so a stuck batch cannot be seen, and the report says so.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence

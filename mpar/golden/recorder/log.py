@@ -1,7 +1,9 @@
 """What one rank has seen of a script's steps. A step is the forward passes up to an optimizer's update.
 
 The script is ended as soon as its last step is whole, which is at the same line on every rank, so that no stage of a
-pipeline is left waiting for another.
+pipeline is left waiting for another. Under DDP's `join`, the recording ends with that context, and only the steps that
+every rank has taken are judged. If a rank runs out of batches with no `join`, the others wait a minute for it and then
+leave.
 """
 
 import inspect

@@ -1,4 +1,15 @@
-"""The script's own forward pass as its reference: is each gradient the slope of what its tapes compute?"""
+"""The script's own forward pass as its reference: is each gradient the slope of what its tapes compute?
+
+It leaves the gradients unchecked, with the reason, where it cannot know that slope or where they need not be it:
+
+    the tape does not give the loss that the script had, or 16-bit rounding swamps the gradients
+    a kernel is not PyTorch's own, or dropout is inside fused attention on a GPU
+    the tape would take over a sixteenth of the host's memory for each rank. Nothing of it is kept on the card
+    memory is too small to play one pass, which takes 16 bytes for each element that it writes
+    a custom backward stands round a rounding, or a pipeline's schedule splits backward
+    the script edits the gradients after backward, or PowerSGD compresses them
+    the batch was made from a gradient, as in FGSM
+"""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
