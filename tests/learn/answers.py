@@ -282,6 +282,11 @@ WRONG = {
             "error",
             "read-only",
         ),
+        (
+            {"self.saved.append(x)\n        y =": "self.saved.append(np.tile(x, (4, 1))[: len(x)])\n        y ="},
+            "memory",
+            "kept for backward",
+        ),
     ],
     "embedding": [
         (
@@ -324,6 +329,7 @@ WRONG = {
         ({SCATTER: "self.own_grad[:] = self.dp.allreduce(self.grad)[self.owned]"}, "messages", "numbers, where"),
         ({"self.grad.fill(0)": "self.grad *= 0"}, "numbers", "fails with a gradient that has overflowed"),
         ({SCATTER: f"{SCATTER} if self.grad.any() else self.own_grad.fill(0)"}, "messages", "whose gradient is zero"),
+        ({SCATTER: f"{SCATTER}; np.nan_to_num(self.own_grad, copy=False)"}, "numbers", "count of finite numbers"),
     ],
     "gradient-norm": [
         ({"self.own_grad * self.counts_in_norm": "self.own_grad"}, "numbers", "the gradient's norm"),
@@ -337,6 +343,11 @@ WRONG = {
             "own_grad",
         ),
         ({NORM: "own_squares and " + NORM}, "messages", "fails with a second step whose gradient is zero"),
+        (
+            {"(counted * counted).sum()": "np.nan_to_num(counted * counted, posinf=0).sum()"},
+            "numbers",
+            "count of finite norms",
+        ),
     ],
     "zero-buffer": [
         (
@@ -371,6 +382,7 @@ WRONG = {
             "numbers",
             "fails with a second step whose gradient is zero",
         ),
+        ({"counts_in_norm[place] =": "counts_in_norm[place.start + 1 : place.stop] ="}, "numbers", "counts_in_norm"),
     ],
     "zero3": [
         ({"        self.free()\n        return y": "        return y"}, "memory", "kept after a forward"),
@@ -383,6 +395,11 @@ WRONG = {
             "still kept",
         ),
         ({"parameter.data = data[place]": "parameter.data = data[place].copy()"}, "memory", "not views of one buffer"),
+        (
+            {"self.free()\n        return y": "isinstance(y, float) or self.free()\n        return y"},
+            "memory",
+            "keep after a pass",
+        ),
     ],
     "1f1b": [
         ({FILL: GPIPE + FILL}, "memory", "runs FFFFFFFFFBBBBBBBBB"),
@@ -404,6 +421,27 @@ WRONG = {
             "growth in memory",
         ),
         ({"self.pp.Ssend(dx,": "self.sent = self.pp.Isend(dx,"}, "messages", "returns without waiting"),
+        (
+            {
+                "        link.send_forward(y)\n": "        link.send_forward(y); vars(link).setdefault('sent', []).append(y)\n"
+            },
+            "memory",
+            "earlier ys",
+        ),
+        (
+            {
+                "    return loss\n": "    if grid.pp.size > 2 and stage.is_first: grid.pp.recv(source=grid.pp.size - 1)\n    if grid.pp.size > 2 and stage.is_last: grid.pp.send(loss, 0)\n    return loss\n"
+            },
+            "messages",
+            "may only send",
+        ),
+        (
+            {
+                "if not self.has_next:\n            return None\n        dy = self.xp.empty(self.shape, np.float32)\n        self.pp.Sendrecv": "if not self.has_next:\n            return np.zeros(self.shape, 'f')\n        dy = self.xp.empty(self.shape, np.float32)\n        self.pp.Sendrecv"
+            },
+            "numbers",
+            "does not return None",
+        ),
     ],
     "step": [
         (
@@ -455,6 +493,7 @@ WRONG = {
             "fails with an index that cannot be written",
         ),
         ({"(stop - start) // width, width": "min((stop - start) // width, 100), width"}, "files", "number of pieces"),
+        ({"if column == 0 and": "if (found or start == 0) and"}, "files", "number of rectangles((4, 3), 3, 9)"),
     ],
     "resharding": [
         ({'optimizer.updates = index["step"]': ""}, "numbers", "the count of updates"),
@@ -485,6 +524,14 @@ WRONG = {
         ({"stretch[:] = buffers": "stretch += buffers"}, "numbers", "fails with an optimizer that has trained"),
         ({KEEP_SHARE: SHARES_AT_THE_END}, "memory", "kept at once of gather_whole"),
         ({"number % grid.replica.size": "0"}, "files", "the most files that one rank reads"),
+        ({"folder / file, entries)": "folder / file, entries[:1])"}, "files", "fails with a file that is damaged"),
+        (
+            {
+                "stretch[:] = buffers[prefix][optimizer.owned]": "prefix and setattr(optimizer, prefix[:-1], buffers[prefix][optimizer.owned])"
+            },
+            "memory",
+            "keep after a load",
+        ),
     ],
     "ring-attention": [
         ({"weighted * shrink": "weighted"}, "numbers", "out is wrong"),

@@ -25,7 +25,7 @@ MOST_LINES = 6  # of one kind
 MOST_CALLS = 3  # that are listed, of those that wait for the same ranks
 MOST_FRAMES, PARTING_FRAMES = 12, 4  # of a stack, and of the part of it that tells two ranks apart
 CAUSES_OF_A_CYCLE = (
-    "One of them skipped a call, or they call their groups in different orders, "
+    "Often one of them skipped a call or named the wrong rank, or they call their groups in different orders, "
     "or they all send first or all receive first"
 )
 PLURALS = {"is": "are", "has": "have", "waits": "wait", "differs": "differ"}

@@ -204,7 +204,7 @@ EXERCISES = [
         self.own_data                        a view of that stretch of self.data
         self.own_grad                        [padded size / replicas], as are the next three
         self.exp_avg and self.exp_avg_sq     Adam's moments, m and v
-        self.counts_in_norm                  0 for the elements of a parameter that is_extra_copy, and else 1
+        self.counts_in_norm                  for a parameter's elements, 0 if it is_extra_copy, and else 1
         self.updates                         the count of updates, t; a resume sets it, and fills in m and v
 
         `update` changes the owned stretch, w, and then leaves every replica with all the new weights:
@@ -244,7 +244,7 @@ EXERCISES = [
         """
         Take every micro-batch through stage.forward(x, batch) and stage.backward(dy), in the order of 1F1B. There may
         be fewer micro-batches than stages. Use only sends and receives, to the stages beside this one. Every send
-        waits for its receive. Keep no array once it has been sent or used.
+        waits for its receive. The stage saves what backward needs, so keep only the latest x, y, dx and dy.
 
         These two methods send one array and return another. At the pipeline's ends they do nothing, and return None.
 

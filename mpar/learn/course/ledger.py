@@ -35,11 +35,11 @@ def overspending(calls: list[Call], right: list[Call], spare: float) -> str:
     if right and not calls:
         return "calls no communicator, though it needs what other ranks have"
     padding = FEW_NUMBERS + sum(PICKLE * call.group.size for call in calls if is_pickled(call))
-    is_a_ring = all(map(_is_with_a_neighbour, right))
+    is_a_ring = all(call.op == "exchange" for call in right)  # or a pipeline
 
     if calls and not right:
         fault = "has nothing to send, so this is needless:"
-    elif is_a_ring and not all(map(_is_with_a_neighbour, calls)):
+    elif is_a_ring and not all(_is_with_a_neighbour(call, right) for call in calls):
         fault = "may only send to the ranks beside this one, and receive from them:"
     elif len(calls) > len(right) * (4 if is_a_ring else 1):  # a Sendrecv may be two calls, and a ring may go both ways
         fault = f"makes {len(calls)} calls, where {len(right)} would do:"
@@ -52,6 +52,8 @@ def overspending(calls: list[Call], right: list[Call], spare: float) -> str:
     return fault + "".join(f"\n  {count} x {line}" for line, count in lines.most_common(MOST_LISTED))
 
 
-def _is_with_a_neighbour(call: Call) -> bool:
-    distances = {abs(message.peer - call.group.rank) for message in call.sends}
-    return call.op == "exchange" and distances <= {0, 1, call.group.size - 1}
+def _is_with_a_neighbour(call: Call, right: list[Call]) -> bool:
+    """The neighbours are those that the reference talks to. A pipeline's two ends are none."""
+    neighbours = {each.group.ranks[message.peer] for each in right for message in each.sends + each.recvs}
+    peers = {call.group.ranks[message.peer] for message in call.sends if message.peer != call.group.rank}
+    return call.op == "exchange" and peers <= neighbours

@@ -60,15 +60,17 @@ def _try_cases(bench: Any, course: Any) -> None:
             getattr(bench.grid, axis).Set_name(axis)
         # These are the only hints, and they cannot be untrue: what is being tried, and what has passed.
         passed = "\nIt passes every case on one rank." if exercise.layouts[0] == ALONE != layout else ""
+        first = ", which is the first case that is tried"  # so nothing about that case need be the cause
         for case, trial in CASES[exercise.name].items():
             if world.rank == 0:
-                (bench.out / "case").write_text(f"{layout}\nIt fails with {case}.{passed}")
+                (bench.out / "case").write_text(f"{layout}\nIt fails with {case}{first}.{passed}")
             signal.alarm(CASE_SECONDS)
             bench.run(bench.reference, *trial)
             bench.run(course, *trial)
             if any(world.allgather(bench.found)):
                 return
             passed += f"\nIt passes with {case}."
+            first = ""
     if world.rank == 0:
         (bench.out / "case").unlink()
 

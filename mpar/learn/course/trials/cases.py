@@ -11,6 +11,7 @@ Cases = dict[str, tuple[Any, ...]]
 
 WHOLE_STEPS: Cases = {"whole training steps": (training.steps, 6, True)}
 NO_GRADIENT: Cases = {"a second step whose gradient is zero": (training.updates, 1, 0)}
+OVERFLOW: Cases = {"a gradient that has overflowed": (training.overflow,)}
 RESUME: Cases = {"a step, a save and a load": (checkpoints.resume,)}
 
 
@@ -20,7 +21,7 @@ def in_each_order(trial: Any) -> Cases:
         "one micro-batch": (trial, "FB"),
         "a second micro-batch after the first": (trial, "FBFB"),
         "two micro-batches in flight at once, which come back oldest first": (trial, "FFBB"),
-        "many micro-batches, each of which is forgotten after its backward": (trial, "FFBFBFBFBFBFBFBFBFBB"),
+        "many micro-batches, each of which is forgotten after its backward": (trial, "FFFFBFBFBFBFBFBFBBBB"),
     }
 
 
@@ -58,9 +59,9 @@ CASES: dict[str, Cases] = {
         "one step": (training.updates, 1),
         "a second step": (training.updates, 1, 1),
         **NO_GRADIENT,
-        "a gradient that has overflowed": (training.overflow,),
+        **OVERFLOW,
     },
-    "gradient-norm": {"a random gradient": (training.updates, 1), **NO_GRADIENT, **WHOLE_STEPS},
+    "gradient-norm": {"a random gradient": (training.updates, 1), **NO_GRADIENT, **OVERFLOW, **WHOLE_STEPS},
     "zero-buffer": {  # the settings are the scales of the gradients
         "the buffers as they start": (training.updates,),
         "one update, whose norm is below MAX_GRAD_NORM": (training.updates, 2**-15),
@@ -75,6 +76,7 @@ CASES: dict[str, Cases] = {
         "more micro-batches than stages": (training.schedule, 9),
         "two micro-batches": (training.schedule, 2),
         "one micro-batch": (training.schedule, 1),
+        "the two methods at the pipeline's ends": (training.ends,),
         "whole training steps of 18 samples": (training.steps, 18),
         "whole training steps of 6 samples": (training.steps,),
     },
@@ -84,6 +86,7 @@ CASES: dict[str, Cases] = {
         "12 samples, whose share MICRO_BATCH may not divide": (training.steps, 12),
     },
     "saving": {
+        "every range of a small matrix and of a vector": (checkpoints.rectangles,),
         **RESUME,
         "a disk that is full on the last rank": (checkpoints.save_cut_short,),
         "an index that cannot be written": (checkpoints.save_without_index,),
@@ -92,12 +95,14 @@ CASES: dict[str, Cases] = {
         **RESUME,
         "many files, whose pieces have any shape, name and order": (checkpoints.load_any_pieces,),
         "an optimizer that has trained before it loads": (checkpoints.load_any_pieces, "", True),
+        "a file that is damaged": (checkpoints.load_damaged,),
         "a file that is missing": (checkpoints.load_any_pieces, "7"),
         "an index that is missing": (checkpoints.load_any_pieces, "metadata.json"),
     },
     "ring-attention": {
         "scores near 0": (rings.attention, 0),
         "scores near 1000 for some keys, and near -1000 for the others": (rings.attention, 1000),
+        "a ring of 6 beside one of 3": (rings.longer_ring,),
     },
     "together": RESUME,
     "collectives-cost": at_some_sizes(costs.collectives),

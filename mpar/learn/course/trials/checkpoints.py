@@ -1,6 +1,7 @@
 """Saving and loading, and what goes wrong with files."""
 
 from contextlib import suppress
+from itertools import combinations
 from resource import RLIMIT_FSIZE, getrlimit, setrlimit
 from typing import Any
 from weakref import WeakValueDictionary
@@ -25,6 +26,17 @@ def _see_calls(bench: Bench) -> None:
         bench.see(f"the ranks' count of calls of {name}", bench.world.allreduce(calls), "files")
 
 
+def rectangles(bench: Bench) -> None:
+    for shape in ((4, 3), (5,)):
+        for start, stop in combinations(range(np.prod(shape) + 1), 2):
+            found = bench.course.checkpoint.rectangles(shape, start, stop)
+            covered = np.zeros(shape, int)
+            for offset, size in found:
+                covered[tuple(map(slice, offset, np.add(offset, size)))] += 1
+            bench.see(f"how often rectangles{shape, start, stop} cover each element", covered)
+            bench.count(f"the number of rectangles{shape, start, stop}", len(found), "files")
+
+
 def resume(bench: Bench) -> None:
     checkpoint, folder = bench.course.checkpoint, bench.folder
     grid, new_grid = bench.grid, bench.other_grid
@@ -44,12 +56,14 @@ def resume(bench: Bench) -> None:
             bench.find("files", f"the pieces of {name} must have each element once: {fault}")
     if len(set(keys)) < len(keys):
         bench.find("files", "two pieces have the same key")
-    bench.count("the number of pieces", len(keys))
+    bench.count("the number of pieces", len(keys), "files")
     bench.hold("the checkpoint", sum(path.stat().st_size for path in folder.iterdir()))
 
+    before = bench.held()
     stage, optimizer = build(bench, new_grid)
     checkpoint.read_file.cache_clear()
     bench.call(bench.course.reshard, "load", new_grid, optimizer, folder)
+    bench.hold("what the weights and the optimizer keep after a load", bench.held() - before)
     _see_calls(bench)
     see_state(bench, optimizer)
     step(bench, new_grid, stage, optimizer)
@@ -79,6 +93,21 @@ def save_without_index(bench: Bench) -> None:
     _, optimizer = build(bench, bench.grid)
     (bench.folder / bench.course.checkpoint.INDEX).mkdir(parents=True, exist_ok=True)
     _must_stop(bench, bench.course.checkpoint.save, optimizer)
+
+
+def load_damaged(bench: Bench) -> None:
+    """One bit is wrong, in one of a file's many pieces."""
+    checkpoint = bench.course.checkpoint
+    _, optimizer = build(bench, bench.grid)
+    checkpoint.make_folder(bench.folder)
+    checkpoint.save(bench.grid, optimizer, bench.folder)
+    if bench.world.rank == 0:
+        path = max(bench.folder.glob("*.safetensors"))
+        content = bytearray(path.read_bytes())
+        content[len(content) // 2] ^= 1
+        path.write_bytes(content)
+    bench.world.Barrier()
+    _must_stop(bench, bench.course.reshard.load, optimizer)
 
 
 def load_any_pieces(bench: Bench, missing: str = "", is_used: bool = False) -> None:
@@ -125,7 +154,7 @@ def load_any_pieces(bench: Bench, missing: str = "", is_used: bool = False) -> N
     checkpoint.read_file.cache_clear()
     _, peak = with_peak(course.reshard.load, grid, optimizer, folder)
     reads = bench.world.allgather(checkpoint.read_file.cache_info().misses)
-    bench.count("the most files that one rank reads", max(reads), spare=2)
+    bench.count("the most files that one rank reads", max(reads), "files", spare=2)
     if grid.tp.size > 1:  # or else a rank's share is the whole
         bench.hold("the most that is kept at once of gather_whole's results", max(kept), spare=2)
     bench.hold("the mean of the ranks' peaks of memory", bench.world.allreduce(peak) // bench.world.size, spare=2)

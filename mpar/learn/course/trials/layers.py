@@ -23,6 +23,7 @@ def _passes(bench: Bench, layer: Any, order: str, inputs: Any, gradients: Any) -
             in_flight -= 1
         now = bench.held()
         bench.hold("what is still kept of finished micro-batches", now - held_with.setdefault(in_flight, now))
+        bench.hold("what is kept for backward", now - held_with[0], spare=3)
 
 
 def column_parallel(bench: Bench, order: str, is_sharded: bool = False) -> Any:

@@ -17,9 +17,9 @@ def all_reduce(bench: Bench, length: int) -> None:
         bench.find("numbers", "the ranks' sums do not have the same bits")
 
 
-def _attend(bench: Bench, ring: Any, score: int) -> Any:
+def attention(bench: Bench, score: int, ring: Any = None) -> Any:
     """Returns the peaks of memory in forward and in backward."""
-    lab = bench.course.ring_attention
+    lab, ring = bench.course.ring_attention, ring or bench.grid.dp
     q, k, v, dout = inputs = np.round(4 * normal(bench.own, 4, *SHAPE)) / 4  # so the scores are exact
     if score:  # for an even query, the first rank's keys score far above the others'. For an odd one, far below.
         bench.tolerance = 1e-3
@@ -33,10 +33,9 @@ def _attend(bench: Bench, ring: Any, score: int) -> Any:
     return np.array([forward_peak, backward_peak])
 
 
-def attention(bench: Bench, score: int) -> None:
+def longer_ring(bench: Bench) -> None:
     ring = bench.grid.dp
-    peaks = _attend(bench, ring, score)
     if ring.size == 6:
-        growth = max(peaks - _attend(bench, ring.Split(ring.rank % 2), score))
+        growth = max(attention(bench, 0) - attention(bench, 0, ring.Split(ring.rank % 2)))
         if growth > 2 * 4 * np.prod(SHAPE):  # the bytes of k and v
             bench.find("memory", f"a rank takes {growth:,} bytes more on a ring of 6 than on a ring of 3")

@@ -1,11 +1,13 @@
 """The optimizer, the pipeline and whole steps."""
 
+from collections import defaultdict
 from functools import lru_cache
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 
-from mpar.learn.course.bench import Bench
+from mpar.learn.course.bench import Bench, pass_results
 
 LEARNING_RATE = 2e-4  # for whole steps. Adam magnifies the rounding of a gradient near zero, so it is small.
 
@@ -38,6 +40,9 @@ def updates(bench: Bench, *scales: float) -> None:
         bench.find("numbers", "the padding of self.data is not zero")
     if not optimizer.xp.shares_memory(optimizer.own_data, optimizer.data[optimizer.owned]):
         bench.find("memory", "self.own_data is not a view of self.data[self.owned]")
+    if not scales:
+        optimizer.counts_in_norm = optimizer.counts_in_norm.astype(np.float32)  # it may be of bool
+        see_state(bench, optimizer, "counts_in_norm")
 
     for number, scale in enumerate(scales, start=1):
         for parameter in parameters:
@@ -61,6 +66,8 @@ def overflow(bench: Bench) -> None:
     optimizer.grad += np.inf
     optimizer.reduce()
     bench.see("self.grad", optimizer.grad)
+    bench.see("the count of finite numbers in self.own_grad", np.isfinite(optimizer.own_grad).sum())
+    bench.see("the count of finite norms", np.isfinite([optimizer.grad_norm()]).sum())
 
 
 class Clock:
@@ -71,9 +78,18 @@ class Clock:
         self.is_first, self.is_last = pp.rank == 0, pp.rank == pp.size - 1
         self.shape = (512, model.HIDDEN)  # too large for MPI to buffer
         self.batches = [model.MicroBatch(*np.zeros((2, 512), int), 1)] * count
-        self.held = bench.held
+        self.bench = bench
         self.now, self.order = 0.0, ""
         self.memory: list[int] = []  # at each forward
+        self.alive: Any = defaultdict(WeakValueDictionary)  # by their name, the arrays that it has taken or given
+
+    def follow(self, name: str, array: Any) -> None:
+        if array is not None:
+            self.alive[name][id(array)] = array
+        with self.bench.watchdog.lock:  # as in `held`
+            count = len(self.alive[name])
+        if count > 2:
+            self.bench.find("memory", f"it keeps {count - 1} earlier {name}s, where the latest would do")
 
     def work(self, letter: str, duration: int, message: Any) -> Any:
         self.now = max(self.now, 0 if message is None else float(message.max())) + duration
@@ -81,23 +97,35 @@ class Clock:
         return np.full(self.shape, self.now, np.float32)
 
     def forward(self, x: Any, batch: Any) -> Any:
-        self.memory.append(self.held())
+        self.memory.append(self.bench.held())
         y = self.work("F", 1, x)
-        return self.now if self.is_last else y
+        self.follow("x", x)
+        self.follow("y", y)
+        return float(self.order.count("F")) if self.is_last else y  # any loss will do
 
     def backward(self, dy: Any) -> Any:
         dx = self.work("B", 2, dy)
+        self.follow("dy", dy)
+        self.follow("dx", dx)
         return None if self.is_first else dx
 
 
 def schedule(bench: Bench, count: int) -> None:
     clock, pp = Clock(bench, count), bench.grid.pp
-    bench.call(bench.course.pipeline, "one_forward_one_backward", bench.grid, clock, clock.batches)
+    loss = bench.call(bench.course.pipeline, "one_forward_one_backward", bench.grid, clock, clock.batches)
     most = min(pp.size - pp.rank, count)
     if clock.order != "F" * most + "BF" * (count - most) + "B" * most:
         bench.find("memory", f"stage {pp.rank} runs {clock.order}, where 1F1B runs {most} F and then B and F in turn")
+    bench.see("the loss that it returns", loss)
     steady = clock.memory[most + 1 :] or [0]
     bench.hold("the growth in memory after the pipeline has filled", steady[-1] - steady[0])
+
+
+def ends(bench: Bench) -> None:
+    link, pp = bench.course.pipeline.Link(bench.grid, (1,)), bench.grid.pp
+    for name, end in (("send_backward_recv_forward", 0), ("send_forward_recv_backward", pp.size - 1)):
+        if pp.rank == end and bench.call(link, name, np.zeros(1, np.float32)) is not None:
+            bench.find("numbers", f"{name} does not return None")
 
 
 def step(bench: Bench, grid: Any, stage: Any, optimizer: Any, samples: int = 6, is_even: bool = False) -> None:
@@ -122,5 +150,12 @@ def steps(bench: Bench, *settings: Any) -> None:
 def sharded_steps(bench: Bench) -> None:
     stage = bench.course.model.Stage(bench.grid)
     optimizer = bench.course.zero3.shard(bench.grid, stage)
+
+    def see_parameters(_: Any) -> None:
+        kept = sum(getattr(value, "nbytes", 0) for each in stage.parameters for value in vars(each).values())
+        bench.hold("what the parameters keep after a pass", kept)
+
+    pass_results(stage, "forward", see_parameters)
+    pass_results(stage, "backward", see_parameters)
     for _ in range(2):
         step(bench, bench.grid, stage, optimizer)
