@@ -287,6 +287,13 @@ WRONG = {
             "memory",
             "kept for backward",
         ),
+        (
+            {
+                "return dy @ self.weight.data": "return np.matmul(dy, self.weight.data, out=dy if dy.shape == x.shape else None)"
+            },
+            "error",
+            "fails with a dy that is read-only",
+        ),
     ],
     "embedding": [
         (
@@ -453,6 +460,13 @@ WRONG = {
         ),
         ({"own_loss if grid.tp.rank == 0 else 0.0": "own_loss"}, "numbers", "the loss is"),
         ({"optimizer.update(learning_rate, norm)": "optimizer.update(LEARNING_RATE, norm)"}, "numbers", "the loss is"),
+        (
+            {
+                "MICRO_BATCH if samples % MICRO_BATCH == 0 else 1": "size if samples % (size := min(MICRO_BATCH, samples)) == 0 else 1"
+            },
+            "numbers",
+            "fails with 6 samples",
+        ),
     ],
     "saving": [
         ({WRITE: "", INDEX: INDEX + WRITE}, "files", "cut short looks complete"),
@@ -531,6 +545,13 @@ WRONG = {
             },
             "memory",
             "keep after a load",
+        ),
+        (
+            {
+                "number % grid.replica.size": "min(number // max(1, len(entries_by_file) // grid.replica.size), grid.replica.size - 1)"
+            },
+            "files",
+            "one rank reads is 6, where 2",
         ),
     ],
     "ring-attention": [

@@ -84,6 +84,7 @@ CASES: dict[str, Cases] = {
         "18 samples that all have the same number of targets": (training.steps, 18, True),
         "18 samples that have different numbers of targets, or none": (training.steps, 18),
         "12 samples, whose share MICRO_BATCH may not divide": (training.steps, 12),
+        "6 samples, whose share may be smaller than MICRO_BATCH": (training.steps, 6),
     },
     "saving": {
         "every range of a small matrix and of a vector": (checkpoints.rectangles,),

@@ -1,7 +1,8 @@
 """Saving and loading, and what goes wrong with files."""
 
+from collections import defaultdict
 from contextlib import suppress
-from itertools import combinations
+from itertools import combinations, product
 from resource import RLIMIT_FSIZE, getrlimit, setrlimit
 from typing import Any
 from weakref import WeakValueDictionary
@@ -15,6 +16,7 @@ from mpar.learn.course.package import COUNTED
 from mpar.learn.course.trials.training import build, see_state, step
 
 FULL_DISK = 2**16  # bytes, which is room for an index, and not for a rank's arrays
+FILES = 11  # which no number of readers divides
 SHAPE = (201, 99)
 PIECES = [((40, 30), (161, 69)), ((0, 0), (201, 30)), ((0, 30), (40, 69))]  # their offsets and shapes
 
@@ -110,8 +112,22 @@ def load_damaged(bench: Bench) -> None:
     _must_stop(bench, bench.course.reshard.load, optimizer)
 
 
+def _write_any_pieces(bench: Bench, names: list[str]) -> None:
+    """Matrices that are cut as no layout would cut them. So only the index tells what lies where."""
+    checkpoint = bench.course.checkpoint
+    entries: Any = []
+    arrays_by_file: Any = defaultdict(dict)
+    for number, (name, (offset, shape)) in enumerate(product(names, PIECES)):
+        file, key = str(number % FILES), f"piece {number}"
+        values = arrays_by_file[file][key] = normal(bench.own, *shape)
+        entry = {"file": file, "key": key, "offset": offset, "shape": shape, "checksum": checkpoint.hash_of(values)}
+        entries.append((name, SHAPE, entry))
+    for file, arrays in arrays_by_file.items():
+        save_file(arrays, bench.folder / file)
+    checkpoint.write_index(bench.folder, [entries], 7)
+
+
 def load_any_pieces(bench: Bench, missing: str = "", is_used: bool = False) -> None:
-    """Eight matrices, cut as no layout would cut them. So only the index tells what lies where."""
     course, checkpoint = bench.course, bench.course.checkpoint
     grid, folder = bench.grid, bench.folder
     parameters = [course.layers.Parameter(grid, f"w{number}", SHAPE, number % 2) for number in range(8)]
@@ -122,20 +138,7 @@ def load_any_pieces(bench: Bench, missing: str = "", is_used: bool = False) -> N
         optimizer.updates = 9
     checkpoint.make_folder(folder)
     if bench.world.rank == 0:
-        entries: Any = []
-        for name in [prefix + parameter.name for prefix in optimizer.state() for parameter in parameters]:
-            for offset, shape in PIECES:
-                key, values = str(len(entries)), normal(bench.own, *shape)
-                save_file({key: values}, folder / key)
-                entry = {
-                    "file": key,
-                    "key": key,
-                    "offset": offset,
-                    "shape": shape,
-                    "checksum": checkpoint.hash_of(values),
-                }
-                entries.append((name, SHAPE, entry))
-        checkpoint.write_index(folder, [entries], 7)
+        _write_any_pieces(bench, [prefix + parameter.name for prefix in optimizer.state() for parameter in parameters])
         if missing:
             (folder / missing).unlink()
     bench.world.Barrier()

@@ -38,7 +38,8 @@ def column_parallel(bench: Bench, order: str, is_sharded: bool = False) -> Any:
 
 
 def row_parallel(bench: Bench, order: str, may_write: bool = True) -> None:
-    layer = bench.course.layers.RowParallelLinear(bench.grid, "out", INPUTS, OUTPUTS)
+    inputs = INPUTS if may_write else OUTPUTS  # so that dx would fit into dy
+    layer = bench.course.layers.RowParallelLinear(bench.grid, "out", inputs, OUTPUTS)
 
     def gradients() -> Any:
         dy = normal(bench.shared, TOKENS, OUTPUTS)
