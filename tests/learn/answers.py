@@ -407,6 +407,14 @@ WRONG = {
             "memory",
             "keep after a pass",
         ),
+        (
+            {
+                "grad = np.zeros(self.padded": "grad = np.empty(self.padded",
+                "        dx = self.layer": "            parameter.grad.fill(0)\n        dx = self.layer",
+            },
+            "numbers",
+            "self.own_grad is wrong",
+        ),
     ],
     "1f1b": [
         ({FILL: GPIPE + FILL}, "memory", "runs FFFFFFFFFBBBBBBBBB"),
@@ -537,7 +545,7 @@ WRONG = {
         ),
         ({"stretch[:] = buffers": "stretch += buffers"}, "numbers", "fails with an optimizer that has trained"),
         ({KEEP_SHARE: SHARES_AT_THE_END}, "memory", "kept at once of gather_whole"),
-        ({"number % grid.replica.size": "0"}, "files", "the most files that one rank reads"),
+        ({"number % grid.replica.size": "0"}, "files", "the most files that any rank reads"),
         ({"folder / file, entries)": "folder / file, entries[:1])"}, "files", "fails with a file that is damaged"),
         (
             {
@@ -551,7 +559,7 @@ WRONG = {
                 "number % grid.replica.size": "min(number // max(1, len(entries_by_file) // grid.replica.size), grid.replica.size - 1)"
             },
             "files",
-            "one rank reads is 6, where 2",
+            "any rank reads is 6, where 2",
         ),
     ],
     "ring-attention": [

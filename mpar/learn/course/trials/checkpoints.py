@@ -157,7 +157,7 @@ def load_any_pieces(bench: Bench, missing: str = "", is_used: bool = False) -> N
     checkpoint.read_file.cache_clear()
     _, peak = with_peak(course.reshard.load, grid, optimizer, folder)
     reads = bench.world.allgather(checkpoint.read_file.cache_info().misses)
-    bench.count("the most files that one rank reads", max(reads), "files", spare=2)
+    bench.count("the most files that any rank reads", max(reads), "files", spare=2)
     if grid.tp.size > 1:  # or else a rank's share is the whole
         bench.hold("the most that is kept at once of gather_whole's results", max(kept), spare=2)
     bench.hold("the mean of the ranks' peaks of memory", bench.world.allreduce(peak) // bench.world.size, spare=2)

@@ -1,4 +1,4 @@
-"""One layer by itself, with sizes that no tp divides."""
+"""One layer by itself, with sizes that no tp divides, so that a flat buffer needs padding too."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import numpy as np
 
 from mpar.learn.course.bench import Bench, normal
 
-TOKENS, INPUTS, OUTPUTS, VOCAB = 48, 54, 70, 131
+TOKENS, INPUTS, OUTPUTS, VOCAB = 48, 53, 71, 131
 
 
 def _passes(bench: Bench, layer: Any, order: str, inputs: Any, gradients: Any) -> None:
@@ -19,10 +19,11 @@ def _passes(bench: Bench, layer: Any, order: str, inputs: Any, gradients: Any) -
             in_flight += 1
         else:
             bench.see("the result of backward", bench.call(layer, "backward", *gradients()))
-            bench.see("grad, to which backward adds in place,", grads)
+            for grad in grads:
+                bench.see("grad, to which backward adds in place,", grad)
             in_flight -= 1
         now = bench.held()
-        bench.hold("what is still kept of finished micro-batches", now - held_with.setdefault(in_flight, now))
+        bench.hold("what is still kept once a micro-batch has finished", now - held_with.setdefault(in_flight, now))
         bench.hold("what is kept for backward", now - held_with[0], spare=3)
 
 
