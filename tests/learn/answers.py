@@ -337,6 +337,11 @@ WRONG = {
         ({"self.grad.fill(0)": "self.grad *= 0"}, "numbers", "fails with a gradient that has overflowed"),
         ({SCATTER: f"{SCATTER} if self.grad.any() else self.own_grad.fill(0)"}, "messages", "whose gradient is zero"),
         ({SCATTER: f"{SCATTER}; np.nan_to_num(self.own_grad, copy=False)"}, "numbers", "count of finite numbers"),
+        (
+            {"self.grad.fill(0)": "self.grad[abs(self.grad) > 0] = 0"},
+            "numbers",
+            "fails with a gradient that has overflowed to nan",
+        ),
     ],
     "gradient-norm": [
         ({"self.own_grad * self.counts_in_norm": "self.own_grad"}, "numbers", "the gradient's norm"),

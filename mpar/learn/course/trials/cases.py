@@ -11,7 +11,7 @@ Cases = dict[str, tuple[Any, ...]]
 
 WHOLE_STEPS: Cases = {"whole training steps": (training.steps, 6, True)}
 NO_GRADIENT: Cases = {"a second step whose gradient is zero": (training.updates, 1, 0)}
-OVERFLOW: Cases = {"a gradient that has overflowed": (training.overflow,)}
+OVERFLOW: Cases = {f"a gradient that has overflowed to {value}": (training.overflow, value) for value in ("inf", "nan")}
 RESUME: Cases = {"a step, a save and a load": (checkpoints.resume,)}
 
 

@@ -61,9 +61,9 @@ def updates(bench: Bench, *scales: float) -> None:
     bench.hold("what the weights and the optimizer keep", bench.held() - before)
 
 
-def overflow(bench: Bench) -> None:
+def overflow(bench: Bench, value: str) -> None:
     _, optimizer = build(bench, bench.grid)
-    optimizer.grad += np.inf
+    optimizer.grad += float(value)
     optimizer.reduce()
     bench.see("self.grad", optimizer.grad)
     bench.see("the count of finite numbers in self.own_grad", np.isfinite(optimizer.own_grad).sum())
