@@ -126,6 +126,13 @@ def test_fewer_tensors_still_give_the_cause(pack, tmp_path, fault, kinds, cause)
     assert verdict.cause == cause, verdict.text()
 
 
+@pytest.mark.long
+def test_no_number_is_fitted_to_one_steps_loss_and_norm(pack, tmp_path):
+    """This clip first shows in the last step, where a label smoothing of 4e-05 would explain both."""
+    verdict = compare(pack, faulty_torch.run(pack, tmp_path, kinds=("loss", "grad_norm"), by_group=True))
+    assert (verdict.ok, verdict.step, verdict.causes) == (False, 3, []), verdict.text()
+
+
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(("fault", "cause"), [case[:2] for case in FAULTS], ids=[words for _, _, words in FAULTS])
 def test_fewer_tensors_never_give_a_wrong_cause(pack, tmp_path, fault, cause):

@@ -27,7 +27,7 @@ MOST_CAUSES = 3
 FIT_ROUNDS = 12
 LONGEST_MOVE = 2.0  # in one round. The values are logarithms, or near 0.
 MOST_TO_FIT = 2**18  # elements
-FEWEST_TO_FIT = 4  # values in all, since a free number would explain any one
+FEWEST_TO_FIT = 4  # values from the first step that differs on, since a free number would explain one or two
 ROUNDINGS = 4  # that a tensor which is kept in 16 bits may have been through
 
 # Where a cause first shows. It leaves all that comes before as it should be.
@@ -144,7 +144,9 @@ class Evidence:
             gaps = [(replay.expected(key).values - self.step.read(key)) / tolerances[key] for key in keys]
             return np.concatenate([np.ravel(gap) for gap in gaps])
 
-        if not keys or sum(step.size(key) for step in self.case.steps.values() for key in step.keys) < FEWEST_TO_FIT:
+        # The steps that agree are no evidence for a number, as any that is small enough leaves them so.
+        from_here = [step for step in self.case.steps.values() if step.number >= self.step.number]
+        if not keys or sum(step.size(key) for step in from_here for key in step.keys) < FEWEST_TO_FIT:
             return None
         before, value = start, second
         gap_before = residual(before)
@@ -225,6 +227,8 @@ def _next_cause(
     evidence: Evidence, table: Table, progress: Counting, taken: Collection[str]
 ) -> tuple[list[Guess], bool]:
     """For all the tensors; or those up to the gradients; or all but the weights. Or else a guess to take on trial."""
+    if max(map(evidence.step.size, evidence.step.keys)) == 1:  # any two causes can be made to fit a few numbers
+        return _explanations(evidence, table, progress, taken)[0], False
     parts = [evidence, evidence.within(OF_PASSES), evidence.within({*evidence.scope} - {"param"})]
     on_trial, sizes = [], {0}
     for part in parts:
@@ -234,8 +238,7 @@ def _next_cause(
             if always:
                 return always, False
             on_trial += so_far
-    has_only_numbers = max(map(evidence.step.size, evidence.step.keys)) == 1  # which any two causes can be made to fit
-    return [] if has_only_numbers else on_trial[:1], True
+    return on_trial[:1], True
 
 
 def _explanations(
