@@ -285,7 +285,7 @@ WRONG = {
         (
             {"self.saved.append(x)\n        y =": "self.saved.append(np.tile(x, (4, 1))[: len(x)])\n        y ="},
             "memory",
-            "kept for backward",
+            "kept between forward and backward",
         ),
         (
             {
@@ -397,7 +397,7 @@ WRONG = {
         ({"counts_in_norm[place] =": "counts_in_norm[place.start + 1 : place.stop] ="}, "numbers", "counts_in_norm"),
     ],
     "zero3": [
-        ({"        self.free()\n        return y": "        return y"}, "memory", "kept after a forward"),
+        ({"        self.free()\n        return y": "        return y"}, "memory", "kept between forward and backward"),
         ({"self.own_grad += summed": "self.own_grad[:] = summed"}, "numbers", "fails with a second micro-batch"),
         (
             {
@@ -434,7 +434,7 @@ WRONG = {
         ({FILL: ONE_AT_A_TIME + FILL}, "memory", "runs FBFBFB"),
         (
             {
-                "        dy = link.send_forward_recv_backward(y)\n": "        dy = link.send_forward_recv_backward(y); outputs.append(y)\n",
+                "        dy = link.send_forward_recv_backward(y)\n": "        dy = link.send_forward_recv_backward(y); outputs.append(np.copy(y))\n",
                 "    loss = 0.0\n": "    loss, outputs = 0.0, []\n",
             },
             "memory",

@@ -24,7 +24,7 @@ def _passes(bench: Bench, layer: Any, order: str, inputs: Any, gradients: Any) -
             in_flight -= 1
         now = bench.held()
         bench.hold("what is still kept once a micro-batch has finished", now - held_with.setdefault(in_flight, now))
-        bench.hold("what is kept for backward", now - held_with[0], spare=3)
+        bench.hold("what is kept between forward and backward", now - held_with[0], spare=3)
 
 
 def column_parallel(bench: Bench, order: str, is_sharded: bool = False) -> Any:
@@ -72,11 +72,8 @@ def cross_entropy(bench: Bench, order: str, ignored: float = 0, mean: float = 0,
 
 
 def sharded(bench: Bench, order: str) -> None:
-    before = bench.held()
     layer = column_parallel(bench, order, is_sharded=True)
     bench.see("self.own_grad", layer.own_grad)
-    layer.forward(normal(bench.shared, 1, INPUTS))
-    bench.hold("what is kept after a forward", bench.held() - before)
     layer.gather()
     buffers = [parameter.data.base for parameter in layer.places]
     if buffers[0] is None or any(buffer is not buffers[0] for buffer in buffers):
