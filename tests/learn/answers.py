@@ -342,6 +342,11 @@ WRONG = {
             "numbers",
             "fails with a gradient that has overflowed to nan",
         ),
+        (
+            {"self.grad.fill(0)": "self.grad[:] = self.grad * 0 if np.isfinite(self.own_grad).all() else 0"},
+            "numbers",
+            "passes every case on one rank",
+        ),
     ],
     "gradient-norm": [
         ({"self.own_grad * self.counts_in_norm": "self.own_grad"}, "numbers", "the gradient's norm"),

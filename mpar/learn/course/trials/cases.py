@@ -90,11 +90,12 @@ CASES: dict[str, Cases] = {
         "every range of a small matrix and of a vector": (checkpoints.rectangles,),
         **RESUME,
         "a disk that is full on the last rank": (checkpoints.save_cut_short,),
-        "an index that cannot be written": (checkpoints.save_without_index,),
+        "an index that cannot be written, at which all the ranks must stop together": (checkpoints.save_without_index,),
     },
     "resharding": {
         **RESUME,
         "many files, whose pieces have any shape, name and order": (checkpoints.load_any_pieces,),
+        "a measure of what each rank reads and keeps": (checkpoints.load_any_pieces, "", False, True),
         "an optimizer that has trained before it loads": (checkpoints.load_any_pieces, "", True),
         "a file that is damaged": (checkpoints.load_damaged,),
         "a file that is missing": (checkpoints.load_any_pieces, "7"),

@@ -127,7 +127,7 @@ def _write_any_pieces(bench: Bench, names: list[str]) -> None:
     checkpoint.write_index(bench.folder, [entries], 7)
 
 
-def load_any_pieces(bench: Bench, missing: str = "", is_used: bool = False) -> None:
+def load_any_pieces(bench: Bench, missing: str = "", is_used: bool = False, is_measured: bool = False) -> None:
     course, checkpoint = bench.course, bench.course.checkpoint
     grid, folder = bench.grid, bench.folder
     parameters = [course.layers.Parameter(grid, f"w{number}", SHAPE, number % 2) for number in range(8)]
@@ -145,6 +145,15 @@ def load_any_pieces(bench: Bench, missing: str = "", is_used: bool = False) -> N
 
     if missing:
         return _must_stop(bench, course.reshard.load, optimizer)
+    if is_measured:
+        _measure_a_load(bench, optimizer)
+    else:
+        course.reshard.load(grid, optimizer, folder)
+    see_state(bench, optimizer)
+
+
+def _measure_a_load(bench: Bench, optimizer: Any) -> None:
+    course, checkpoint = bench.course, bench.course.checkpoint
     alive: Any = WeakValueDictionary()  # a view keeps a whole tensor alive too
     kept = [0]
 
@@ -155,10 +164,9 @@ def load_any_pieces(bench: Bench, missing: str = "", is_used: bool = False) -> N
 
     pass_results(course.reshard, "gather_whole", count)
     checkpoint.read_file.cache_clear()
-    _, peak = with_peak(course.reshard.load, grid, optimizer, folder)
+    _, peak = with_peak(course.reshard.load, bench.grid, optimizer, bench.folder)
     reads = bench.world.allgather(checkpoint.read_file.cache_info().misses)
     bench.count("the most files that any rank reads", max(reads), "files", spare=2)
-    if grid.tp.size > 1:  # or else a rank's share is the whole
+    if bench.grid.tp.size > 1:  # or else a rank's share is the whole
         bench.hold("the most that is kept at once of gather_whole's results", max(kept), spare=2)
     bench.hold("the mean of the ranks' peaks of memory", bench.world.allreduce(peak) // bench.world.size, spare=2)
-    see_state(bench, optimizer)

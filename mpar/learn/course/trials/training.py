@@ -63,7 +63,9 @@ def updates(bench: Bench, *scales: float) -> None:
 
 def overflow(bench: Bench, value: str) -> None:
     _, optimizer = build(bench, bench.grid)
-    optimizer.grad += float(value)
+    optimizer.grad += 1
+    if bench.grid.dp.rank == bench.grid.dp.size - 1:  # so one replica has it, and another owns it
+        optimizer.grad[0] = float(value)
     optimizer.reduce()
     bench.see("self.grad", optimizer.grad)
     bench.see("the count of finite numbers in self.own_grad", np.isfinite(optimizer.own_grad).sum())
