@@ -303,6 +303,11 @@ WRONG = {
         ),
         ({"self.table.grad += one_hot": "self.table.grad[:] = one_hot"}, "numbers", "fails with a second micro-batch"),
         ({"self.grid.tp.Allreduce(MPI.IN_PLACE, y)": ""}, "numbers", "the result of forward"),
+        (
+            {"self.table.grad += one_hot": "self.table.grad += (one_hot * (one_hot.sum(0, np.int8) > 0))"},
+            "numbers",
+            "hundreds of times",
+        ),
     ],
     "cross-entropy": [
         ({"logits = logits - peak": "pass"}, "numbers", "fails with logits near 1000"),
@@ -424,6 +429,11 @@ WRONG = {
             },
             "numbers",
             "self.own_grad is wrong",
+        ),
+        (
+            {"self.own_grad += summed": "grad[self.owned] = self.own_grad + summed; self.own_grad = grad[self.owned]"},
+            "memory",
+            "passes every case on one rank",
         ),
     ],
     "1f1b": [

@@ -44,7 +44,8 @@ CASES: dict[str, Cases] = {
     },
     "embedding": {
         **in_each_order(layers.embedding),
-        "a few tokens, of which some come several times": (layers.embedding, "FB", True),
+        "a few tokens, of which some come several times": (layers.embedding, "FB", [n * 20 % 140 for n in range(24)]),
+        "one token that comes hundreds of times, as padding does": (layers.embedding, "FB", [7] * 256),
         **WHOLE_STEPS,
     },
     "cross-entropy": {

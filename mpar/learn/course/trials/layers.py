@@ -1,5 +1,6 @@
 """One layer by itself, with sizes that no tp divides, so that a flat buffer needs padding too."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -50,10 +51,9 @@ def row_parallel(bench: Bench, order: str, may_write: bool = True) -> None:
     _passes(bench, layer, order, lambda: normal(bench.own, 1, TOKENS, layer.weight.data.shape[1]), gradients)
 
 
-def embedding(bench: Bench, order: str, repeats: bool = False) -> None:
-    """Without `repeats`, each token of the vocabulary comes once, so the edges of the shares are tried."""
+def embedding(bench: Bench, order: str, tokens: Sequence[int] = range(VOCAB)) -> None:
+    """By default, each token of the vocabulary comes once, so the edges of the shares are tried."""
     layer, random = bench.course.layers.VocabParallelEmbedding(bench.grid, "table", VOCAB, INPUTS), bench.shared
-    tokens = np.arange(0, 480, 20) % 140 if repeats else np.arange(VOCAB)
     _passes(bench, layer, order, lambda: [random.permutation(tokens)], lambda: normal(random, 1, len(tokens), INPUTS))
 
 
@@ -72,6 +72,7 @@ def cross_entropy(bench: Bench, order: str, ignored: float = 0, mean: float = 0,
 
 
 def sharded(bench: Bench, order: str) -> None:
+    bench.held()  # from before the layer is built, so that an array which replaces one of its own is no growth
     layer = column_parallel(bench, order, is_sharded=True)
     bench.see("self.own_grad", layer.own_grad)
     layer.gather()
