@@ -341,7 +341,7 @@ WRONG = {
         ({SCATTER: "self.own_grad[:] = self.dp.allreduce(self.grad)[self.owned]"}, "messages", "numbers, where"),
         ({"self.grad.fill(0)": "self.grad *= 0"}, "numbers", "fails with a gradient that has overflowed"),
         ({SCATTER: f"{SCATTER} if self.grad.any() else self.own_grad.fill(0)"}, "messages", "whose gradient is zero"),
-        ({SCATTER: f"{SCATTER}; np.nan_to_num(self.own_grad, copy=False)"}, "numbers", "count of finite numbers"),
+        ({SCATTER: f"{SCATTER}; np.nan_to_num(self.own_grad, copy=False)"}, "numbers", "that are not finite is 0"),
         (
             {"self.grad.fill(0)": "self.grad[abs(self.grad) > 0] = 0"},
             "numbers",

@@ -68,7 +68,7 @@ def overflow(bench: Bench, value: str) -> None:
         optimizer.grad[0] = float(value)
     optimizer.reduce()
     bench.see("self.grad", optimizer.grad)
-    bench.see("the count of finite numbers in self.own_grad", np.isfinite(optimizer.own_grad).sum())
+    bench.see("the count of numbers in self.own_grad that are not finite", (~np.isfinite(optimizer.own_grad)).sum())
     bench.see("the count of finite norms", np.isfinite([optimizer.grad_norm()]).sum())
 
 
