@@ -120,7 +120,10 @@ def doubts(recording: Recording) -> Iterator[tuple[str, str]]:
         left |= {key: step.files(key) for key in step.tensors}
     if carried := dict.fromkeys(name for step in steps for name in step.carried):
         yield "carried_over", f"{some(carried, 2)} begin a step with gradients that an earlier backward has left"
-    moved = [name for step in steps for name in step.changed("old", "param") if name in step.frozen]
+    moved = []
+    for step in steps:
+        updated = step.changed("old", "param")
+        moved += [name for name in updated if name in step.frozen]
     if moved:
         listed = some(dict.fromkeys(moved), 2)  # each once
         yield "carried_over", f"{listed} are frozen, and yet still have gradients and are updated"

@@ -99,11 +99,11 @@ class Bench(Watcher):
         if right is not None and (fault := _difference(np.asarray(value), np.asarray(right), self.tolerance)):
             self.find(kind, f"{what} {fault}")
 
-    def count(self, what: str, number: int, kind: str, spare: int = 1) -> None:
-        """It must not be more than `spare` times the reference's."""
+    def count(self, what: str, number: int, spare: int = 1) -> None:
+        """Of files or their pieces. It must not be more than `spare` times the reference's."""
         right = self._right(number)
         if number > spare * right:
-            self.find(kind, f"{what} is {number}, where {right} would do")
+            self.find("files", f"{what} is {number}, where {right} would do")
 
     def held(self) -> int:
         """The bytes of all arrays that have been made since the run's first call of this, wherever they are kept."""

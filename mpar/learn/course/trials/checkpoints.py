@@ -36,7 +36,7 @@ def rectangles(bench: Bench) -> None:
             for offset, size in found:
                 covered[tuple(map(slice, offset, np.add(offset, size)))] += 1
             bench.see(f"how often rectangles{shape, start, stop} cover each element", covered)
-            bench.count(f"the number of rectangles{shape, start, stop}", len(found), "files")
+            bench.count(f"the number of rectangles{shape, start, stop}", len(found))
 
 
 def resume(bench: Bench) -> None:
@@ -58,7 +58,7 @@ def resume(bench: Bench) -> None:
             bench.find("files", f"the pieces of {name} must have each element once: {fault}")
     if len(set(keys)) < len(keys):
         bench.find("files", "two pieces have the same key")
-    bench.count("the number of pieces", len(keys), "files")
+    bench.count("the number of pieces", len(keys))
     bench.hold("the checkpoint", sum(path.stat().st_size for path in folder.iterdir()))
 
     before = bench.held()
@@ -166,7 +166,7 @@ def _measure_a_load(bench: Bench, optimizer: Any) -> None:
     checkpoint.read_file.cache_clear()
     _, peak = with_peak(course.reshard.load, bench.grid, optimizer, bench.folder)
     reads = bench.world.allgather(checkpoint.read_file.cache_info().misses)
-    bench.count("the most files that any rank reads", max(reads), "files", spare=2)
+    bench.count("the most files that any rank reads", max(reads), spare=2)
     if bench.grid.tp.size > 1:  # or else a rank's share is the whole
         bench.hold("the most that is kept at once of gather_whole's results", max(kept), spare=2)
     bench.hold("the mean of the ranks' peaks of memory", bench.world.allreduce(peak) // bench.world.size, spare=2)
